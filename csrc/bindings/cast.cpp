@@ -1,0 +1,166 @@
+// Bindings of the casts. fp8autocast/kernels/ops.py holds their schemas and says what they return.
+#include "ops.h"
+#include "source.h"
+
+namespace fp8 {
+namespace {
+
+Target target_for(int64_t rows, int64_t cols, Encoding encoding) {
+  Target target;
+  target.row_stride = round_up(cols, 16), target.col_stride = round_up(rows, 16), target.cols = cols, target.encoding = encoding;
+  return target;
+}
+
+Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, CastResult& result) {
+  const int64_t cols = s.producer == Producer::ActivationGrad && s.gated ? 2 * s.cols : s.cols;
+  Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};
+  const auto bytes = [&](OptionalTensor& into, int64_t rows, int64_t stride, Encoding as) {
+    return pointer<uint8_t>(into.emplace(call.empty({rows, stride}, element_of(as))));
+  };
+  if (wants & kRow) out.main.row = bytes(result.row, s.rows, out.main.row_stride, encoding);
+  if (wants & kCol) out.main.col = bytes(result.col, cols, out.main.col_stride, encoding);
+  if (wants & kHidden) {
+    STD_TORCH_CHECK(s.producer == Producer::ActivationGrad, "fp8autocast: only an activation's backward rebuilds its output");
+    out.hidden.col = bytes(result.hidden, s.cols, out.hidden.col_stride, Encoding::E4M3);
+  }
+  if (wants & kSums) {
+    result.sums = call.empty({cols}, Element::FP32);
+    out.tile_sums = call.scratch<float>(ceil_div(s.rows, kTile) * cols);
+  }
+  return out;
+}
+
+void finish_sums(const Call& call, const Source& s, const Outputs& out, const CastResult& result) {
+  if (result.sums)
+    sum_rows(out.tile_sums, ceil_div(s.rows, kTile), out.main.cols, pointer<void>(*result.sums), Element::FP32, call.stream);
+}
+
+uint4* partials_for(Call& call, const Source& s) { return call.scratch<uint4>(ceil_div(s.rows, kTile) * ceil_div(s.cols, kTile) + 1); }
+
+TensorCast settings(const Call& call, int64_t policy, double target, const OptionalTensor& table, const OptionalTensor& layers, int64_t role) {
+  STD_TORCH_CHECK(policy >= 0 && policy < static_cast<int64_t>(Policy::Fixed), "fp8autocast: unknown policy ", policy);
+  return {static_cast<Policy>(policy), static_cast<float>(target), table ? slot_set(call, *table, layers.value(), role) : SlotSet{}};
+}
+
+using Five = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+template <bool kRecord, class Table>
+Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, int64_t wants, int64_t encoding, int64_t policy,
+                 double target, Table table, Table layers, int64_t role) {
+  Call call(inputs.at(0));
+  TensorCast cast = settings(call, policy, target, table, layers, role);
+  cast.record = kRecord;
+  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, wants, static_cast<Encoding>(encoding), cast);
+  return {or_empty(call, r.row), or_empty(call, r.col), *r.info, or_empty(call, r.sums), or_empty(call, r.hidden)};
+}
+
+std::tuple<Tensor, Tensor> cast_fixed(std::vector<Tensor> inputs, int64_t producer, int64_t variant, int64_t wants,
+                                      int64_t encoding, Tensor info, OptionalTensor) {
+  Call call(inputs.at(0));
+  TensorCast cast{Policy::Fixed};
+  cast.info = const_cast<Info*>(info_of(call, info));
+  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, wants & (kRow | kCol), static_cast<Encoding>(encoding), cast);
+  return {or_empty(call, r.row), or_empty(call, r.col)};
+}
+
+void keep_weight(std::vector<Tensor> weights, int64_t policy, double target, OptionalTensor table, OptionalTensor layers,
+                 int64_t role, Tensor refresh, Tensor row, Tensor col, Tensor info) {
+  Call call(weights.at(0));
+  const Source s = describe(call, weights, Producer::Rows, 0);
+  Outputs out{target_for(s.rows, s.cols, encoding_of(row))};
+  STD_TORCH_CHECK(row.numel() == s.rows * out.main.row_stride && col.numel() == s.cols * out.main.col_stride && info.numel() == 4,
+                  "fp8autocast: the kept buffers do not fit a weight of ", s.rows, " x ", s.cols);
+  out.main.row = call.write<uint8_t>(row), out.main.col = call.write<uint8_t>(col);
+  TensorCast cast = settings(call, policy, target, table, layers, role);
+  cast.info = call.write<Info>(info), cast.refresh = layers_of(call, refresh), cast.partials = partials_for(call, s);
+  tensor_cast(s, out, cast, call.stream);
+}
+
+void record(Tensor table, Tensor layers, int64_t role, Tensor info) {
+  Call call(table);
+  record_cast(slot_set(call, table, layers, role), info_of(call, info), call.stream);
+}
+
+Tensor empty_scales(const Call& call, Granularity granularity, int64_t lines, int64_t length) {
+  const int64_t line_tiles = ceil_div(lines, kTile), tiles = ceil_div(length, kTile);
+  switch (granularity) {
+    case Granularity::Row: return call.empty({lines}, Element::FP32);
+    case Granularity::Block1x128: return call.empty({tiles, lines}, Element::FP32);
+    case Granularity::Block128x128: return call.empty({line_tiles, round_up(tiles, 4)}, Element::FP32);
+    case Granularity::Mx: return call.empty({line_tiles * tiles * 512}, aoti_torch_dtype_uint8());
+    default: throw std::invalid_argument("fp8autocast: cast_lines takes a row or block granularity");
+  }
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(
+    std::vector<Tensor> inputs, int64_t producer, int64_t variant, int64_t wants, int64_t encoding, int64_t granularity, bool pow2,
+    OptionalTensor) {
+  Call call(inputs.at(0));
+  const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
+  LineCast cast{static_cast<Granularity>(granularity), pow2};
+  const bool by_row = cast.granularity == Granularity::Row, is_grad = s.producer == Producer::ActivationGrad;
+  STD_TORCH_CHECK(by_row || !is_grad || !s.gated || s.cols % kTile == 0,
+                  "fp8autocast: block scales on a gated gradient need a width that is a multiple of 128, got ", s.cols);
+  CastResult r;
+  Outputs out = allocate(call, s, wants, static_cast<Encoding>(encoding), r);
+  OptionalTensor row_scale, col_scale, hidden_scale;
+  const auto scales = [&](OptionalTensor& into, int64_t lines, int64_t length) {
+    into = empty_scales(call, cast.granularity, lines, length);
+    if (by_row && !length) torch::stable::fill_(*into, 1);
+    return pointer<void>(*into);
+  };
+  if (r.row) out.main.row_scale = scales(row_scale, s.rows, out.main.cols);
+  if (r.col) out.main.col_scale = scales(col_scale, out.main.cols, s.rows);
+  if (r.hidden) out.hidden.col_scale = scales(hidden_scale, s.cols, s.rows);
+  if (by_row && wants == kRow && !is_grad) {
+    row_cast(s, out.main, pow2, call.stream);
+  } else {
+    cast.maxima = call.scratch<uint32_t>(line_cast_scratch(s, out, cast.granularity));
+    line_cast(s, out, cast, call.stream);
+  }
+  finish_sums(call, s, out, r);
+  return {or_empty(call, r.row),  or_empty(call, row_scale), or_empty(call, r.col),       or_empty(call, col_scale),
+          or_empty(call, r.sums), or_empty(call, r.hidden),  or_empty(call, hidden_scale)};
+}
+
+Tensor transpose(Tensor data, int64_t cols, OptionalTensor) {
+  Call call(data);
+  STD_TORCH_CHECK(data.dim() == 2 && data.size(1) == round_up(cols, 16), "fp8autocast: expected a padded matrix of ", cols, " columns");
+  Target target = target_for(data.size(0), cols, encoding_of(data));
+  const Tensor result = call.empty({cols, target.col_stride}, element_of(target.encoding));
+  target.col = pointer<uint8_t>(result);
+  transpose_bytes(call.read<uint8_t>(data), data.size(0), data.size(1), target, call.stream);
+  return result;
+}
+
+constexpr auto cast_only = cast_tensor<false, OptionalTensor>;
+constexpr auto cast_and_record = cast_tensor<true, Tensor>;
+
+}  // namespace
+
+CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant, int64_t wants,
+                           Encoding encoding, TensorCast cast) {
+  const Source s = describe(call, inputs, producer, variant);
+  CastResult result;
+  const Outputs out = allocate(call, s, wants, encoding, result);
+  if (wants & kHidden) cast.hidden_info = info_of(call, inputs.back());
+  if (cast.policy != Policy::Fixed) {
+    cast.info = pointer<Info>(result.info.emplace(call.empty({4}, Element::FP32)));
+    cast.partials = partials_for(call, s);
+  }
+  tensor_cast(s, out, cast, call.stream);
+  finish_sums(call, s, out, result);
+  return result;
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
+  m.impl("cast_tensor", TORCH_BOX(+cast_only));
+  m.impl("cast_and_record", TORCH_BOX(+cast_and_record));
+  m.impl("cast_fixed", TORCH_BOX(&cast_fixed));
+  m.impl("cast_lines", TORCH_BOX(&cast_lines));
+  m.impl("keep_weight", TORCH_BOX(&keep_weight));
+  m.impl("record", TORCH_BOX(&record));
+  m.impl("transpose", TORCH_BOX(&transpose));
+}
+
+}  // namespace fp8

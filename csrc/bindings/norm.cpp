@@ -1,0 +1,54 @@
+// Bindings of the norm kernels.
+#include "ops.h"
+#include "source.h"
+
+namespace fp8 {
+namespace {
+
+Norm describe_rows(Call& call, const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, bool centered, bool one_plus) {
+  STD_TORCH_CHECK(x.dim() == 2 && x.size(1) % 8 == 0 && x.size(1) <= kMaxNormWidth && x.size(0) <= INT32_MAX,
+                  "fp8autocast: the norm kernels take a matrix whose width is a multiple of 8 up to ", kMaxNormWidth);
+  return {element_of(x.scalar_type()), x.size(0), x.size(1), call.read(x), weight ? norm_parameter(call, *weight, x) : nullptr,
+          bias ? norm_parameter(call, *bias, x) : nullptr, one_plus ? 1.f : 0.f, centered};
+}
+
+std::tuple<Tensor, Tensor> norm_op(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool centered, bool one_plus,
+                                   bool want_output) {
+  Call call(x);
+  Norm norm = describe_rows(call, x, weight, bias, centered, one_plus);
+  const Tensor stats = call.empty({norm.rows, 2}, Element::FP32);
+  const Tensor y = want_output ? call.empty({norm.rows, norm.cols}, norm.element) : or_empty(call, std::nullopt);
+  norm.stats = pointer<float2>(stats);
+  norm_forward(norm, static_cast<float>(eps), pointer<void>(y), call.stream);
+  return {y, stats};
+}
+
+std::tuple<Tensor, Tensor, Tensor> norm_backward_op(Tensor dy, Tensor x, Tensor stats, OptionalTensor weight, bool centered,
+                                                    bool one_plus, bool want_weight, bool want_bias) {
+  Call call(x);
+  Norm norm = describe_rows(call, x, weight, std::nullopt, centered, one_plus);
+  norm.stats = const_cast<float2*>(norm_stats(call, stats, x));
+  STD_TORCH_CHECK(dy.numel() == x.numel() && dy.scalar_type() == x.scalar_type(),
+                  "fp8autocast: a norm's gradient must have its input's shape and type");
+  const int blocks = norm_backward_blocks(norm);
+  float* weight_partials = call.scratch<float>(want_weight * blocks * norm.cols);
+  float* bias_partials = call.scratch<float>(want_bias * blocks * norm.cols);
+  const Tensor dx = call.empty({norm.rows, norm.cols}, norm.element);
+  norm_backward(norm, call.read(dy), pointer<void>(dx), weight_partials, bias_partials, call.stream);
+  const auto total = [&](bool wanted, const float* partials) {
+    if (!wanted) return or_empty(call, std::nullopt);
+    const Tensor sums = call.empty({norm.cols}, norm.element);
+    sum_rows(partials, blocks, norm.cols, pointer<void>(sums), norm.element, call.stream);
+    return sums;
+  };
+  return {dx, total(want_weight, weight_partials), total(want_bias, bias_partials)};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
+  m.impl("norm", TORCH_BOX(&norm_op));
+  m.impl("norm_backward", TORCH_BOX(&norm_backward_op));
+}
+
+}  // namespace fp8

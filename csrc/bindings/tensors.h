@@ -1,0 +1,129 @@
+// Between torch's stable ABI and the kernels: allocation, alignment, checks, device and stream.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "../kernels/api.h"
+
+extern "C" AOTITorchError aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
+
+namespace fp8 {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+inline Element element_of(ScalarType type) {
+  switch (type) {
+    case ScalarType::BFloat16: return Element::BF16;
+    case ScalarType::Half: return Element::FP16;
+    case ScalarType::Float: return Element::FP32;
+    case ScalarType::Float8_e4m3fn: return Element::E4M3;
+    case ScalarType::Float8_e5m2: return Element::E5M2;
+    default: throw std::invalid_argument("fp8autocast: the kernels take bfloat16, float16, float32 and FP8 tensors");
+  }
+}
+
+inline int32_t dtype_code(Element element) {
+  switch (element) {
+    case Element::BF16: return aoti_torch_dtype_bfloat16();
+    case Element::FP16: return aoti_torch_dtype_float16();
+    case Element::FP32: return aoti_torch_dtype_float32();
+    case Element::E4M3: return aoti_torch_dtype_float8_e4m3fn();
+    default: return aoti_torch_dtype_float8_e5m2();
+  }
+}
+
+inline Element element_of(Encoding encoding) { return encoding == Encoding::E4M3 ? Element::E4M3 : Element::E5M2; }
+
+inline Encoding encoding_of(const Tensor& data) {
+  const Element element = element_of(data.scalar_type());
+  STD_TORCH_CHECK(element == Element::E4M3 || element == Element::E5M2, "fp8autocast: expected FP8 data");
+  return element == Element::E4M3 ? Encoding::E4M3 : Encoding::E5M2;
+}
+
+template <class T>
+T* pointer(const Tensor& tensor) {
+  return tensor.numel() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
+}
+
+// One op's stay on a device. Temporaries live until it ends; the allocator's stream order covers the rest.
+class Call {
+ public:
+  explicit Call(const Tensor& first) : device(first.get_device_index()), guard_(device) {
+    STD_TORCH_CHECK(first.is_cuda(), "fp8autocast: an op got tensors on both the CPU and a GPU; move them to one device");
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, reinterpret_cast<void**>(&stream)));
+  }
+
+  Tensor empty(std::initializer_list<int64_t> shape, int32_t dtype) const {
+    const int64_t inner = shape.size() == 2 ? shape.begin()[1] : 1;
+    const int64_t strides[] = {inner > 1 ? inner : 1, 1};
+    AtenTensorHandle handle;
+    TORCH_ERROR_CODE_CHECK(
+        aoti_torch_empty_strided(shape.size(), shape.begin(), strides, dtype, aoti_torch_device_type_cuda(), device, &handle));
+    return Tensor(handle);
+  }
+  Tensor empty(std::initializer_list<int64_t> shape, Element element) const { return empty(shape, dtype_code(element)); }
+
+  template <class T>
+  T* scratch(int64_t count) {
+    if (!count) return nullptr;
+    return pointer<T>(held_.emplace_back(empty({count * static_cast<int64_t>(sizeof(T))}, aoti_torch_dtype_uint8())));
+  }
+
+  void require_here(const Tensor& tensor) const {
+    STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device,
+                    "fp8autocast: expected all tensors on cuda:", device, "; move the model and its input to one device");
+  }
+
+  // The tensor's data, contiguous and 16-byte aligned, copied if need be.
+  template <class T = void>
+  const T* read(const Tensor& tensor) {
+    require_here(tensor);
+    if (!tensor.is_contiguous()) return pointer<T>(held_.emplace_back(torch::stable::contiguous(tensor)));
+    if (reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16) return pointer<T>(held_.emplace_back(torch::stable::clone(tensor)));
+    return pointer<T>(tensor);
+  }
+
+  // The data of a tensor that the op changes in place.
+  template <class T>
+  T* write(const Tensor& tensor) const {
+    require_here(tensor);
+    STD_TORCH_CHECK(tensor.is_contiguous(), "fp8autocast: state must be contiguous");
+    return pointer<T>(tensor);
+  }
+
+  const int32_t device;
+  cudaStream_t stream;
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  std::vector<Tensor> held_;
+};
+
+inline Slot* slots_of(const Call& call, const Tensor& table) {
+  STD_TORCH_CHECK(table.dim() == 3 && table.size(2) * 4 == sizeof(Slot) && table.scalar_type() == ScalarType::Float,
+                  "fp8autocast: a slot table is float32 [layers, slots, ", sizeof(Slot) / 4, "]");
+  return call.write<Slot>(table);
+}
+
+inline const int32_t* layers_of(const Call& call, const Tensor& layers) {
+  STD_TORCH_CHECK(layers.scalar_type() == ScalarType::Int, "fp8autocast: layer numbers are int32");
+  return call.write<int32_t>(layers);
+}
+
+inline SlotSet slot_set(const Call& call, const Tensor& table, const Tensor& layers, int64_t role) {
+  Slot* slots = slots_of(call, table);
+  STD_TORCH_CHECK(role >= 0 && role < table.size(1), "fp8autocast: no slot ", role, " among ", table.size(1));
+  return {slots, layers_of(call, layers), static_cast<int>(layers.numel()), static_cast<int>(table.size(1)), static_cast<int>(role)};
+}
+
+}  // namespace fp8

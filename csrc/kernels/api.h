@@ -1,0 +1,154 @@
+// What the bindings may ask of the kernels. Nothing here knows torch.
+// The constants mirror fp8autocast/kernels/layout.py.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fp8 {
+
+enum class Element : int { BF16, FP16, FP32, E4M3, E5M2 };
+enum class Encoding : int { E4M3, E5M2 };
+enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad };
+enum class Activation : int { Silu, Gelu, GeluTanh };
+enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
+enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
+enum class Status : int { Skipped, Clean, First, Overflow, Underflow, NonFinite };
+
+// One cast's report. cuBLASLt reads scale_inv in place.
+struct Info {
+  float scale_inv, scale, amax, status;
+};
+
+// One tensor's scaling state. target is fp8_max / 2**margin at the last update:
+// zero while the scale is unset, negative if the scale came from elsewhere.
+struct Slot {
+  float scale, scale_inv, target, amax, peak;
+  uint32_t casts, overflows, underflows, nonfinite;
+};
+
+// The slots of one role (input, weight, ...) of the layers that share a cast.
+struct SlotSet {
+  Slot* table = nullptr;
+  const int32_t* layers = nullptr;
+  int count = 0, slots_per_layer = 0, role = 0;
+};
+
+constexpr int kMaxParts = 4;
+constexpr int kTile = 128;
+constexpr int kMaxNormWidth = 8192;
+
+// A rows x cols matrix that a kernel computes as it reads. All pointers and rows are 16-byte aligned.
+struct Source {
+  Producer producer;
+  Element element;
+  int64_t rows, cols;
+  // Rows, Columns: the stacked matrices. Norm: x, weight, bias. Activation: pre-activation, gradient.
+  const void* parts[kMaxParts] = {};
+  int64_t strides[kMaxParts] = {};
+  int64_t starts[kMaxParts] = {};
+  const float2* stats = nullptr;
+  float weight_offset = 0;
+  Activation activation = Activation::Silu;
+  bool gated = false;
+  const Info* quantized_pre = nullptr;
+};
+
+// Where one matrix goes: as it is and transposed, each padded with zeros to its stride. Either may be null.
+struct Target {
+  uint8_t* row = nullptr;
+  uint8_t* col = nullptr;
+  void* row_scale = nullptr;
+  void* col_scale = nullptr;
+  int64_t row_stride = 0, col_stride = 0, cols = 0;
+  Encoding encoding = Encoding::E4M3;
+};
+
+struct Outputs {
+  Target main;
+  Target hidden;               // ActivationGrad can also rebuild the activation's output
+  float* tile_sums = nullptr;  // [tile rows, main.cols]
+};
+
+struct TensorCast {
+  Policy policy;
+  float target;
+  SlotSet slots;
+  bool record = false;
+  Info* info = nullptr;  // read under Policy::Fixed, written otherwise
+  const Info* hidden_info = nullptr;
+  const int32_t* refresh = nullptr;  // if it holds zero and info has a scale, the outputs stay as they are
+  uint4* partials = nullptr;         // one per tile, at least one
+};
+
+struct LineCast {
+  Granularity granularity;
+  bool pow2;
+  uint32_t* maxima = nullptr;  // line_cast_scratch() words
+};
+
+struct Norm {
+  Element element;
+  int64_t rows, cols;
+  const void *x, *weight, *bias;
+  float weight_offset;
+  bool centered;
+  float2* stats;  // mean and 1 / deviation
+};
+
+struct HistoryTable {
+  Slot* slots;
+  float* history;
+  int slots_per_layer, length;
+  float target;
+};
+
+struct Update {
+  HistoryTable forward, backward;
+  const int32_t* layers;  // null for all
+  int count;
+  bool most_recent, calibrating;
+};
+
+struct Operand {
+  const void *data, *scale;
+  Encoding encoding;
+  Granularity granularity;
+};
+
+// out[m, n] = a[m, k] @ b[n, k].T + bias
+struct Product {
+  Operand a, b;
+  int64_t m, n, k;
+  const void* bias;
+  void* out;
+  Element element;
+  bool fast_accum;
+};
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+__host__ __device__ constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+void check(cudaError_t status);
+int multiprocessors();
+
+void tensor_cast(const Source&, const Outputs&, const TensorCast&, cudaStream_t);
+void record_cast(const SlotSet&, const Info*, cudaStream_t);
+int64_t line_cast_scratch(const Source&, const Outputs&, Granularity);
+void line_cast(const Source&, const Outputs&, const LineCast&, cudaStream_t);
+void row_cast(const Source&, const Target&, bool pow2, cudaStream_t);
+void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Target&, cudaStream_t);
+void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Element, cudaStream_t);
+
+void norm_forward(const Norm&, float eps, void* y, cudaStream_t);
+int norm_backward_blocks(const Norm&);
+void norm_backward(const Norm&, const void* dy, void* dx, float* weight_partials, float* bias_partials, cudaStream_t);
+
+void update_scales(const Update&, cudaStream_t);
+
+size_t product_workspace(const Product&, int device);
+void product(const Product&, int device, void* workspace, cudaStream_t);
+
+}  // namespace fp8

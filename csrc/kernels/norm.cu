@@ -1,0 +1,136 @@
+// RMSNorm and LayerNorm, forward and backward. A block holds a row in registers.
+#include <algorithm>
+
+#include "producers.cuh"
+
+namespace fp8 {
+namespace {
+
+constexpr int kForwardVectors = 4, kBackwardVectors = 2;
+constexpr int kForwardThreads = kMaxNormWidth / 8 / kForwardVectors, kBackwardThreads = kMaxNormWidth / 8 / kBackwardVectors;
+
+__device__ inline int column(int vector) { return (vector * blockDim.x + threadIdx.x) * 8; }
+__device__ inline float block_sum(float value) {
+  return block_reduce(value, [](float a, float b) { return a + b; });
+}
+
+// Writes the statistics, and the output too unless y is null.
+template <class T>
+__global__ void __launch_bounds__(kForwardThreads) fp8_norm_forward(Norm norm, float eps, void* y) {
+  const int64_t row = blockIdx.x, start = row * norm.cols;
+  Vec<T> raw[kForwardVectors];
+#pragma unroll
+  for (int i = 0; i < kForwardVectors; ++i) raw[i].load(norm.x, start + column(i), column(i) < norm.cols);
+  const auto mean_of = [&](auto term) {
+    float sum = 0, x[8];
+#pragma unroll
+    for (int i = 0; i < kForwardVectors; ++i) {
+      if (column(i) >= norm.cols) continue;
+      raw[i].unpack(x);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sum += term(x[j]);
+    }
+    return block_sum(sum) / norm.cols;
+  };
+  const float mean = norm.centered ? mean_of([](float x) { return x; }) : 0.f;
+  const float2 stats{mean, rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + eps)};
+  if (threadIdx.x == 0) norm.stats[row] = stats;
+  if (!y) return;
+#pragma unroll
+  for (int i = 0; i < kForwardVectors; ++i) {
+    if (column(i) >= norm.cols) continue;
+    float x[8];
+    raw[i].unpack(x);
+    Affine<T>(norm.weight, norm.bias, norm.weight_offset, column(i), true).normalize(x, stats);
+    Vec<T>::store(y, start + column(i), x);
+  }
+}
+
+// Each block takes every gridDim-th row, reads one row ahead, and keeps its share of the parameters' gradients.
+template <class T, bool kBias>
+__global__ void __launch_bounds__(kBackwardThreads)
+    fp8_norm_backward(Norm norm, const void* dy, void* dx, float* weight_partials, float* bias_partials) {
+  struct Row {
+    Vec<T> x[kBackwardVectors], dy[kBackwardVectors];
+    float2 stats;
+  };
+  const auto read = [&](int64_t row) {
+    Row r;
+#pragma unroll
+    for (int i = 0; i < kBackwardVectors; ++i) {
+      const bool inside = row >= 0 && column(i) < norm.cols;
+      r.x[i].load(norm.x, row * norm.cols + column(i), inside), r.dy[i].load(dy, row * norm.cols + column(i), inside);
+    }
+    r.stats = row >= 0 ? norm.stats[row] : float2{};
+    return r;
+  };
+  Vec<T> weights[kBackwardVectors];
+#pragma unroll
+  for (int i = 0; i < kBackwardVectors; ++i) weights[i].load(norm.weight, column(i), norm.weight && column(i) < norm.cols);
+  const float offset = norm.weight ? norm.weight_offset : 1.f;
+  float dweight[kBackwardVectors][8] = {}, dbias[kBackwardVectors][8] = {};
+
+  int64_t row = norm.rows - 1 - blockIdx.x;
+  for (Row next = read(row); row >= 0; row -= gridDim.x) {
+    const Row now = next;
+    next = read(row - gridDim.x);
+    float unit[kBackwardVectors][8], grad[kBackwardVectors][8];
+    float2 sums{};
+#pragma unroll
+    for (int i = 0; i < kBackwardVectors; ++i) {
+      float weight[8];
+      now.x[i].unpack(unit[i]), now.dy[i].unpack(grad[i]), weights[i].unpack(weight);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        unit[i][j] = (unit[i][j] - now.stats.x) * now.stats.y;
+        dweight[i][j] += grad[i][j] * unit[i][j];
+        if (kBias) dbias[i][j] += grad[i][j];
+        grad[i][j] *= weight[j] + offset;
+        sums.x += grad[i][j], sums.y += grad[i][j] * unit[i][j];
+      }
+    }
+    sums = block_reduce(sums, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
+    const float mean = norm.centered ? sums.x / norm.cols : 0.f, projection = sums.y / norm.cols;
+#pragma unroll
+    for (int i = 0; i < kBackwardVectors; ++i) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) grad[i][j] = (grad[i][j] - mean - unit[i][j] * projection) * now.stats.y;
+      if (column(i) < norm.cols) Vec<T>::store(dx, row * norm.cols + column(i), grad[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kBackwardVectors; ++i) {
+    if (column(i) >= norm.cols) continue;
+    if (weight_partials) Vec<float>::store(weight_partials, blockIdx.x * norm.cols + column(i), dweight[i]);
+    if (kBias) Vec<float>::store(bias_partials, blockIdx.x * norm.cols + column(i), dbias[i]);
+  }
+}
+
+}  // namespace
+
+void norm_forward(const Norm& norm, float eps, void* y, cudaStream_t stream) {
+  if (!norm.rows) return;
+  with_element(norm.element, [&](auto zero) {
+    const int threads = row_threads(norm.cols, kForwardVectors, kForwardThreads);
+    fp8_norm_forward<decltype(zero)><<<static_cast<unsigned>(norm.rows), threads, 0, stream>>>(norm, eps, y);
+  });
+  check(cudaGetLastError());
+}
+
+int norm_backward_blocks(const Norm& norm) {
+  const int resident = kBackwardThreads / row_threads(norm.cols, kBackwardVectors, kBackwardThreads);
+  return static_cast<int>(std::min<int64_t>(norm.rows, multiprocessors() * resident));
+}
+
+void norm_backward(const Norm& norm, const void* dy, void* dx, float* weight_partials, float* bias_partials, cudaStream_t stream) {
+  if (!norm.rows) return;
+  with_element(norm.element, [&](auto zero) {
+    using T = decltype(zero);
+    const auto kernel = bias_partials ? fp8_norm_backward<T, true> : fp8_norm_backward<T, false>;
+    const int threads = row_threads(norm.cols, kBackwardVectors, kBackwardThreads);
+    kernel<<<norm_backward_blocks(norm), threads, 0, stream>>>(norm, dy, dx, weight_partials, bias_partials);
+  });
+  check(cudaGetLastError());
+}
+
+}  // namespace fp8

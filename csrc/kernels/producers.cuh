@@ -1,0 +1,212 @@
+// Producers compute the values that a cast quantises, eight columns at a time.
+// load() only issues reads, so that a kernel can have many in flight before it calls compute().
+#pragma once
+
+#include "common.cuh"
+
+namespace fp8 {
+
+// kOutputs matrices come from one read. kDepth rows are read ahead. kBlocks blocks share a multiprocessor.
+template <class T>
+struct Stacked {
+  static constexpr int kOutputs = 1, kDepth = sizeof(T) == 2 ? 8 : 4, kBlocks = 3;
+  using Raw = Vec<T>;
+  const void* base;
+  int64_t stride;
+
+  __device__ Stacked(const Source& s, int64_t col) : base(s.parts[0]), stride(s.strides[0]) {
+    int64_t start = 0;
+    if (s.producer == Producer::Columns) {
+#pragma unroll
+      for (int i = 1; i < kMaxParts; ++i)
+        if (s.parts[i] && col >= s.starts[i]) base = s.parts[i], stride = s.strides[i], start = s.starts[i];
+    }
+    base = static_cast<const T*>(base) + (col - start);
+  }
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    Raw raw;
+    if (s.producer == Producer::Rows && s.parts[1]) {
+      const void* part = s.parts[0];
+      int64_t start = 0;
+#pragma unroll
+      for (int i = 1; i < kMaxParts; ++i)
+        if (s.parts[i] && row >= s.starts[i]) part = s.parts[i], start = s.starts[i];
+      raw.load(part, (row - start) * stride + col, inside);
+    } else {
+      raw.load(base, row * stride, inside);
+    }
+    return raw;
+  }
+
+  __device__ void compute(const Source&, const Raw& raw, bool, float (&v)[1][8]) const { raw.unpack(v[0]); }
+};
+
+// A norm's weight and bias for eight columns.
+template <class T>
+struct Affine {
+  float weight[8], bias[8];
+
+  __device__ Affine(const void* weights, const void* biases, float offset, int64_t col, bool inside) {
+    Vec<T> raw;
+    raw.load(weights, col, inside && weights);
+    raw.unpack(weight);
+    raw.load(biases, col, inside && biases);
+    raw.unpack(bias);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) weight[j] = weights ? weight[j] + offset : 1.f;
+  }
+
+  __device__ void normalize(float (&v)[8], float2 stats) const {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) v[j] = round_to<T>(fmaf(__fmul_rn(v[j] - stats.x, stats.y), weight[j], bias[j]));
+  }
+};
+
+template <class T>
+struct Normalized {
+  static constexpr int kOutputs = 1, kDepth = 4, kBlocks = 3;
+  struct Raw {
+    Vec<T> x;
+    float2 stats;
+  };
+  Affine<T> affine;
+
+  __device__ Normalized(const Source& s, int64_t col)
+      : affine(s.parts[1], s.parts[2], s.weight_offset, col, col < s.cols) {}
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    Raw raw;
+    raw.x.load(s.parts[0], row * s.strides[0] + col, inside);
+    raw.stats = inside ? __ldg(s.stats + row) : float2{};
+    return raw;
+  }
+
+  __device__ void compute(const Source&, const Raw& raw, bool inside, float (&v)[1][8]) const {
+    raw.x.unpack(v[0]);
+    if (inside) affine.normalize(v[0], raw.stats);
+  }
+};
+
+__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+// The activation of eight values, and its slope there. The compiler drops a slope that nobody reads.
+__device__ inline void activate(Activation kind, const float (&x)[8], float (&y)[8], float (&slope)[8]) {
+  if (kind == Activation::Silu) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float s = sigmoid(x[j]);
+      y[j] = x[j] * s, slope[j] = fmaf(y[j], 1.f - s, s);
+    }
+  } else if (kind == Activation::Gelu) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float cdf = fmaf(0.5f, erff(x[j] * 0.70710678f), 0.5f);
+      y[j] = x[j] * cdf, slope[j] = fmaf(x[j] * 0.39894228f, __expf(-0.5f * x[j] * x[j]), cdf);
+    }
+  } else {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float square = x[j] * x[j], s = sigmoid(x[j] * fmaf(kCubic, square, kLinear));
+      y[j] = x[j] * s, slope[j] = fmaf(y[j] * (1.f - s), fmaf(3.f * kCubic, square, kLinear), s);
+    }
+  }
+}
+
+// activation(gate) * up, where the pre-activation holds gate and up side by side; or activation(gate) alone.
+template <class T>
+struct Activated {
+  static constexpr int kOutputs = 1, kDepth = 4, kBlocks = sizeof(T) == 2 ? 3 : 2;
+  struct Raw {
+    Vec<T> gate, up;
+  };
+
+  __device__ Activated(const Source&, int64_t) {}
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    Raw raw;
+    raw.gate.load(s.parts[0], row * s.strides[0] + col, inside);
+    raw.up.load(s.parts[0], row * s.strides[0] + s.cols + col, inside && s.gated);
+    return raw;
+  }
+
+  __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[1][8]) const {
+    float gate[8], up[8], slope[8];
+    raw.gate.unpack(gate), raw.up.unpack(up);
+    activate(s.activation, gate, v[0], slope);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) v[0][j] = round_to<T>(round_to<T>(v[0][j]) * (s.gated ? up[j] : 1.f));
+  }
+};
+
+// The gradients of gate and up, and the activation's output again, from a pre-activation kept in T or E4M3.
+template <class T>
+struct ActivatedGrad {
+  static constexpr int kOutputs = 3, kDepth = 4, kBlocks = sizeof(T) == 2 ? 2 : 1;
+  struct Raw {
+    Vec<T> gate, up, grad;
+  };
+  float pre_scale_inv;
+
+  __device__ ActivatedGrad(const Source& s, int64_t) : pre_scale_inv(s.quantized_pre ? s.quantized_pre->scale_inv : 1.f) {}
+
+  __device__ static void load_pre(const Source& s, Vec<T>& into, int64_t offset, bool inside) {
+    if (!s.quantized_pre) return into.load(s.parts[0], offset, inside);
+    const auto at = reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(s.parts[0]) + offset);
+    const uint2 bytes = inside ? __ldg(at) : uint2{};
+    into = {{{bytes.x, bytes.y, 0, 0}}};
+  }
+
+  __device__ void unpack_pre(const Source& s, const Vec<T>& raw, float (&v)[8]) const {
+    if (!s.quantized_pre) return raw.unpack(v);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = i < 2 ? raw.quads[0].x : raw.quads[0].y;
+      const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(word >> i % 2 * 16, __NV_E4M3));
+      v[2 * i] = pair.x * pre_scale_inv, v[2 * i + 1] = pair.y * pre_scale_inv;
+    }
+  }
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    Raw raw;
+    load_pre(s, raw.gate, row * s.strides[0] + col, inside);
+    load_pre(s, raw.up, row * s.strides[0] + s.cols + col, inside && s.gated);
+    raw.grad.load(s.parts[1], row * s.strides[1] + col, inside);
+    return raw;
+  }
+
+  __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[3][8]) const {
+    float gate[8], up[8], grad[8], y[8], slope[8];
+    unpack_pre(s, raw.gate, gate), unpack_pre(s, raw.up, up), raw.grad.unpack(grad);
+    activate(s.activation, gate, y, slope);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float activated = round_to<T>(y[j]), factor = s.gated ? up[j] : 1.f;
+      v[0][j] = round_to<T>(round_to<T>(grad[j] * factor) * slope[j]);
+      v[1][j] = round_to<T>(grad[j] * activated);
+      v[2][j] = round_to<T>(activated * factor);
+    }
+  }
+};
+
+template <class P>
+struct Tag {
+  using type = P;
+};
+
+template <class Body>
+void with_producer(const Source& source, Body body) {
+  with_element(source.element, [&](auto zero) {
+    using T = decltype(zero);
+    switch (source.producer) {
+      case Producer::Norm: return body(Tag<Normalized<T>>{});
+      case Producer::Activation: return body(Tag<Activated<T>>{});
+      case Producer::ActivationGrad: return body(Tag<ActivatedGrad<T>>{});
+      default: return body(Tag<Stacked<T>>{});
+    }
+  });
+}
+
+}  // namespace fp8

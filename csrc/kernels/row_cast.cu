@@ -1,0 +1,57 @@
+// A scale per row with no transposed copy: one block holds a row, so the data is read once.
+#include "producers.cuh"
+
+namespace fp8 {
+namespace {
+
+constexpr int kHeld = 4, kMostThreads = 512;
+
+template <class P>
+__global__ void __launch_bounds__(kMostThreads) fp8_row_cast(const __grid_constant__ Source s, Target target, bool pow2) {
+  const int64_t row = gridDim.x - 1 - blockIdx.x, step = blockDim.x * 8, first = threadIdx.x * 8;
+  const auto produce = [&](int64_t col, float(&values)[1][8]) {
+    const P producer(s, col);
+    producer.compute(s, producer.load(s, row, col, col < s.cols), col < s.cols, values);
+  };
+
+  typename P::Raw raw[kHeld];
+  float held[kHeld][1][8], rest[1][8], amax = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) raw[i] = P(s, first + i * step).load(s, row, first + i * step, first + i * step < s.cols);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    P(s, first + i * step).compute(s, raw[i], first + i * step < s.cols, held[i]);
+    amax = max_abs(amax, held[i][0]);
+  }
+  // What does not fit in registers is computed twice.
+  for (int64_t col = first + kHeld * step; col < s.cols; col += step) produce(col, rest), amax = max_abs(amax, rest[0]);
+
+  const uint32_t bits = block_max(__float_as_uint(amax));
+  const float scale = scale_for(bits, fp8_max(target.encoding), pow2);
+  if (threadIdx.x == 0) static_cast<float*>(target.row_scale)[row] = inverse_for(bits, scale);
+  const auto store = [&](int64_t col, const float(&v)[8]) {
+    if (col < target.row_stride)
+      *reinterpret_cast<uint2*>(target.row + row * target.row_stride + col) = encode(v, scale, target.encoding);
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) store(first + i * step, held[i][0]);
+  for (int64_t col = first + kHeld * step; col < target.row_stride; col += step) produce(col, rest), store(col, rest[0]);
+}
+
+}  // namespace
+
+void row_cast(const Source& source, const Target& target, bool pow2, cudaStream_t stream) {
+  if (!source.rows) return;
+  with_producer(source, [&](auto tag) {
+    using P = typename decltype(tag)::type;
+    if constexpr (P::kOutputs == 1) {
+      const int threads = row_threads(source.cols, kHeld, kMostThreads);
+      fp8_row_cast<P><<<static_cast<unsigned>(source.rows), threads, 0, stream>>>(source, target, pow2);
+    } else {
+      throw std::invalid_argument("fp8autocast: row_cast takes producers with one output");
+    }
+  });
+  check(cudaGetLastError());
+}
+
+}  // namespace fp8

@@ -1,0 +1,129 @@
+// Casts with one scale per tensor. One kernel serves both launches: the cast, then the guard,
+// which returns at once or casts again. Current scaling is a first launch that only measures.
+#include <algorithm>
+#include <cstdlib>
+
+#include "guard.cuh"
+#include "tile.cuh"
+
+namespace fp8 {
+namespace {
+
+// Returns the scale to cast again with, or zero if the first cast stands. Every block reaches the same verdict.
+__device__ float run_guard(const TensorCast& cast, Encoding encoding, int partials) {
+  const StoredScale stored = stored_scale(cast.slots, cast.target);
+  Measure seen{};
+#pragma unroll 4
+  for (int i = threadIdx.x; i < partials; i += kTileThreads) {
+    const uint4 part = cast.partials[i];
+    seen = merge(seen, {part.x, __uint_as_float(part.y), __uint_as_float(part.z)});
+  }
+  seen = block_reduce(seen, merge);
+
+  const float right = scale_for(seen.amax_bits, cast.target, cast.policy == Policy::CurrentPow2);
+  const Status status = judge(seen, stored, right, encoding);
+  const bool stale = status == Status::First || status == Status::Overflow || status == Status::Underflow;
+  const bool again = status != Status::Skipped && (cast.policy == Policy::Guarded ? stale : cast.policy != Policy::Unguarded);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    const float scale = again ? right : stored.value, amax = __uint_as_float(seen.amax_bits);
+    if (status == Status::Skipped) cast.info->status = static_cast<float>(status);
+    else *cast.info = {inverse_for(seen.amax_bits, scale), scale, amax, static_cast<float>(status)};
+    if (cast.record) record(cast.slots, amax, status);
+  }
+  return again ? right : 0.f;
+}
+
+// `partials` is zero in the first launch, and the first launch's block count in the guard's.
+template <class P>
+__global__ void __launch_bounds__(kTileThreads, P::kBlocks)
+    fp8_tensor_cast(const __grid_constant__ Source s, const __grid_constant__ Outputs out,
+                    const __grid_constant__ TensorCast cast, int partials) {
+  extern __shared__ uint4 memory[];
+  const bool is_guard = partials > 0;
+  float scale;
+  if (is_guard) {
+    scale = run_guard(cast, out.main.encoding, partials);
+    if (scale == 0) return;
+  } else if (cast.refresh && !*cast.refresh && cast.info->scale != 0) {
+    if (threadIdx.x == 0) cast.partials[blockIdx.x] = {kSkippedBits, 0, 0, 0};
+    return;
+  } else {
+    scale = cast.policy == Policy::Fixed ? cast.info->scale : stored_scale(cast.slots, cast.target).value;
+  }
+  const float hidden_scale = cast.hidden_info ? cast.hidden_info->scale : 1.f;
+  const float min_normal = fp8_min_normal(out.main.encoding);
+
+  float amax = 0;
+  Measure seen{};
+  Collector<P::kOutputs> collector(s, out, !is_guard, memory);
+  // Backwards, because what the previous kernel touched last is still in the cache.
+  const int64_t tiles = tile_count(s.rows, s.cols);
+  for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
+    const Tile tile(is_guard ? index : tiles - 1 - index, s.cols);
+    const auto on_row = [&](int patch, int i, const float(&values)[P::kOutputs][8]) {
+#pragma unroll
+      for (int o = 0; o < P::kOutputs; ++o) {
+        if (!produces(s, out, o)) continue;
+        const Target& target = target_of(out, o);
+        if (o < 2) {
+          amax = max_abs(amax, values[o]);
+#pragma unroll
+          for (int j = i; j < 8; j += 4) {
+            const bool nonzero = values[o][j] != 0;
+            seen.nonzero += nonzero, seen.subnormal += nonzero && fabsf(__fmul_rn(values[o][j], scale)) < min_normal;
+          }
+          collector.add(o, patch == 0 && i == 0, values[o]);
+        }
+        const uint2 bytes = encode(values[o], o < 2 ? scale : hidden_scale, target.encoding);
+        if (o < 2 && target.row) store_row(s, target, o, tile.row0 + Tile::local_row(patch) + i, tile.col(), bytes);
+        collector.transposed[o][i] = bytes;
+      }
+    };
+    walk<P>(s, tile, on_row, [&](int patch) { collector.end_patch(patch); });
+    collector.end_tile(tile);
+  }
+
+  if (is_guard || cast.policy == Policy::Fixed) return;
+  seen.amax_bits = __float_as_uint(amax);
+  seen = block_reduce(seen, merge);
+  if (threadIdx.x == 0)
+    cast.partials[blockIdx.x] = {seen.amax_bits, __float_as_uint(seen.subnormal), __float_as_uint(seen.nonzero), 0};
+}
+
+__global__ void fp8_record(SlotSet slots, const Info* info) {
+  record(slots, info->amax, static_cast<Status>(static_cast<int>(info->status)));
+}
+
+}  // namespace
+
+void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
+  with_producer(source, [&](auto tag) {
+    using P = typename decltype(tag)::type;
+    constexpr int kBytes = Collector<P::kOutputs>::kBytes;
+    allow_shared_memory(fp8_tensor_cast<P>, kBytes);
+    const int64_t tiles = std::max<int64_t>(tile_count(source.rows, source.cols), 1);
+    const int64_t resident = int64_t{multiprocessors()} * P::kBlocks;
+    const char* waves = getenv("FP8_WAVES");  // TUNING
+    const int blocks = static_cast<int>(ceil_div(tiles, ceil_div(tiles, resident * (waves ? atoi(waves) : 8))));
+    const bool current = cast.policy == Policy::Current || cast.policy == Policy::CurrentPow2;
+
+    Outputs first = out;
+    if (current) first.main.row = first.main.col = first.hidden.col = nullptr;
+    fp8_tensor_cast<P><<<blocks, kTileThreads, kBytes, stream>>>(source, first, cast, 0);
+    if (cast.policy == Policy::Fixed) return;
+
+    // Every block of the guard reads all partials, so an idle guard is cheapest with few blocks.
+    const int64_t guards = cast.policy == Policy::Unguarded ? 1 : std::min(tiles, current ? resident : multiprocessors());
+    Outputs second = out;
+    if (!current) second.hidden.col = nullptr;
+    fp8_tensor_cast<P><<<static_cast<int>(guards), kTileThreads, kBytes, stream>>>(source, second, cast, blocks);
+  });
+  check(cudaGetLastError());
+}
+
+void record_cast(const SlotSet& slots, const Info* info, cudaStream_t stream) {
+  fp8_record<<<1, 1, 0, stream>>>(slots, info);
+  check(cudaGetLastError());
+}
+
+}  // namespace fp8

@@ -1,0 +1,70 @@
+// Small shared pieces: error checks, the FP8 transpose and the sum over partial rows.
+#include <string>
+
+#include "tile.cuh"
+
+namespace fp8 {
+namespace {
+
+__global__ void __launch_bounds__(kTileThreads) fp8_transpose(const uint8_t* data, int64_t rows, int64_t stride, Target target) {
+  __shared__ __align__(16) uint32_t stage[kStageWords];
+  const Tile tile(gridDim.x - 1 - blockIdx.x, target.cols);
+  uint2 patches[2][4];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int64_t row = tile.row0 + Tile::local_row(i / 4) + i % 4;
+    const bool inside = row < rows && tile.col() < stride;
+    patches[i / 4][i % 4] = inside ? __ldg(reinterpret_cast<const uint2*>(data + row * stride + tile.col())) : uint2{};
+  }
+  stage_patch(stage, 0, patches[0]);
+  stage_patch(stage, 1, patches[1]);
+  __syncthreads();
+  flush_stage(stage, target, tile, target.cols, 0);
+}
+
+// A fixed order of summation keeps bias and norm gradients the same from run to run.
+template <class T>
+__global__ void fp8_sum_rows(const float* partials, int64_t rows, int64_t cols, T* out) {
+  __shared__ float sums[32][33];
+  const int64_t col = int64_t{blockIdx.x} * 32 + threadIdx.x;
+  float sum = 0;
+  if (col < cols) {
+#pragma unroll 4
+    for (int64_t row = threadIdx.y; row < rows; row += 32) sum += partials[row * cols + col];
+  }
+  sums[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y || col >= cols) return;
+  for (int i = 1; i < 32; ++i) sum += sums[i][threadIdx.x];
+  out[col] = static_cast<T>(sum);
+}
+
+}  // namespace
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("fp8autocast: CUDA error: ") + cudaGetErrorString(status));
+}
+
+int multiprocessors() {
+  int device, count;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
+void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Target& target, cudaStream_t stream) {
+  const int tiles = static_cast<int>(tile_count(rows, target.cols));
+  if (tiles) fp8_transpose<<<tiles, kTileThreads, 0, stream>>>(data, rows, stride, target);
+  check(cudaGetLastError());
+}
+
+void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Element element, cudaStream_t stream) {
+  if (!cols) return;
+  with_element(element, [&](auto zero) {
+    using T = decltype(zero);
+    fp8_sum_rows<<<static_cast<unsigned>(ceil_div(cols, 32)), dim3(32, 32), 0, stream>>>(partials, rows, cols, static_cast<T*>(out));
+  });
+  check(cudaGetLastError());
+}
+
+}  // namespace fp8

@@ -1,0 +1,104 @@
+"""The FP8 product, and a plain layer's two passes."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from ...errors import FP8Warning, InputError
+from ...formats import E4M3, E5M2
+from .. import extension
+from .. import layout as L
+from .line_cast import inverse_scales
+from .tensor_cast import Five, cast_and_record, cast_tensor
+
+
+def _require_what_cublas_does(a: Tensor, b: Tensor) -> None:
+    if a.shape[1] != b.shape[1] or a.shape[1] % 16 or b.shape[0] % 16:
+        raise InputError(f"A product takes [m, k] and [n, k], n and k padded to 16; got {a.shape} and {b.shape}.")
+    if a.dtype == b.dtype == E5M2.dtype:
+        raise InputError("FP8 hardware cannot multiply E5M2 by E5M2; make one operand E4M3.")
+
+
+@functools.cache
+def _say_emulated(device: torch.device, granularity: int) -> None:
+    kind = "MXFP8" if granularity == L.MX else "block-scaled"
+    message = f"fp8autocast: the {kind} product is emulated on {torch.cuda.get_device_name(device)}, "
+    warnings.warn(message + "with the right numbers but slower than bf16.", FP8Warning, stacklevel=2)
+
+
+def product(
+    a: Tensor,
+    a_scale: Tensor,
+    a_granularity: int,
+    b: Tensor,
+    b_scale: Tensor,
+    b_granularity: int,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    _require_what_cublas_does(a, b)
+    a_inverse = inverse_scales(a_scale, a_granularity, *a.shape)
+    b_inverse = inverse_scales(b_scale, b_granularity, *b.shape)
+    if extension.backend(a.device).name != extension.REFERENCE and a.numel() and b.numel():
+        if a_granularity == L.TENSOR or (a_granularity == L.ROW and dtype == torch.bfloat16):
+            a, b, b_inverse = a.contiguous(), b.contiguous().t(), b_inverse.t()
+            return torch._scaled_mm(a, b, a_inverse, b_inverse, bias, out_dtype=dtype, use_fast_accum=fast_accum)
+        _say_emulated(a.device, a_granularity)
+    out = (a.float() * a_inverse) @ (b.float() * b_inverse).t()
+    return (out if bias is None else out + bias.float()).to(dtype)
+
+
+def linear_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    layers: Tensor,
+    guard: bool,
+    target: float,
+    record: bool,
+    keep_input: bool,
+    keep_weight: bool,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Five:
+    cast, policy = cast_and_record if record else cast_tensor, L.GUARDED if guard else L.UNGUARDED
+    (x8, x_t, x_info, _, _), (w8, w_t, w_info, _, _) = (
+        cast([matrix], L.ROWS, 0, L.WANT_ROW | L.WANT_COL * keep, E4M3.code, policy, target, table, layers, role)
+        for matrix, keep, role in ((x, keep_input, L.INPUT), (weight, keep_weight, L.WEIGHT))
+    )
+    return product(x8, x_info, L.TENSOR, w8, w_info, L.TENSOR, bias, dtype, fast_accum), x_t, x_info, w_t, w_info
+
+
+def linear_backward(
+    dy: Tensor,
+    x_t: Tensor | None,
+    x_info: Tensor,
+    weight_t: Tensor | None,
+    weight_info: Tensor,
+    table: Tensor,
+    layers: Tensor,
+    guard: bool,
+    target: float,
+    record: bool,
+    encoding: int,
+    want_bias: bool,
+    input_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    fast_input: bool,
+    fast_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    cast, policy = cast_and_record if record else cast_tensor, L.GUARDED if guard else L.UNGUARDED
+    wants = L.WANT_ROW * (weight_t is not None) | L.WANT_COL * (x_t is not None) | L.WANT_SUMS * want_bias
+    dy8, dy_t, info, sums, _ = cast([dy], L.ROWS, 0, wants, encoding, policy, target, table, layers, L.GRAD_OUTPUT)
+    dx, dw = L.nothing(dy), L.nothing(dy)
+    if weight_t is not None:
+        dx = product(dy8, info, L.TENSOR, weight_t, weight_info, L.TENSOR, None, input_dtype, fast_input)
+    if x_t is not None:
+        dw = product(dy_t, info, L.TENSOR, x_t, x_info, L.TENSOR, None, weight_dtype, fast_weight)
+    return dx, dw, sums

@@ -1,0 +1,122 @@
+"""Every private part of torch that the core relies on. tests/test_torch_private.py checks each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_function_forward() -> bool:
+    """True inside a custom autograd function's forward, false under a plain `no_grad`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@contextlib.contextmanager
+def bookkeeping() -> Iterator[None]:
+    """Hides ops from autograd and from dispatch modes; selective checkpointing counts the ops it sees."""
+    hidden = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    with hidden, torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def static_address(tensor: Tensor) -> Tensor:
+    """Lets mode="reduce-overhead" use the tensor in place, without a graph for each address."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return tensor
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_traced(function: F) -> F:
+    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    """Whether something may change the module's input or weights just before it runs."""
+    return bool(module._forward_pre_hooks) or "forward" in module.__dict__
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything would notice if the module were not called."""
+    everywhere = nn.modules.module
+    return has_pre_hooks(module) or bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+    )
+
+
+class Checkpointed(Protocol):
+    def first_pass(self) -> contextlib.AbstractContextManager[None]: ...
+    def recomputation(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+@functools.cache
+def watch_checkpoints(new_region: Callable[[], Checkpointed]) -> None:
+    """Brackets both passes of every `torch.utils.checkpoint` call.
+
+    Checkpointing carries torch's own autocast state into recomputation but has no hook for anyone else's.
+    Wrapping it is exact for any nesting, thread and backward order, which inspecting the autograd graph is not.
+    """
+    from torch.utils import checkpoint
+
+    reentrant: Any = checkpoint.CheckpointFunction
+    hook: Any = checkpoint._checkpoint_hook
+    apply, init, enter, leave = reentrant.apply, hook.__init__, hook.__enter__, hook.__exit__
+
+    def recomputed(region: Checkpointed, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with region.recomputation():
+                return function(*args)
+
+        return run
+
+    def apply_reentrant(function: Callable[..., Any], *args: Any) -> Any:
+        region, current = new_region(), function
+        with region.first_pass():
+            result = apply(lambda *inputs: current(*inputs), *args)
+        current = recomputed(region, function)
+        return result
+
+    def init_hook(self: Any, frame: Any) -> None:
+        init(self, frame)
+        region = new_region()
+        frame.recompute_fn = recomputed(region, frame.recompute_fn)
+        self.fp8_first_pass = region.first_pass()
+
+    def enter_hook(self: Any) -> None:
+        enter(self)
+        self.fp8_first_pass.__enter__()
+
+    def leave_hook(self: Any, *exception: Any) -> None:
+        self.fp8_first_pass.__exit__(None, None, None)
+        leave(self, *exception)
+
+    reentrant.apply = staticmethod(apply_reentrant)
+    hook.__init__, hook.__enter__, hook.__exit__ = init_hook, enter_hook, leave_hook
