@@ -1,0 +1,260 @@
+"""Recipes. Each comes down to a Scheme, which says how every operand of the three products is quantised."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .errors import RecipeError
+from .formats import E4M3, Encoding, Format
+from .kernels import layout as L
+
+MAX_MARGIN = 64
+MAX_HISTORY = 1 << 16
+
+
+class Rule(NamedTuple):
+    """How one operand is quantised."""
+
+    granularity: int
+    encoding: int
+    policy: int
+    target: float  # what the amax is scaled to
+
+
+def _current(granularity: int, encoding: Encoding = E4M3, pow2: bool = True) -> Rule:
+    return Rule(granularity, encoding.code, L.CURRENT_POW2 if pow2 else L.CURRENT, encoding.max)
+
+
+class Scheme(NamedTuple):
+    """y = input @ weight.T, dx = grad @ weight_t.T and dw = grad.T @ input_t.T."""
+
+    input: Rule
+    weight: Rule
+    grad: Rule
+    input_t: Rule | None  # None computes the weight gradient in high precision
+    weight_t: Rule
+    fast_accum: tuple[bool, bool, bool]
+    symmetric: bool  # one cast gives both orientations of an operand, which fusion relies on
+
+
+def _scheme(input: Rule, weight: Rule, grad: Rule, fast_accum: tuple[bool, bool, bool]) -> Scheme:
+    return Scheme(input, weight, grad, input, weight, fast_accum, True)
+
+
+def _require(holds: bool, name: str, value: object, remedy: str) -> None:
+    if not holds:
+        raise RecipeError(f"{name}={value!r} is not valid; {remedy}.")
+
+
+def _is_integer(value: object, low: int, high: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The base of all recipes."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type == "bool":
+                _require(isinstance(value, bool), field.name, value, "pass True or False")
+            elif field.type == "Format":
+                _require(isinstance(value, Format), field.name, value, "pass Format.HYBRID or Format.E4M3")
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        raise RecipeError(f"{type(self).__name__} is only a base class; pass a recipe such as DelayedScaling().")
+
+    @property
+    def delayed(self) -> DelayedScaling | None:
+        """The recipe that updates the scaling state, if this one uses any."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Accumulating(Recipe):
+    fast_accum_fprop: bool = True
+    fast_accum_dgrad: bool = False
+    fast_accum_wgrad: bool = False
+
+    @property
+    def _fast_accum(self) -> tuple[bool, bool, bool]:
+        return self.fast_accum_fprop, self.fast_accum_dgrad, self.fast_accum_wgrad
+
+
+@dataclass(frozen=True)
+class DelayedScaling(_Accumulating):
+    """One scale per tensor, from the amaxes of earlier steps; with `guard`, repaired on the device when stale.
+
+    `amax_compute_algo(amax_history)` maps a layer's [length, slots] history to [slots] amaxes.
+    `scaling_factor_compute_algo(amax, scale, fp8_max, recipe)` gives its [slots] new scales.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[[Tensor], Tensor] = "max"
+    scaling_factor_compute_algo: Callable[[Tensor, Tensor, float, DelayedScaling], Tensor] | None = None
+    reduce_amax: bool = True
+    guard: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, low, high in (("margin", 0, MAX_MARGIN), ("amax_history_len", 1, MAX_HISTORY)):
+            value = getattr(self, name)
+            _require(_is_integer(value, low, high), name, value, f"pass an integer from {low} to {high}")
+            object.__setattr__(self, name, int(value))
+        amax, scale = self.amax_compute_algo, self.scaling_factor_compute_algo
+        known = callable(amax) or amax in ("max", "most_recent")
+        _require(known, "amax_compute_algo", amax, 'pass "max", "most_recent" or a callable')
+        _require(scale is None or callable(scale), "scaling_factor_compute_algo", scale, "pass None or a callable")
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        forward, backward = (
+            Rule(L.TENSOR, encoding.code, L.GUARDED if self.guard else L.UNGUARDED, encoding.max / 2**self.margin)
+            for encoding in (E4M3, self.fp8_format.gradients)
+        )
+        return _scheme(forward, forward, backward, self._fast_accum)
+
+    @property
+    def delayed(self) -> DelayedScaling:
+        return self
+
+
+@dataclass(frozen=True)
+class TensorwiseScaling(_Accumulating):
+    """One scale per tensor, from the tensor itself, which is therefore read twice."""
+
+    fp8_format: Format = Format.HYBRID
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        forward = _current(L.TENSOR, pow2=False)
+        return _scheme(forward, forward, _current(L.TENSOR, self.fp8_format.gradients, False), self._fast_accum)
+
+
+@dataclass(frozen=True)
+class RowwiseScaling(_Accumulating):
+    """A power-of-two scale for each row of each operand. The weight gradient can stay in high precision."""
+
+    fp8_format: Format = Format.E4M3
+    high_precision_weight_grad: bool = False
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        row = _current(L.ROW)
+        scheme = _scheme(row, row, _current(L.ROW, self.fp8_format.gradients), self._fast_accum)
+        if self.high_precision_weight_grad:
+            return scheme._replace(input_t=None, weight_t=_current(L.TENSOR), symmetric=False)
+        return scheme
+
+
+@dataclass(frozen=True)
+class BlockwiseScaling(Recipe):
+    """Power-of-two scales for 1 x 128 blocks of activations and gradients, and 128 x 128 blocks of weights."""
+
+    fp8_format: Format = Format.E4M3
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        grad = _current(L.BLOCK_1X128, self.fp8_format.gradients)
+        return _scheme(_current(L.BLOCK_1X128), _current(L.BLOCK_128X128), grad, (False, False, False))
+
+
+@dataclass(frozen=True)
+class MXFP8Scaling(Recipe):
+    """An E8M0 scale for each 1 x 32 block. Before Blackwell the product is emulated."""
+
+    fp8_format: Format = Format.E4M3
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        return _scheme(_current(L.MX), _current(L.MX), _current(L.MX, self.fp8_format.gradients), (False, False, False))
+
+
+@dataclass(frozen=True)
+class MixedRecipe(Recipe):
+    """One recipe for the forward product and another for the two backward products."""
+
+    forward: Recipe
+    backward: Recipe
+
+    def __post_init__(self) -> None:
+        for name in ("forward", "backward"):
+            object.__setattr__(self, name, as_recipe(getattr(self, name)))
+        remedy = "pass a recipe that scales from the tensor itself, such as TensorwiseScaling()"
+        _require(self.backward.delayed is None, "backward", self.backward, remedy)
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        ahead, back = self.forward.scheme, self.backward.scheme
+        fast_accum = (ahead.fast_accum[0], *back.fast_accum[1:])
+        if ahead.input.granularity == back.grad.granularity and back.symmetric:
+            return _scheme(ahead.input, ahead.weight, back.grad, fast_accum)
+        return back._replace(input=ahead.input, weight=ahead.weight, fast_accum=fast_accum, symmetric=False)
+
+    @property
+    def delayed(self) -> DelayedScaling | None:
+        return self.forward.delayed
+
+
+RECIPES: dict[str, Recipe] = {
+    "delayed": DelayedScaling(),
+    "tensorwise": TensorwiseScaling(),
+    "rowwise": RowwiseScaling(),
+    "rowwise_with_gw_hp": RowwiseScaling(high_precision_weight_grad=True),
+    "blockwise": BlockwiseScaling(),
+    "mxfp8": MXFP8Scaling(),
+}
+
+
+def recipe_from_name(name: str) -> Recipe:
+    _require(isinstance(name, str) and name in RECIPES, "name", name, f"pass one of {', '.join(RECIPES)}")
+    return RECIPES[name]
+
+
+_TRANSFORMER_ENGINE: dict[str, type[Recipe]] = {
+    "DelayedScaling": DelayedScaling,
+    "Float8CurrentScaling": TensorwiseScaling,
+    "Float8BlockScaling": BlockwiseScaling,
+    "MXFP8BlockScaling": MXFP8Scaling,
+}
+# Options of those recipes that have no counterpart here, with the value at which they change nothing.
+_NEUTRAL = {
+    "fp8_dpa": False,
+    "fp8_mha": False,
+    "backward_override": None,
+    "x_block_scaling_dim": 1,
+    "w_block_scaling_dim": 2,
+    "grad_block_scaling_dim": 1,
+}
+
+
+def _from_transformer_engine(theirs: Any, ours: type[Recipe]) -> Recipe:
+    for name, neutral in _NEUTRAL.items():
+        value = getattr(theirs, name, neutral)
+        _require(value == neutral, name, value, f"fp8autocast has no such option, so leave it at {neutral!r}")
+    fields = {field.name: getattr(theirs, field.name) for field in dataclasses.fields(ours) if hasattr(theirs, field.name)}
+    fields["fp8_format"] = Format.__members__.get(theirs.fp8_format.name, theirs.fp8_format)
+    return ours(**fields)
+
+
+def as_recipe(recipe: object) -> Recipe:
+    """Our recipe for one of ours, a name, or one of Transformer Engine's."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, str):
+        return recipe_from_name(recipe)
+    for kind in type(recipe).__mro__:
+        if kind.__module__.startswith("transformer_engine") and kind.__name__ in _TRANSFORMER_ENGINE:
+            return _from_transformer_engine(recipe, _TRANSFORMER_ENGINE[kind.__name__])
+    raise RecipeError(f"recipe={recipe!r} is not a recipe; pass an instance such as DelayedScaling(), or a name.")
