@@ -181,6 +181,7 @@ class Store:
         self.groups: list[Group] = []
         self.recipe = DelayedScaling()  # of the last update
         self.ran_in_foreign_function = False
+        self.from_convert = False
         Store.live.add(self)
 
     def bank_on(self, device: torch.device) -> Bank:

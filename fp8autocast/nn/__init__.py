@@ -1,0 +1,1 @@
+"""Linear, and the mixins and modules that fuse it with its neighbours."""

@@ -1,0 +1,55 @@
+"""What a tensor carries from the module that made it to the FP8 layers that read it.
+
+The tensor itself is always real, so any other reader gets the right values. A layer that finds no valid Origin
+casts the tensor on its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.quantize import Source
+from ..state import local
+from ..torch_private import version
+
+
+def _stamp(tensor: Tensor) -> Any:
+    """Changes if the tensor does, or if a checkpoint begins: recomputation gets its inputs without their Origin."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    return local.scope, 0 if tensor.is_inference() else version(tensor)
+
+
+class Origin:
+    def __init__(self, tensor: Tensor, norm: Source | None, siblings: tuple[Any, ...] = ()) -> None:
+        self.stamp = _stamp(tensor)
+        self.norm = norm  # computes the tensor from a norm's input
+        self.siblings = siblings  # layers that will all read the tensor
+        self.outputs: list[Tensor | None] = []  # theirs, from the first one's call until each collects its own
+        self.settings: Any = None  # under which those were computed
+
+    def __reduce__(self) -> Any:
+        # A saved or copied tensor has no origin.
+        return set, ()
+
+
+def attach(tensor: Tensor, norm: Source | None, siblings: tuple[Any, ...] = ()) -> Tensor:
+    tensor._fp8_origin = Origin(tensor, norm, siblings)  # type: ignore[attr-defined]
+    return tensor
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    origin = getattr(tensor, "_fp8_origin", None)
+    if not isinstance(origin, Origin):
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        return origin if origin.stamp is None else None
+    return origin if origin.stamp == _stamp(tensor) else None
+
+
+def norm_source(tensor: Tensor) -> Source | None:
+    origin = origin_of(tensor)
+    return None if origin is None else origin.norm
