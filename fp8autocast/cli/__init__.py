@@ -1,0 +1,40 @@
+"""The `fp8autocast` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import FP8Error
+from ..text import printable
+
+COMMANDS = {
+    "doctor": "show versions, the device and the back end, and run a self-check",
+    "profile": "time a workload in bf16 and FP8, kernel by kernel",
+    "quantize": "calibrate a Hugging Face model and export an FP8 checkpoint",
+    "report": "show the health of saved scaling state",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="fp8autocast", description="FP8 training and inference for PyTorch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except FP8Error as error:
+        print(f"fp8autocast: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

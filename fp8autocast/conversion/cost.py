@@ -1,0 +1,35 @@
+"""Predicts whether FP8 pays for a layer, and whether its memory is worth saving."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import nn
+
+from ..nn.linear import weight_of
+
+# Fitted on an H100 by benchmarks/cost_model.py, for forward and backward at this many tokens.
+TOKENS = 8192
+BF16_FLOPS, FP8_FLOPS = 680e12, 1250e12
+BYTES_PER_SECOND = 2.4e12
+BF16_OVERHEAD, FP8_OVERHEAD = 12e-6, 40e-6
+
+# Below this many weights, holding their FP8 copies for backward costs less than casting them again.
+RECOMPUTE_FROM_WEIGHTS = 2**29
+
+
+def expected_speedup(outputs: int, inputs: int) -> float:
+    flops = 6 * TOKENS * outputs * inputs
+    # Each cast reads two bytes a value, and writes one in each orientation.
+    cast_bytes = 4 * (TOKENS * (outputs + inputs) + outputs * inputs)
+    return (flops / BF16_FLOPS + BF16_OVERHEAD) / (flops / FP8_FLOPS + cast_bytes / BYTES_PER_SECOND + FP8_OVERHEAD)
+
+
+def is_small(stack: Sequence[nn.Module]) -> bool:
+    """Whether layers that share one input are expected to be slower in FP8."""
+    shapes = [weight_of(layer).shape for layer in stack]
+    return expected_speedup(sum(outputs for outputs, _ in shapes), shapes[0][1]) < 1
+
+
+def should_recompute(layers: Iterable[nn.Module]) -> bool:
+    return sum(weight_of(layer).numel() for layer in layers) >= RECOMPUTE_FROM_WEIGHTS

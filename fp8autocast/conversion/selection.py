@@ -1,0 +1,145 @@
+"""Which layers of a model run in FP8, and why the others do not."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ..errors import ConversionError
+from ..formats import HIGH_PRECISION
+from ..nn.adoption import overrides_forward
+from ..nn.layers import named_modules
+from ..nn.linear import FP8Layer
+
+FilterFn = Callable[[nn.Module, str], bool]
+
+
+@dataclass
+class Candidate:
+    """A linear layer, with all its names, and the reason to leave it alone if there is one."""
+
+    module: nn.Module
+    names: list[str]
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def _conv1d_class(module: nn.Module) -> type | None:
+    is_it = (kind for kind in type(module).__mro__ if kind.__name__ == "Conv1D")
+    return next((kind for kind in list(is_it)[::-1] if kind.__module__.startswith("transformers.")), None)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _conv1d_class(module) is not None
+
+
+def as_patterns(patterns: str | Iterable[str], argument: str = "skip") -> list[str]:
+    listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    if not all(isinstance(pattern, str) and pattern for pattern in listed):
+        raise ConversionError(f"{argument}={patterns!r} is not valid; pass names or globs such as 'layers.0' or '*_proj'.")
+    return listed
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the pattern, which may be a glob, covers a run of whole segments of the dotted name."""
+    return f".{pattern}." in f".{name}." or fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def matching(candidates: list[Candidate], pattern: str, argument: str = "skip") -> list[Candidate]:
+    found = [one for one in candidates if any(matches(pattern, name) for name in one.names)]
+    if not found:
+        known = {part for one in candidates for part in (one.name, *one.name.split("."))}
+        hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(pattern, sorted(known), 1))
+        raise ConversionError(f"{argument} pattern {pattern!r} matches no linear layer; correct or remove it.{hint}")
+    return found
+
+
+def _obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
+    """Why the layer cannot run in FP8, whatever the user asks."""
+    if isinstance(module, FP8Layer):
+        return None
+    if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
+        return "nn.MultiheadAttention uses its weight without calling it"
+    base = _conv1d_class(module) or nn.Linear
+    if type(module).forward is not base.forward or overrides_forward(module):  # type: ignore[attr-defined]
+        return f"{type(module).__name__} has its own forward"
+    if parametrize.is_parametrized(module):
+        return "its weight is parametrized"
+    if nn.parameter.is_lazy(module.weight):
+        return "it is lazy and has not run yet"
+    return None
+
+
+def _heads(modules: list[tuple[str, nn.Module]]) -> set[nn.Module]:
+    embeddings = {id(module.weight) for _, module in modules if isinstance(module, nn.Embedding)}
+    heads = {module for _, module in modules if is_linear(module) and id(module._parameters.get("weight")) in embeddings}
+    for _, module in modules:
+        if callable(getattr(type(module), "get_output_embeddings", None)):
+            try:
+                head = module.get_output_embeddings()  # type: ignore[operator]
+            except (NotImplementedError, AttributeError):
+                continue
+            heads.update(head.modules() if isinstance(head, nn.Module) else ())
+    return heads
+
+
+def _is_router(name: str, parent: nn.Module | None) -> bool:
+    *_, last = segments = [part for part in name.split(".") if part != "base_layer"] or [""]
+    if any(part.endswith("router") for part in segments) or type(parent).__name__.endswith(("Router", "Gating")):
+        return True
+    has_experts = parent is not None and any("expert" in child for child in parent._modules)
+    return has_experts and (last in ("gate", "gating", "wg", "gate_layer") or last.endswith("_gate"))
+
+
+def _default_reason(candidate: Candidate, parent: nn.Module | None, heads: set[nn.Module]) -> str | None:
+    if any(part.startswith("lora_") for part in candidate.name.split(".")):
+        return "LoRA adapter"
+    if candidate.module in heads:
+        return "language-model head"
+    return "MoE router" if _is_router(candidate.name, parent) else None
+
+
+def select_layers(model: nn.Module, skip: str | Iterable[str] = (), filter_fn: FilterFn | None = None) -> list[Candidate]:
+    """Every linear layer once. Changes nothing."""
+    if not isinstance(model, nn.Module):
+        raise ConversionError(f"model is a {type(model).__name__}; pass a torch.nn.Module.")
+    if filter_fn is not None and not callable(filter_fn):
+        raise ConversionError(f"filter_fn={filter_fn!r} is not valid; pass a function of (module, name), or None.")
+    patterns, modules = as_patterns(skip), named_modules(model)
+    found: dict[nn.Module, Candidate] = {}
+    parents: dict[nn.Module, list[nn.Module]] = {}
+    for name, module in modules:
+        if is_linear(module):
+            found.setdefault(module, Candidate(module, [])).names.append(name)
+        for child in module.children():
+            parents.setdefault(child, []).append(module)
+    candidates, heads = list(found.values()), _heads(modules)
+    for pattern in patterns:
+        for candidate in matching(candidates, pattern):
+            candidate.reason = candidate.reason or f"skip pattern {pattern!r}"
+    for candidate in candidates:
+        above = parents.get(candidate.module, [])
+        candidate.reason = _obstacle(candidate.module, above) or candidate.reason
+        if candidate.reason is None and filter_fn is None:
+            candidate.reason = _default_reason(candidate, above[0] if above else None, heads)
+        elif candidate.reason is None and filter_fn and not filter_fn(candidate.module, candidate.name):
+            candidate.reason = "filter_fn returned False"
+    return candidates
+
+
+def require_usable_weight(candidate: Candidate) -> None:
+    weight = getattr(candidate.module, "weight", None)
+    if weight is None or weight.dim() != 2 or weight.dtype not in HIGH_PRECISION:
+        found = "no weight" if weight is None else f"a {weight.dtype} weight of shape {tuple(weight.shape)}"
+        raise ConversionError(
+            f"Layer {candidate.name!r} has {found}; FP8 needs a matrix in bfloat16, float16 or float32. "
+            "Cast the model, convert it before any wrapper flattens its weights, or skip the layer."
+        )

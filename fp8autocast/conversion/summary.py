@@ -1,0 +1,107 @@
+"""`summary`: what runs in FP8, what does not and why."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..kernels import layout as L
+from ..nn.fused import FusedFeedForward, FusedNorm, SharedInput
+from ..nn.layers import named_modules
+from ..nn.linear import FP8Layer, weight_of
+from ..text import printable, table
+from . import cost
+from .selection import Candidate, select_layers
+
+_ACTIVATIONS = {L.SILU: ("SiLU", "SwiGLU"), L.GELU: ("GELU", "GeGLU"), L.GELU_TANH: ("tanh GELU", "tanh GeGLU")}
+
+
+class LayerSummary(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    fp8: bool
+    reason: str | None  # why not
+    small: bool  # expected to be slower in FP8
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    layers: list[LayerSummary]
+    fused: dict[str, str]  # what each fused module does, by name
+    coverage: float  # the share of matrix weights, embeddings aside, that run in FP8
+
+    def __repr__(self) -> str:
+        count = sum(layer.fp8 for layer in self.layers)
+        head = f"{count} of {len(self.layers)} layers run in FP8: {self.coverage:.1%} of matrix weights."
+        rows = [(layer.name, " x ".join(map(str, layer.shape)), _status(layer)) for layer in self.layers]
+        parts = [head, table(("layer", "weight", "runs in"), _folded(rows))]
+        if self.fused:
+            parts.append(table(("fused module", "as"), _folded(list(self.fused.items()))))
+        return "\n\n".join(parts)
+
+
+def _status(layer: LayerSummary) -> str:
+    if not layer.fp8:
+        return f"high precision: {layer.reason}"
+    return "FP8, but small: expected to be slower (see skip_small)" if layer.small else "FP8"
+
+
+def _folded(rows: list[Any]) -> list[tuple[str, ...]]:
+    """Rows that differ only in their layer numbers become one."""
+    keys = [(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), *rest) for name, *rest in rows]
+    counts, first = Counter(keys), dict(zip(keys[::-1], rows[::-1], strict=True))
+    names = {key: f"{key[0]} ({count})" if count > 1 else first[key][0] or "(root)" for key, count in counts.items()}
+    return [(printable(name), *key[1:]) for key, name in names.items()]
+
+
+def _fusion(module: nn.Module) -> str | None:
+    if isinstance(module, FusedNorm):
+        name = "LayerNorm" if module._fp8_plan.kind.centered else "RMSNorm"
+        return f"{name} + cast" if module._fp8_plan.feeds_fp8 else name
+    if not isinstance(module, (FusedFeedForward, SharedInput)):
+        return None
+    plan: Any = module._fp8_plan
+    names = plan if isinstance(module, SharedInput) else plan.layers
+    if not all(isinstance(module._modules.get(name), FP8Layer) for name in names):
+        return None
+    if isinstance(module, SharedInput):
+        return f"one cast for {', '.join(names)}"
+    activation = _ACTIVATIONS[plan.activation % L.GATED][plan.activation >= L.GATED]
+    return f"{activation} feed-forward of {', '.join(names)}" + (", low memory" if plan.low_memory else "")
+
+
+def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> LayerSummary:
+    layer = candidate.module
+    if isinstance(layer, FP8Layer):
+        small = cost.is_small(stacks.get(layer._fp8_site.stack) or [layer])
+        return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, small)
+    reason = layer.__dict__.get("_fp8_reason") or candidate.reason or "not converted"
+    shape = () if nn.parameter.is_lazy(layer.weight) else tuple(weight_of(layer).shape)
+    return LayerSummary(candidate.name, shape, False, reason, len(shape) == 2 and cost.is_small([layer]))
+
+
+def summary(model: nn.Module) -> Summary:
+    """Print it, or read `.layers`, `.fused` and `.coverage`."""
+    candidates, modules = select_layers(model), named_modules(model)
+    stacks: dict[Any, list[nn.Module]] = {}
+    for one in candidates:
+        if isinstance(one.module, FP8Layer) and one.module._fp8_site.stack is not None:
+            stacks.setdefault(one.module._fp8_site.stack, []).append(one.module)
+    layers = [_describe(one, stacks) for one in candidates]
+    # Each matrix once, and whether FP8 covers it.
+    matrices = {id(weight): (weight.numel(), isinstance(one.module, FP8Layer))
+                for one in candidates for weight in one.module.parameters()
+                if not nn.parameter.is_lazy(weight) and weight.dim() == 2}  # fmt: skip
+    for path, module in modules:
+        for name, weight in () if isinstance(module, nn.Embedding) else module.named_parameters(path, recurse=False):
+            if id(weight) not in matrices and not nn.parameter.is_lazy(weight) and weight.dim() > 1:
+                matrices[id(weight)] = weight.numel(), False
+                reason = f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
+                layers.append(LayerSummary(name, tuple(weight.shape), False, reason, False))
+    total = sum(size for size, _ in matrices.values())
+    fused = {name: text for name, module in modules if (text := _fusion(module))}
+    return Summary(layers, fused, sum(size for size, fp8 in matrices.values() if fp8) / total if total else 0.0)

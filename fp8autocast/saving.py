@@ -1,0 +1,76 @@
+"""A model's scaling state to and from one file."""
+
+from __future__ import annotations
+
+import os
+
+from torch import nn
+
+from .errors import MetaError
+from .files import PathLike
+from .nn.layers import fp8_layers
+from .nn.linear import FP8Layer
+from .scaling.archive import DIRECTIONS, Contents, read_archive, write_archive
+from .scaling.meta import as_arrays, write_row
+from .scaling.storage import Table, drop_kept
+
+
+def converted_layers(model: nn.Module) -> dict[str, FP8Layer]:
+    if not (layers := fp8_layers(model)):
+        raise MetaError("The model has no FP8 layer, and so no scaling state; call fp8autocast.convert(model) first.")
+    return layers
+
+
+def _tables(layer: FP8Layer) -> dict[str, Table]:
+    bank = layer._fp8_site.bank
+    return dict(zip(DIRECTIONS, (bank.forward, bank.backward), strict=True))
+
+
+def _require_path(path: object) -> None:
+    if not isinstance(path, (str, os.PathLike)):
+        raise MetaError(f"path={path!r} is not valid; pass a file name.")
+
+
+def meta_of(model: nn.Module) -> Contents:
+    """A copy of all scaling state on the host."""
+    layers = converted_layers(model)
+    tables = {table for layer in layers.values() for table in _tables(layer).values()}
+    host = {table: (table.slots.cpu().numpy(), table.history.cpu().numpy()) for table in tables}
+    return {
+        name: {key: as_arrays(*(part[layer._fp8_site.row] for part in host[table])) for key, table in _tables(layer).items()}
+        for name, layer in layers.items()
+    }
+
+
+def install_meta(model: nn.Module, contents: Contents) -> None:
+    """Copies validated contents, which cover every layer, into the model in place."""
+    layers = converted_layers(model)
+    rows = [
+        (table, layer._fp8_site.row, contents[name][key])
+        for name, layer in layers.items()
+        for key, table in _tables(layer).items()
+    ]
+    lengths: dict[Table, list[int]] = {}
+    for table, _, arrays in rows:
+        lengths.setdefault(table, []).append(len(arrays["amax_history"]))
+    for table, found in lengths.items():
+        if table.is_sized and len(found) < len(table.slots):  # other layers share it, and must not lose history
+            found.append(table.length)
+        table.require_resizable(max(found))
+    for table, found in lengths.items():
+        table.resize(max(found))
+    for table, row, arrays in rows:
+        write_row(table, row, arrays)
+    drop_kept({group for layer in layers.values() for group in layer._fp8_site.groups()})
+
+
+def save_meta(model: nn.Module, path: PathLike) -> None:
+    """Writes every layer's scales and histories to one .npz file at exactly `path`, atomically."""
+    _require_path(path)
+    write_archive(meta_of(model), path)
+
+
+def load_meta(model: nn.Module, path: PathLike) -> None:
+    """Loads what `save_meta` wrote, in place. On any error the model is unchanged."""
+    _require_path(path)
+    install_meta(model, read_archive(path, converted_layers(model)))

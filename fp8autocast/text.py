@@ -1,0 +1,18 @@
+"""Text for terminals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey instead of showing."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> str:
+    """Aligned columns; those whose numbers are in `right` to the right."""
+    lines, right = [[printable(str(cell)) for cell in row] for row in (header, *rows)], set(right)
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligned = ([cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(line)] for line in lines)
+    return "\n".join("  ".join(line).rstrip() for line in aligned)
