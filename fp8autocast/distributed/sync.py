@@ -1,0 +1,31 @@
+"""Makes the ranks' scaling state equal before it is saved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..autocast import _process_group
+from ..nn.layers import stores_of
+from ..saving import converted_layers
+from ..scaling import reduction
+from ..torch_private import bookkeeping
+
+
+def sync_meta(model: nn.Module, group: Any = None) -> None:
+    """Reduces the amaxes gathered since the last update, without updating, so that one rank's file resumes all.
+
+    Call it on every rank of the group. `None` stands for the groups that the model's blocks were given; if there
+    were none it does nothing, and each rank's state stays its own.
+    """
+    converted_layers(model)
+    group, stores = _process_group(group), stores_of(model)
+    if group is None:
+        work = [(one, [store]) for store in stores for one in reduction.groups_of(store)]
+    else:
+        reduction.require_same_layout(stores, group)
+        work = [(group, stores)]
+    with bookkeeping():
+        for one, members in work:
+            reduction.reduce_pending([reduction.Binding.of(store) for store in members], one)
