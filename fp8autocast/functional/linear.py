@@ -44,6 +44,16 @@ def needs_of(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | Non
     return Needs(on and x.requires_grad, weight, bias, x.dtype, weights[0].dtype)
 
 
+class _NoBackward:
+    def save_for_backward(self, *_: Tensor) -> None:
+        pass
+
+
+def run(function: Any, differentiable: bool, *arguments: Any) -> Any:
+    """`function.apply`. Without gradients Dynamo miscounts a forward's *args, and eager mode can save the time."""
+    return function.apply(*arguments) if differentiable else function.forward(_NoBackward(), *arguments)
+
+
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise StateError("FP8 layers have no second derivative; run what needs create_graph=True outside the block.")
@@ -150,7 +160,7 @@ def project(
     needs = needs_of(x, weights, biases)
     if origin is None and len(weights) == 1 and _fits_one_op(stage, weights[0], biases[0], dtype):
         return (_DelayedLinear.apply(x, weights[0], biases[0], (stage, needs, dtype)),)
-    return _Projection.apply(stage, needs, dtype, origin, x, *weights, *biases)
+    return run(_Projection, needs.wants() != 0, stage, needs, dtype, origin, x, *weights, *biases)
 
 
 class _MeasureGradient(torch.autograd.Function):

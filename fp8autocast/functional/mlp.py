@@ -17,7 +17,7 @@ from ..kernels import layout as L
 from ..kernels import ops
 from ..kernels.operand import Operand, multiply
 from ..recipe import TensorwiseScaling
-from .linear import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, split_rows
+from .linear import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, run, split_rows
 from .quantize import READY, Held, Source, cast_input, cast_weights, hold_source, quantize, restore, save, transposed
 from .stage import Stage
 
@@ -120,4 +120,4 @@ def feed_forward(
     up, down = needs_of(x, weights[:-1], biases[:-1]), needs_of(x, weights[-1:], biases[-1:])
     down = Needs(up.input or up.weight or up.bias, down.weight, down.bias, dtype, down.weight_dtype)
     call = _Call(*stages, up, down, activation, low_memory, dtype)
-    return _FeedForward.apply(call, origin, x, weights[-1], biases[-1], *weights[:-1], *biases[:-1])
+    return run(_FeedForward, down.wants() != 0, call, origin, x, weights[-1], biases[-1], *weights[:-1], *biases[:-1])

@@ -70,4 +70,5 @@ def multiply(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = Fals
     out = (ops.product if native else ops.portable_product)(*a, *b, inside, dtype, fast_accum and not in_blocks)
     if ragged:
         out = out[:m, :n].clone(memory_format=torch.contiguous_format)
-    return out if bias is None else out.add_(bias.to(dtype))
+    # Not in place: Dynamo 2.11 gives zero gradients to an autograd function whose output aliases an intermediate.
+    return out if bias is None else out + bias.to(dtype)

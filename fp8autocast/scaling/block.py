@@ -11,7 +11,7 @@ from ..kernels import layout as L
 from ..recipe import DelayedScaling
 from ..torch_private import bookkeeping, version
 from . import reduction
-from .storage import Bank, Group, KeptWeight, Store
+from .storage import Bank, Group, KeptWeight, Pinning, Store
 from .update import update_bank
 
 # A captured snapshot reads its table on every replay, even once that table's model is gone.
@@ -93,6 +93,7 @@ class Block:
                 bank.forward.history[..., 0] = 0.0
 
     def update(self) -> None:
+        Pinning.on |= is_capturing()
         with bookkeeping():
             for group in self.groups:
                 stores = dict.fromkeys(use.store for use in self.uses.values() if use.group is group)
