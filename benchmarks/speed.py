@@ -1,0 +1,180 @@
+"""Forward + backward time and memory of every contender on every workload, in one run on one GPU.
+
+    python benchmarks/speed.py --out speed.json
+    python benchmarks/speed.py llama_8b_x4 --only 'ours_*,te_fused_delayed' --kernels ours_compile
+    python benchmarks/speed.py --render speed.json --chart speed.png        (needs no GPU)
+
+Contenders compile side by side in several processes. Then one workload at a time takes the GPU, and its contenders
+take turns in rounds. docs/profiler.md describes the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib.metadata
+import json
+import math
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import speed_render
+import torch
+from speed_plan import CONTENDERS, deal, lineup, matches
+from speed_worker import Worker, WorkerError
+
+from fp8autocast import FP8Error, __version__
+from fp8autocast.profiler import options, timing
+from fp8autocast.profiler.results import kernel_table
+from fp8autocast.profiler.tracing import write_file
+from fp8autocast.profiler.workloads import CPU_SHRINK, WORKLOADS
+
+Rows = dict[str, dict[str, Any]]
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    patterns: Any = {"type": lambda text: text.split(","), "metavar": "GLOB,..."}
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("--only", default=["*"], help=f"among {', '.join(CONTENDERS)}", **patterns)
+    parser.add_argument("--skip", default=[], help="contenders to leave out", **patterns)
+    parser.add_argument("--kernels", default=[], help="contenders to break down by kernel", **patterns)
+    parser.add_argument("--top", type=int, default=12, help="kernels printed; the JSON has all (default: 12)")
+    parser.add_argument("--rounds", type=int, default=options.ROUNDS)
+    parser.add_argument("--seconds", type=float, default=0.18, help="of one turn (default: 0.18)")
+    parser.add_argument("--patience", type=float, default=240, help="seconds allowed for compiling (default: 240)")
+    parser.add_argument("--shrink", type=int, help=f"divides the sizes (default: 1, or {CPU_SHRINK} without a GPU)")
+    parser.add_argument("--out", type=Path, help="the JSON, rewritten after each workload")
+    parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; print this run's Markdown tables")
+    parser.add_argument("--chart", type=Path, metavar="IMAGE", help="with --render, also draw the chart")
+    args = parser.parse_args(argv)
+    for name in args.workloads:
+        options.require_choice("workload", name, WORKLOADS)
+    for pattern in (*args.only, *args.skip, *args.kernels):
+        known = any(matches(name, [pattern]) for name in CONTENDERS)
+        options.require(known, "pattern", pattern, f"it matches none of {', '.join(CONTENDERS)}")
+    options.require_timing(args.rounds, args.seconds)
+    options.require(args.render or not args.chart, "chart", str(args.chart), "it needs --render")
+    return args
+
+
+def versions() -> dict[str, str]:
+    found = {"fp8autocast": __version__, "torch": str(torch.__version__)}
+    for package in ("torchao", "transformer_engine", "transformers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def measure(workers: list[Worker], args: argparse.Namespace, report: dict[str, Any]) -> Rows:
+    errors: dict[str, str] = {}
+    for worker in workers:
+        try:
+            report["device"], failed = worker.call("take_device")
+        except WorkerError as error:
+            failed = dict.fromkeys(worker.names, str(error))
+        errors |= failed
+    homes = {name: worker for name in CONTENDERS for worker in workers if name in worker.names and name not in errors}
+
+    def turn(name: str, count: int) -> float:
+        try:
+            return math.inf if name in errors else homes[name].call("time", name, count)
+        except WorkerError as error:
+            errors[name] = str(error)
+            return math.inf
+
+    rows: Rows = timing.race({name: functools.partial(turn, name) for name in homes}, args.rounds, args.seconds)
+    # Tracing comes last, because launches stay slower after it.
+    for method, patterns in (("resources", ["*"]), ("kernels", args.kernels)):
+        for name in (name for name in homes if name not in errors and matches(name, patterns)):
+            try:
+                rows[name] |= homes[name].call(method, name)
+            except WorkerError as error:
+                rows[name][f"{method}_error"] = str(error)
+    rows |= {name: {"error": text} for name, text in errors.items()}
+    return {name: rows[name] for name in CONTENDERS if name in rows}
+
+
+def show(rows: Rows, top: int) -> None:
+    for name, row in rows.items():
+        figures = {key: value for key, value in row.items() if key not in ("kernels", "categories_ms")}
+        figures |= row.get("categories_ms", {})
+        cells = (f"{key}={value}" if isinstance(value, str) else f"{key}={value:.{0 if '_mb' in key else 3}f}"
+                 for key, value in figures.items())  # fmt: skip
+        print(f"  {name:24}", *cells)
+    for name, row in rows.items():
+        if top and "kernels" in row:
+            print(f"\n{name}\n{kernel_table(row['kernels'], top)}\n")
+    sys.stdout.flush()
+
+
+def benchmark(args: argparse.Namespace, command: str) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    shrink = args.shrink or (1 if device.type == "cuda" else CPU_SHRINK)
+    lineups = {name: names for name in args.workloads or WORKLOADS if (names := lineup(name, args.only, args.skip))}
+    options.require(lineups, "only", ",".join(args.only), "it leaves these workloads no contender")
+    sizes = {name: WORKLOADS[name].shrunk(shrink) for name in lineups}
+    if args.out:
+        options.output_folder("out", args.out.parent)
+    report: dict[str, Any] = {"command": command, "device": "unknown", "versions": versions(), "shrink": shrink}
+    report |= {"rounds": args.rounds, "seconds": args.seconds, "workloads": {}}
+    # Many processes compile at once, and each would start a pool as large as the machine.
+    for variable, value in (
+        ("TORCHINDUCTOR_COMPILE_THREADS", "3"),
+        ("OMP_NUM_THREADS", "1"),
+        ("KINETO_LOG_LEVEL", "6"),
+    ):
+        os.environ.setdefault(variable, value)
+
+    began = time.monotonic()
+    crews: dict[str, list[Worker]] = {name: [] for name in lineups}
+    try:
+        for name, names in lineups.items():
+            for team in deal(name, names):
+                crews[name].append(Worker(sizes[name], team, device))
+                crews[name][-1].send("prepare")
+        for name, workers in crews.items():
+            for worker in workers:
+                with contextlib.suppress(WorkerError):  # it is raised again at the workload's turn
+                    worker.receive(began + args.patience - time.monotonic())
+            print(f"{name} is ready after {time.monotonic() - began:.0f} s", flush=True)
+        for name, workers in crews.items():
+            report["workloads"][name] = rows = measure(workers, args, report)
+            for worker in workers:
+                worker.stop()
+            for worker in workers:
+                worker.process.join()
+            print(f"{name}: {sizes[name]} (at {time.monotonic() - began:.0f} s)")
+            show(rows, args.top)
+            if args.out:
+                write_file(args.out, json.dumps(report, indent=1).encode())
+    finally:
+        for workers in crews.values():
+            for worker in workers:
+                worker.stop()
+
+
+def main(argv: list[str]) -> int:
+    try:
+        args = parse(argv)
+        if args.render is None:
+            named = [Path(word).name if args.out and Path(word) == args.out else word for word in argv]
+            benchmark(args, shlex.join(["python", "benchmarks/speed.py", *named]))
+            return 0
+        report = speed_render.read(args.render)
+        print(speed_render.markdown(report))
+        if args.chart:
+            speed_render.chart(report, args.chart)
+    except FP8Error as error:
+        print(f"speed.py: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,67 @@
+"""Which contenders run on which workloads, and how they are dealt to processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from fp8autocast.profiler.contenders import BF16, FLOOR, OURS, TE_FUSED, TE_SWAP, TORCHAO, Contender
+from fp8autocast.profiler.workloads import LLAMA, WORKLOADS
+from fp8autocast.recipe import RECIPES
+
+EVERYWHERE = {
+    "bf16_eager": Contender(BF16),
+    "bf16_compile": Contender(BF16, compile=True),
+    "torchao_compile": Contender(TORCHAO, "tensorwise", compile=True),
+    "te_swap_delayed": Contender(TE_SWAP, "DelayedScaling"),
+    "te_fused_delayed": Contender(TE_FUSED, "DelayedScaling"),
+    "te_fused_current": Contender(TE_FUSED, "Float8CurrentScaling"),
+    "ours_eager": Contender(OURS, "delayed"),
+    "ours_compile": Contender(OURS, "delayed", compile=True),
+    "ours_low_memory": Contender(OURS, "delayed", compile=True, convert_options={"low_memory": True}),
+    "ours_skip_small": Contender(OURS, "delayed", compile=True, convert_options={"skip_small": True}),
+    "gemm_floor": Contender(FLOOR),
+}
+GRAPHED = {
+    "bf16_graph": Contender(BF16, compile=True, graph=True),
+    "ours_graph": Contender(OURS, "delayed", compile=True, graph=True),
+}
+OTHER_RECIPES = {
+    **{f"ours_{name}": Contender(OURS, name, compile=True) for name in RECIPES if name != "delayed"},
+    "torchao_rowwise": Contender(TORCHAO, "rowwise", compile=True),
+    "te_fused_blockwise": Contender(TE_FUSED, "Float8BlockScaling"),
+}
+CONTENDERS = EVERYWHERE | GRAPHED | OTHER_RECIPES
+HOST_BOUND = ("linear", "norm_ffn_norm_small", "llama_135m_x8")
+WITH_RECIPES = ("norm_ffn_norm", "llama_8b_x4")
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def lineup(workload: str, only: Sequence[str], skip: Sequence[str]) -> list[str]:
+    """The workload's usual contenders that the patterns allow, and any other that `only` names in full."""
+    usual = [
+        *EVERYWHERE,
+        *(GRAPHED if workload in HOST_BOUND else ()),
+        *(OTHER_RECIPES if workload in WITH_RECIPES else ()),
+    ]
+    chosen = [name for name in CONTENDERS if name in only or (name in usual and matches(name, only))]
+    return [name for name in chosen if not matches(name, skip)]
+
+
+def deal(workload: str, names: Sequence[str]) -> list[list[str]]:
+    """Teams, one for each process. Compiling takes most of a run, so it is spread; eager contenders stay apart from it."""
+    compiling = [name for name in names if CONTENDERS[name].compile and name not in GRAPHED]
+    most = 3 if WORKLOADS[workload].kind == LLAMA else 6
+    count = -(-len(compiling) // most)
+    teams = [compiling[first::count] for first in range(count)]
+    for name in (name for name in names if name in GRAPHED):
+        twin = name.replace("_graph", "_compile")  # whose compiled code it reuses
+        if team := next((team for team in teams if twin in team), None):
+            team.append(name)
+        else:
+            teams.append([name])
+    eager = [name for name in names if not CONTENDERS[name].compile]
+    return [eager] * bool(eager) + teams

@@ -1,0 +1,179 @@
+"""A run's JSON as the docs' Markdown tables and chart."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fp8autocast.profiler import ProfileError
+
+Report = dict[str, Any]
+Rows = dict[str, dict[str, Any]]
+
+TITLES = {
+    "bf16_eager": "bf16, eager",
+    "bf16_compile": "bf16, compiled",
+    "bf16_graph": "bf16, compiled + CUDA graph",
+    "torchao_compile": "torchao, compiled",
+    "te_swap_delayed": "Transformer Engine, Linear swap",
+    "te_fused_delayed": "Transformer Engine, rebuilt fused",
+    "te_fused_current": "Transformer Engine, rebuilt fused, current scaling",
+    "ours_eager": "fp8autocast, eager",
+    "ours_compile": "fp8autocast, compiled",
+    "ours_low_memory": "fp8autocast, compiled, `low_memory`",
+    "ours_skip_small": "fp8autocast, compiled, `skip_small`",
+    "ours_graph": "fp8autocast, compiled + CUDA graph",
+    "gemm_floor": "FP8 products alone",
+}
+# Each of our recipes, with the peers that have its like.
+RECIPE_TITLES = {
+    "bf16_compile": ("bf16", "torch"),
+    "ours_compile": ("`delayed`", "fp8autocast"),
+    "te_fused_delayed": ("", "Transformer Engine, rebuilt fused"),
+    "ours_tensorwise": ("`tensorwise`", "fp8autocast"),
+    "torchao_compile": ("", "torchao"),
+    "te_fused_current": ("", "Transformer Engine, rebuilt fused"),
+    "ours_rowwise": ("`rowwise`", "fp8autocast"),
+    "torchao_rowwise": ("", "torchao"),
+    "ours_rowwise_with_gw_hp": ("`rowwise_with_gw_hp`", "fp8autocast"),
+    "ours_blockwise": ("`blockwise`", "fp8autocast"),
+    "te_fused_blockwise": ("", "Transformer Engine, rebuilt fused"),
+    "ours_mxfp8": ("`mxfp8` (emulated before Blackwell)", "fp8autocast"),
+}
+# No peer is run under a CUDA graph, so comparisons leave graphs out.
+OURS, BF16 = ("ours_eager", "ours_compile"), ("bf16_eager", "bf16_compile")
+TE, TORCHAO = ("te_swap_delayed", "te_fused_delayed", "te_fused_current"), ("torchao_compile",)
+BARS = (
+    ("torchao, compiled", TORCHAO, "#b8bec6"),
+    ("Transformer Engine, Linear swap", TE[:1], "#e8c186"),
+    ("Transformer Engine, model rebuilt", TE[1:], "#c98a2b"),
+    ("fp8autocast", OURS, "#1f63b5"),
+)
+
+
+def read(path: Path) -> Report:
+    try:
+        report = json.loads(path.read_bytes())
+        markdown(report)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ProfileError(f"Cannot read {path} ({error!r}); pass a file that --out wrote.") from error
+    return report
+
+
+def _fastest(rows: Rows, names: Sequence[str]) -> dict[str, Any]:
+    return min((rows[name] for name in names if "ms" in rows.get(name, {})), key=lambda row: row["ms"], default={})
+
+
+def _speedup(rows: Rows, of: Sequence[str], over: Sequence[str]) -> float | None:
+    ours, theirs = _fastest(rows, of), _fastest(rows, over)
+    return theirs["ms"] / ours["ms"] if ours and theirs else None
+
+
+def _cell(rows: Rows, name: str, key: str) -> str:
+    row = rows.get(name, {})
+    if key not in row:
+        return "failed" if "error" in row else ""
+    return f"{row[key]:.2f}" if key == "ms" else f"{row[key]:,.0f}"
+
+
+def _table(header: Sequence[str], body: Sequence[Sequence[str]], labels: int = 1) -> str:
+    rule = ["---"] * labels + ["---:"] * (len(header) - labels)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))
+
+
+def _by_workload(workloads: dict[str, Rows], body: list[list[str]]) -> str:
+    return _table(["", *(f"`{name}`" for name in workloads)], [line for line in body if any(line[1:])])
+
+
+def _figures(workloads: dict[str, Rows], key: str) -> str:
+    body = [[title, *(_cell(rows, name, key) for rows in workloads.values())] for name, title in TITLES.items()]
+    return _by_workload(workloads, body)
+
+
+def _speedups(workloads: dict[str, Rows]) -> str:
+    pairs = {
+        "over the faster bf16": (OURS, BF16),
+        "over torchao": (OURS, TORCHAO),
+        "over Transformer Engine's fastest": (OURS, TE),
+        "in eager mode, over its Linear swap": (OURS[:1], TE[:1]),
+        "over bf16, both under a CUDA graph": (["ours_graph"], ["bf16_graph"]),
+    }
+    found = {title: [_speedup(rows, *pair) for rows in workloads.values()] for title, pair in pairs.items()}
+    return _by_workload(
+        workloads, [[title, *(f"{x:.2f}x" if x else "" for x in line)] for title, line in found.items()]
+    )
+
+
+def _recipes(workloads: dict[str, Rows]) -> str | None:
+    extra = RECIPE_TITLES.keys() - TITLES.keys()
+    chosen = {name: rows for name, rows in workloads.items() if extra & rows.keys()}
+    header = ["Recipe", "Library", *(f"`{name}`, {unit}" for name in chosen for unit in ("ms", "MiB"))]
+    body = [
+        [*titles, *(_cell(rows, name, key) for rows in chosen.values() for key in ("ms", "peak_mb"))]
+        for name, titles in RECIPE_TITLES.items()
+    ]
+    return _table(header, [line for line in body if line[0] or any(line[2:])], labels=2) if chosen else None
+
+
+def markdown(report: Report) -> str:
+    workloads = report["workloads"]
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    spreads = sorted(row["spread"] for rows in workloads.values() for row in rows.values() if "spread" in row) or [0]
+    parts = [
+        f"`{report['command']}` on {report['device']}; {versions}. Each time is the median of {report['rounds']} rounds, "
+        f"whose extremes differed by {spreads[len(spreads) // 2]:.0%} typically and {spreads[-1]:.0%} at most."
+        + f" Sizes were divided by {report['shrink']}."
+        * (report["shrink"] > 1),
+        "### Speed-up of fp8autocast (the faster of eager and compiled)",
+        _speedups(workloads),
+        "### Milliseconds per forward + backward",
+        _figures(workloads, "ms"),
+        "### Peak MiB above the resting model",
+        _figures(workloads, "peak_mb"),
+    ]
+    if recipes := _recipes(workloads):
+        parts += ["### Recipes (compiled, except Transformer Engine)", recipes]
+    failures = [
+        (work, name, row["error"]) for work, rows in workloads.items() for name, row in rows.items() if "error" in row
+    ]
+    if failures:
+        parts.append("\n".join(f"- `{name}` failed on `{work}`: {error}" for work, name, error in failures))
+    return "\n\n".join(parts)
+
+
+def _memory_ratio(rows: Rows, names: Sequence[str]) -> float | None:
+    peak, base = _fastest(rows, names).get("peak_mb"), rows.get("bf16_compile", {}).get("peak_mb")
+    return peak / base if peak and base else None
+
+
+def chart(report: Report, path: Path) -> None:
+    """Speed and memory against bf16, each library in its fastest form without a CUDA graph."""
+    from matplotlib.figure import Figure
+
+    workloads = report["workloads"]
+    figure = Figure(figsize=(10, 1.5 + 0.72 * len(workloads)), layout="constrained")
+    panels = {
+        "Speed against the faster bf16 (longer is better)": lambda rows, names: _speedup(rows, names, BF16),
+        "Peak memory against compiled bf16 (shorter is better)": _memory_ratio,
+    }
+    for axes, (title, ratio) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        for index, (label, names, colour) in enumerate(BARS):
+            values = [ratio(rows, names) or 0 for rows in workloads.values()]
+            places = [row + (index - (len(BARS) - 1) / 2) * 0.2 for row in range(len(workloads))]
+            bars = axes.barh(places, values, 0.19, color=colour, label=label)
+            weight = "bold" if names == OURS else "normal"
+            axes.bar_label(bars, [f"{x:.2f}" if x else "" for x in values], padding=3, fontsize=8, fontweight=weight)
+        axes.axvline(1, color="#777777", linewidth=0.8, linestyle=":", zorder=0)
+        axes.set_yticks(range(len(workloads)), list(workloads))
+        axes.set_ylim(len(workloads) - 0.5, -0.5)
+        axes.margins(x=0.1)
+        axes.tick_params(axis="y", length=0)
+        axes.set_title(title, fontsize=10, loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(BARS), frameon=False, fontsize=9
+    )
+    figure.suptitle(f"Forward + backward on {report['device']}", x=0.01, ha="left", fontweight="bold")
+    figure.savefig(path, dpi=120)

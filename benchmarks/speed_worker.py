@@ -1,0 +1,136 @@
+"""A process that holds some contenders of one workload, and the parent's handle on it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import traceback
+import warnings
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from speed_plan import CONTENDERS
+
+from fp8autocast.profiler import run, timing
+from fp8autocast.profiler.steps import Case, Step
+from fp8autocast.profiler.workloads import Workload
+
+
+class Team:
+    def __init__(self, workload: Workload, names: list[str], device: torch.device) -> None:
+        self.workload, self.names, self.device = workload, names, device
+        self.case: Case | None = None
+        self.steps: dict[str, Step] = {}
+        self.errors: dict[str, str] = {}
+
+    def _release(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def _failing_alone(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.errors[name] = run.describe_error(error)
+            self.steps.pop(name, None)
+
+    def _warm_up_missing(self) -> None:
+        for name in self.names:
+            if name in self.steps or name in self.errors:
+                continue
+            if obstacle := CONTENDERS[name].obstacle(self.device):
+                self.errors[name] = obstacle
+                continue
+            with self._failing_alone(name):
+                if self.case is None:
+                    torch.manual_seed(0)
+                    model, x = self.workload.build(self.device)
+                    self.case = Case(model, (x,))
+                self.steps[name] = CONTENDERS[name].warmed_up(self.case)
+            self._release()
+
+    def prepare(self) -> None:
+        """Runs beside all other processes. What needs no compiler is quick to build again, and gives its memory back."""
+        self._warm_up_missing()
+        self.steps = {name: step for name, step in self.steps.items() if CONTENDERS[name].compile}
+        self.case = self.case if self.steps else None
+        self._release()
+
+    def take_device(self) -> tuple[str, dict[str, str]]:
+        """Runs alone, so whatever ran out of memory beside the others gets another try. Gives the failures."""
+        crowded = ("memory", "alloc", "cublas", "cudnn")
+        self.errors = {name: text for name, text in self.errors.items() if not any(w in text.lower() for w in crowded)}
+        self._warm_up_missing()
+        for name, step in list(self.steps.items()):
+            with self._failing_alone(name):
+                self.steps[name] = CONTENDERS[name].finished(step, self.device)
+        return run.device_name(self.device), self.errors
+
+    def time(self, name: str, count: int) -> float:
+        return timing.time_steps(self.steps[name], self.device, count)
+
+    def resources(self, name: str) -> dict[str, Any]:
+        return run.resources(self.steps[name], self.device)
+
+    def kernels(self, name: str) -> dict[str, Any]:
+        assert self.case is not None
+        return run.kernels(self.steps[name], self.case)
+
+
+def _serve(pipe: Connection, *arguments: Any) -> None:
+    warnings.simplefilter("ignore")
+    team = Team(*arguments)
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            method, *args = pipe.recv()
+            try:
+                pipe.send((True, getattr(team, method)(*args)))
+            except Exception as error:
+                traceback.print_exc()
+                pipe.send((False, run.describe_error(error)))
+
+
+class WorkerError(Exception):
+    pass
+
+
+class Worker:
+    """Calls a Team's methods in its process. One that dies or hangs fails its own contenders and no others."""
+
+    def __init__(self, workload: Workload, names: list[str], device: torch.device) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self.names, (self.pipe, far_end) = names, spawn.Pipe()
+        self.process = spawn.Process(target=_serve, args=(far_end, workload, names, device))
+        self.process.start()
+        far_end.close()
+        self.lost: str | None = None
+
+    def send(self, *request: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports it
+            self.pipe.send(request)
+
+    def receive(self, seconds: float) -> Any:
+        if self.lost is None:
+            try:
+                if self.pipe.poll(max(seconds, 0)):
+                    succeeded, answer = self.pipe.recv()
+                    if not succeeded:
+                        raise WorkerError(answer)
+                    return answer
+                self.lost = "its process did not answer in time"
+            except (EOFError, OSError):
+                self.lost = "its process died"
+            self.stop()
+        raise WorkerError(self.lost)
+
+    def call(self, *request: Any, seconds: float = 120) -> Any:
+        self.send(*request)
+        return self.receive(seconds)
+
+    def stop(self) -> None:
+        self.process.kill()
