@@ -236,14 +236,22 @@ _NEUTRAL = {
     "x_block_scaling_dim": 1,
     "w_block_scaling_dim": 2,
     "grad_block_scaling_dim": 1,
+    "use_power_2_scales": False,
+    "use_f32_scales": False,
+    "enable_2d_quantization": False,
+    "margin": 0,
 }
 
 
 def _from_transformer_engine(theirs: Any, ours: type[Recipe]) -> Recipe:
+    names = [field.name for field in dataclasses.fields(ours)]
     for name, neutral in _NEUTRAL.items():
-        value = getattr(theirs, name, neutral)
+        value = neutral if name in names else getattr(theirs, name, neutral)
         _require(value == neutral, name, value, f"fp8autocast has no such option, so leave it at {neutral!r}")
-    fields = {field.name: getattr(theirs, field.name) for field in dataclasses.fields(ours) if hasattr(theirs, field.name)}
+    fields = {name: getattr(theirs, name) for name in names if hasattr(theirs, name)}
+    for product in ("fprop", "dgrad", "wgrad"):
+        if f"fast_accum_{product}" in names and hasattr(theirs, f"fp8_gemm_{product}"):
+            fields[f"fast_accum_{product}"] = not getattr(theirs, f"fp8_gemm_{product}").use_split_accumulator
     fields["fp8_format"] = Format.__members__.get(theirs.fp8_format.name, theirs.fp8_format)
     return ours(**fields)
 

@@ -18,10 +18,13 @@ BF16_OVERHEAD, FP8_OVERHEAD = 12e-6, 40e-6
 RECOMPUTE_FROM_WEIGHTS = 2**29
 
 
+def work(outputs: int, inputs: int) -> tuple[int, int]:
+    """The products' operations, and the casts' bytes: each reads two a value, and writes one in each orientation."""
+    return 6 * TOKENS * outputs * inputs, 4 * (TOKENS * (outputs + inputs) + outputs * inputs)
+
+
 def expected_speedup(outputs: int, inputs: int) -> float:
-    flops = 6 * TOKENS * outputs * inputs
-    # Each cast reads two bytes a value, and writes one in each orientation.
-    cast_bytes = 4 * (TOKENS * (outputs + inputs) + outputs * inputs)
+    flops, cast_bytes = work(outputs, inputs)
     return (flops / BF16_FLOPS + BF16_OVERHEAD) / (flops / FP8_FLOPS + cast_bytes / BYTES_PER_SECOND + FP8_OVERHEAD)
 
 

@@ -11,7 +11,7 @@ from ..kernels import layout as L
 from ..nn.adoption import adopt, overrides_forward
 from ..nn.fused import FeedForwardPlan, FusedFeedForward, FusedNorm, NormPlan, SharedInput
 from ..nn.layers import stack
-from ..nn.linear import weight_of
+from ..nn.linear import Linear, weight_of
 from .probing import laboratory
 from .recognition import Flow, recognise_feed_forward, recognise_norm
 
@@ -36,6 +36,10 @@ class Fusions:
             for module, plan in plans.items():
                 module.__dict__["_fp8_plan"] = plan
                 adopt(module, mixin)
+
+
+def _has_own_forward(layer: nn.Module) -> bool:
+    return isinstance(layer, Linear) and type(layer).forward is not Linear.forward
 
 
 def _children_among(module: nn.Module, layers: set[nn.Module]) -> dict[str, nn.Module]:
@@ -64,7 +68,7 @@ def _link_norms(module: nn.Module, layers: set[nn.Module], fusions: Fusions) -> 
 
 def plan_fusions(model: nn.Module, layers: set[nn.Module]) -> Fusions:
     """The fusions around `layers`, which are about to be converted."""
-    fusions, free = Fusions(), set(layers)
+    fusions, free = Fusions(), {layer for layer in layers if not _has_own_forward(layer)}
     modules = [one for one in model.modules() if not isinstance(one, MIXINS) and not overrides_forward(one)]
     with laboratory():
         for module in modules if layers else ():

@@ -128,6 +128,21 @@ class FusedFeedForward(nn.Module):
         return shaped_like(y, x) if plan.dropout is None else getattr(self, plan.dropout)(shaped_like(y, x))
 
 
+def share_input(module: nn.Module, layers: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The module's arguments, with the one that the layers will read marked as theirs to share."""
+    width, values = weight_of(layers[0]).shape[1], [*args, *kwargs.values()]
+    inputs = [x for x in values if isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point() and is_plain(x)]
+    # With a second tensor of that width this may be cross-attention, whose layers do not share an input.
+    inputs = [x for x in inputs if x.dim() == inputs[0].dim() and x.shape[-1] == width]
+    if not inputs or not all([x is inputs[0] for x in inputs]):
+        return args, kwargs
+    x = inputs[0]
+    # A new view, so that nothing stays attached to the caller's tensor.
+    shared = attach(x.view_as(x), None if has_pre_hooks(module) else norm_source(x), layers)
+    args = tuple([shared if value is x else value for value in args])
+    return args, {name: shared if value is x else value for name, value in kwargs.items()}
+
+
 class SharedInput(nn.Module):
     """A module, such as attention, that passes its input to several layers. Its own forward always runs."""
 
@@ -138,15 +153,5 @@ class SharedInput(nn.Module):
         layers: tuple[Any, ...] = tuple([self._modules.get(name) for name in self._fp8_plan])
         if not level.enabled or level.calibrating or not _can_fuse(layers, len(layers)):
             return super().forward(*args, **kwargs)
-        names = list(kwargs)
-        values = [*args, *[kwargs[name] for name in names]]
-        width = weight_of(layers[0]).shape[1]
-        inputs = [x for x in values if isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point() and is_plain(x)]
-        # With a second tensor of that width this may be cross-attention, whose layers do not share an input.
-        inputs = [x for x in inputs if x.dim() == inputs[0].dim() and x.shape[-1] == width]
-        if inputs and all([x is inputs[0] for x in inputs]):
-            x = inputs[0]
-            # A new view, so that nothing stays attached to the caller's tensor.
-            shared = attach(x.view_as(x), None if has_pre_hooks(self) else norm_source(x), layers)
-            values = [shared if value is x else value for value in values]
-        return super().forward(*values[: len(args)], **dict(zip(names, values[len(args) :], strict=True)))
+        args, kwargs = share_input(self, layers, args, kwargs)
+        return super().forward(*args, **kwargs)

@@ -67,7 +67,7 @@ def stage_of(layers: Sequence[FP8Layer], device: torch.device) -> Stage:
 def _collect(layer: FP8Layer, x: Tensor, origin: Origin, dtype: torch.dtype) -> Tensor | None:
     """The first sibling to be called computes for all; each then takes its own output, once."""
     site, siblings = layer._fp8_site, origin.siblings
-    if site.stack is None or site.stack is not siblings[0]._fp8_site.stack:
+    if site.stack is None or not isinstance(siblings[0], FP8Layer) or site.stack is not siblings[0]._fp8_site.stack:
         return None
     settings = scheme_of(site), dtype, torch.is_grad_enabled()
     if not origin.outputs:

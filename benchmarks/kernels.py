@@ -1,0 +1,128 @@
+"""The casts against the card's streaming bandwidth, the scale update, and the host's time per layer.
+
+    python benchmarks/kernels.py
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fp8autocast as fp8
+from fp8autocast.kernels import layout as L
+from fp8autocast.kernels import ops
+from fp8autocast.scaling.storage import Bank
+from fp8autocast.text import table
+
+TOKENS, WIDTH, HIDDEN = 8192, 4096, 14336
+BOTH = L.WANT_ROW | L.WANT_COL
+
+
+def device_seconds(work: Callable[[], object], repeats: int = 10) -> float:
+    """Replayed from a CUDA graph, so that the host's time is left out."""
+    work()
+    graph, samples = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            work()
+    for _ in range(5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) / 1e3 / repeats)
+    return statistics.median(samples)
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def guarded(inputs: list[Tensor], producer: int, variant: int, wants: int, scale: float = 8.0) -> Callable[[], Any]:
+    slots, layer = Bank(1, inputs[0].device).forward.slots, torch.zeros(1, dtype=torch.int32, device="cuda")
+    slots[..., L.SCALE], slots[..., L.TARGET] = scale, 448.0
+    return partial(ops.cast_and_record, inputs, producer, variant, wants, 0, L.GUARDED, 448.0, slots, layer, 0)
+
+
+def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
+    """Each with the bytes it must move if it reads its inputs once."""
+    big, x, pre, weight = random(TOKENS, HIDDEN), random(TOKENS, WIDTH), random(TOKENS, 2 * HIDDEN), random(WIDTH)
+    size, swiglu = big.numel(), L.SILU | L.GATED
+    yield "guarded cast, both orientations", 4 * size, guarded([big], L.ROWS, 0, BOTH)
+    yield "guarded cast, one orientation", 3 * size, guarded([big], L.ROWS, 0, L.WANT_ROW)
+    yield "guarded cast that is repaired", 4 * size, guarded([big], L.ROWS, 0, BOTH, 1e4)
+    yield "tensorwise cast", 4 * size, partial(ops.cast_tensor, [big], 0, 0, BOTH, 0, L.CURRENT, 448.0, None, None, 0)
+    for name, granularity in (("rowwise", L.ROW), ("1 x 128", L.BLOCK_1X128), ("MX", L.MX)):
+        yield f"{name} cast", 4 * size, partial(ops.cast_lines, [big], L.ROWS, 0, BOTH, 0, granularity, True, None)
+    forward = guarded([pre], L.ACTIVATION, swiglu, L.WANT_ROW)
+    yield "SwiGLU + cast", 5 * size, forward
+    inputs = [pre, big, forward()[2]]
+    yield "SwiGLU backward + cast", 11 * size, guarded(inputs, L.ACTIVATION_GRAD, swiglu, BOTH | L.WANT_HIDDEN)
+    norm = partial(ops.norm, x, weight, None, 1e-6, False, False, True)
+    dy, stats = norm()
+    yield "RMSNorm", 4 * x.numel(), norm
+    yield "RMSNorm + cast", 4 * x.numel(), guarded([x, stats, weight], L.NORM, L.HAS_WEIGHT, BOTH)
+    yield "RMSNorm backward", 6 * x.numel(), partial(ops.norm_backward, dy, x, stats, weight, False, False, True, False)
+
+
+def report_casts() -> None:
+    source = random(1 << 29)
+    rate = 4 * source.numel() / device_seconds(partial(torch.empty_like(source).copy_, source), 3)
+    rows = []
+    for name, size, work in casts():
+        seconds = device_seconds(work)
+        rows.append((name, f"{seconds * 1e6:.0f}", f"{size / seconds / 1e12:.2f}", f"{size / seconds / rate:.0%}"))
+    print(f"A copy streams {rate / 1e12:.2f} TB/s.", table(("kernel", "us", "TB/s", "of a copy"), rows, (1, 2, 3)), sep="\n")
+
+
+def report_update() -> None:
+    bank = Bank(1000, torch.device("cuda"))
+    state = bank.forward.slots, bank.forward.history, bank.backward.slots, bank.backward.history
+
+    def fill() -> None:  # or the update would pass over every slot
+        for slots in state[::2]:
+            slots[..., L.AMAX].fill_(1)
+
+    def update() -> None:
+        fill()
+        ops.update(*state, None, 448.0, 57344.0, False, False)
+
+    print(f"The update of 1,000 layers, history 1024: {(device_seconds(update) - device_seconds(fill)) * 1e6:.1f} us")
+
+
+def report_host_time(layers: int = 64) -> None:
+    def stack() -> nn.Module:
+        return nn.Sequential(*(nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16) for _ in range(layers)))
+
+    sides = {"nn.Linear": (stack(), contextlib.nullcontext), "fp8.Linear": (fp8.convert(stack()), fp8.fp8_autocast)}
+    x, grad = random(256, 256).requires_grad_(), random(256, 256)
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(40):
+        for name, (model, context) in sides.items():
+            model.zero_grad()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            with context():
+                y = model(x)
+            y.backward(grad)
+            samples[name].append((time.perf_counter() - start) / layers * 1e6)
+    plain, ours = map(statistics.median, samples.values())
+    print(f"Host time per layer, forward and backward: nn.Linear {plain:.0f} us, ours {ours:.0f} us ({ours / plain:.2f}x)")
+
+
+if __name__ == "__main__":
+    available, reason = fp8.is_fp8_available()
+    if not available:
+        raise SystemExit(f"This benchmark needs an FP8 GPU: {reason}.")
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    report_casts()
+    report_update()
+    report_host_time()

@@ -1,0 +1,181 @@
+"""With real Inductor, since aot_eager hides the faults that matter here."""
+
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, error, gradients, loss_of, net, train
+
+import fp8autocast as fp8
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
+saving = functools.partial(checkpoint, use_reentrant=False)
+
+
+@pytest.fixture
+def inductor():
+    torch._dynamo.reset()
+    return CompileCounterWithBackend("inductor")
+
+
+def by_block(model, backend, **options):
+    for layer in model.layers:
+        layer.compile(backend=backend, fullgraph=True, **options)
+    return model
+
+
+def assert_trains_alike(eager, compiled, data, run=None, **options):
+    initial = torch.cat([weight.detach().flatten() for weight in eager.parameters()])
+    torch.testing.assert_close(train(compiled, data, run=run, **options), train(eager, data, **options), rtol=1e-2, atol=0)
+    moved = [torch.cat([one.detach().flatten() for one in model.parameters()]) - initial for model in (compiled, eager)]
+    assert error(*moved) < 0.02
+    assert_state_alike(eager, compiled, rtol=0.2)
+
+
+def test_whole_model_twenty_steps_with_a_spike(device, inductor):
+    eager, compiled = net(device, layers=1, bias=True), net(device, layers=1, bias=True)
+    assert_trains_alike(eager, compiled, batches(device), torch.compile(compiled, backend=inductor, fullgraph=True))
+    assert inductor.frame_count == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"low_memory": True}], ids=str)
+def test_block_by_block_is_one_graph(device, inductor, options):
+    compiled = by_block(net(device, layers=3, **options), inductor)
+    assert_trains_alike(net(device, layers=3, **options), compiled, batches(device, 4))
+    assert inductor.frame_count == 1
+
+
+def plain_stack(device):
+    """With nothing for Inductor to round differently, compiled results must be exact."""
+    torch.manual_seed(1)
+    return fp8.convert(torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))).to(device))
+
+
+def run_outstanding(run, data, grad):
+    outputs = []
+    for x in data:
+        with fp8.fp8_autocast(fp8.DelayedScaling(amax_history_len=2)):
+            outputs.append(run(x.clone().requires_grad_()))
+    for index, y in enumerate(outputs):
+        y.backward(grad * 10**index)
+
+
+@pytest.mark.parametrize("where", ["none", "inside", "outside", "outside_reentrant"])
+def test_gradients_are_exact_after_the_scales_have_moved(device, inductor, where):
+    eager, model = plain_stack(device), plain_stack(device)
+    compiled = torch.compile((lambda x: saving(model, x)) if where == "inside" else model, backend=inductor, fullgraph=True)
+    run = compiled
+    if where.startswith("outside"):
+        run = functools.partial(checkpoint, compiled, use_reentrant=where != "outside")
+    data = batches(device, 4)
+    for _ in range(2):
+        run_outstanding(eager, data, data[0])
+        run_outstanding(run, data, data[0])
+    assert_same(eager, model)
+    assert inductor.frame_count <= (2 if where == "outside_reentrant" else 1)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_with_checkpointing(device, inductor, whole):
+    model = net(device, saving, layers=1 if whole else 2)
+    run = torch.compile(model, backend=inductor, fullgraph=True) if whole else by_block(model, inductor)
+    assert_trains_alike(net(device, layers=len(model.layers)), model, batches(device, 4), run)
+    assert inductor.frame_count == 1
+
+
+def test_dynamic_token_counts(device, inductor):
+    data = [torch.randn(2, tokens, WIDTH, device=device) for tokens in (9, 16, 33, 128, 7)]
+    assert_trains_alike(net(device), by_block(net(device), inductor, dynamic=True), data)
+    assert inductor.frame_count == 1
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES[1:], fp8.MixedRecipe("delayed", "rowwise")], ids=str)
+def test_every_recipe(device, inductor, recipe):
+    assert_trains_alike(net(device), by_block(net(device), inductor), batches(device, 3), recipe=recipe)
+    assert inductor.frame_count == 1
+
+
+@pytest.mark.parametrize("call", [None, saving])
+def test_kept_weights(device, inductor, call):
+    model = net(device, call, layers=1)
+    run = torch.compile(model, backend=inductor, fullgraph=True)
+    assert_trains_alike(net(device, layers=1), model, batches(device, 6), run, accumulate=3)
+    assert inductor.frame_count == 1
+
+
+def test_block_inside_a_compiled_function(device, inductor):
+    eager, model = plain_stack(device), plain_stack(device)
+
+    def step(model, x):
+        with fp8.fp8_autocast():
+            return model(x)
+
+    compiled = torch.compile(step, backend=inductor)
+    for x in batches(device, 4):
+        step(eager, x).backward(x)
+        compiled(model, x).backward(x)
+    assert_same(eager, model)
+
+
+def test_follows_the_block_it_is_called_in(device, inductor):
+    eager, model = plain_stack(device), plain_stack(device)
+    compiled = torch.compile(model, backend=inductor, fullgraph=True)
+    x = batches(device, 2)[0]
+    for options in ({}, {"enabled": False}, {"recipe": "rowwise"}, {"calibrating": True}, {}):
+        for grad in (True, False) if not options else (True,):
+            with torch.set_grad_enabled(grad), fp8.fp8_autocast(**options):
+                torch.testing.assert_close(compiled(x), eager(x), rtol=1e-5, atol=1e-5)
+    assert_state_alike(eager, model, rtol=1e-5)
+
+
+def test_a_model_that_did_not_run_is_left_alone(device, inductor):
+    idle, model = plain_stack(device), plain_stack(device)
+    x = batches(device, 2)[0]
+    with fp8.fp8_autocast():
+        y = idle(x)
+    y.backward(x)
+    train(model, [x], run=torch.compile(model, backend=inductor, fullgraph=True))
+    assert idle[0].fp8_meta["scaling_bwd"].scale[0] == 1 != model[0].fp8_meta["scaling_fwd"].scale[0]
+
+
+def test_hugging_face_layers_share_one_graph(device, inductor):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=64, intermediate_size=128, num_attention_heads=2, num_hidden_layers=3, use_cache=False
+    )
+    results = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        model = fp8.convert(transformers.LlamaModel(config).to(device))
+        for ids in torch.randint(32, (2, 2, 8)).to(device):
+            with fp8.fp8_autocast(), torch.autocast(device.type, torch.bfloat16):
+                y = (by_block(model, inductor) if compiled else model)(ids).last_hidden_state
+            loss_of(y - 1).backward()
+        results.append(torch.cat([grad.flatten() for grad in gradients(model).values()]))
+    assert error(*results) < 0.1
+    assert inductor.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("whole", [True, False])
+def test_reduce_overhead_skips_no_graph(whole):
+    from torch._dynamo.utils import counters
+    from torch._inductor.cudagraph_trees import get_container
+
+    torch._dynamo.reset()
+    counters.clear()
+    model = net("cuda")
+    if whole:
+        compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    else:
+        compiled = by_block(model, "inductor", mode="reduce-overhead")
+
+    def run(x):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(x)
+
+    assert_trains_alike(net("cuda"), model, batches("cuda"), run)
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert 2 <= get_container(0).tree_manager.new_graph_id().id <= 8
