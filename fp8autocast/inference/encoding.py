@@ -1,0 +1,66 @@
+"""A frozen layer's tensors, as the compressed-tensors layout stores them, and the cast of its input."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats import E4M3, encode, inverse_for, scale_for
+from ..functional.quantize import Source
+from ..kernels import layout as L
+from ..kernels import ops
+from ..kernels.operand import Operand
+
+STATIC, ROWWISE = SCHEMES = "static", "rowwise"
+
+
+class Encoded(NamedTuple):
+    """Scales are float32, and multiply to dequantise."""
+
+    weight: Tensor  # E4M3 [out, in]
+    weight_scale: Tensor  # static: [1]; row-wise: [out, 1]
+    input_scale: Tensor | None  # static: [1]
+
+
+def stored_scale(amax: float, device: torch.device) -> Tensor:
+    return scale_for(torch.tensor([amax], dtype=torch.float32, device=device), E4M3.max).reciprocal()
+
+
+def encode_weight(weight: Tensor, amaxes: tuple[float, float] | None) -> Encoded:
+    """Static if given the weight's and the input's amax. In plain torch, so that any device can export."""
+    values = weight.detach().contiguous().float()
+    amax = values.abs().amax(1, keepdim=True) if amaxes is None else values.new_tensor(amaxes[:1])
+    scale = scale_for(amax, E4M3.max)
+    input_scale = None if amaxes is None else stored_scale(amaxes[1], weight.device)
+    return Encoded(encode(values, scale, E4M3), scale.reciprocal(), input_scale)
+
+
+def weight_operand(weight: Tensor, weight_scale: Tensor) -> Operand:
+    return Operand(weight, weight_scale.flatten(), L.ROW if weight_scale.dim() == 2 else L.TENSOR)
+
+
+def info_for(input_scale: Tensor | None) -> Tensor | None:
+    """A static scale in the form that the cast reads."""
+    if input_scale is None:
+        return None
+    return torch.cat([input_scale, input_scale.reciprocal(), input_scale.new_zeros(2)])
+
+
+def cast(source: Source, info: Tensor | None) -> Operand:
+    """One launch: with the static scale in `info`, or with a scale for each row."""
+    if info is not None:
+        return Operand(ops.cast_fixed(*source, L.WANT_ROW, E4M3.code, info, None)[0], info, L.TENSOR)
+    data, scale, *_ = ops.cast_lines(*source, L.WANT_ROW, E4M3.code, L.ROW, False, None)
+    return Operand(data, scale, L.ROW)
+
+
+def traced_cast(x: Tensor, info: Tensor | None) -> Operand:
+    """The same in plain torch, which Inductor folds into the kernel that makes x: no launch and no pass at all."""
+    values = x.float()
+    if info is not None:
+        return Operand(encode(values, info[L.INFO_SCALE], E4M3), info, L.TENSOR)
+    amax = values.abs().amax(1)
+    scale = scale_for(amax, E4M3.max)
+    return Operand(encode(values, scale[:, None], E4M3), inverse_for(amax, scale), L.ROW)

@@ -1,0 +1,171 @@
+"""Which layers are frozen, with which scales. Quantising, exporting and ranking all start from one plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from ..conversion.fusion import Fusions
+from ..conversion.selection import Candidate, as_patterns, require_usable_weight, select_layers
+from ..errors import ConversionError, FP8Error, RecipeError
+from ..formats import E4M3
+from ..kernels import layout as L
+from ..nn.layers import fp8_layers
+from ..nn.linear import weight_of
+from ..nn.subclasses import is_plain
+from ..saving import meta_of
+from ..scaling.meta import Arrays
+from .encoding import SCHEMES, STATIC, Encoded, encode_weight
+from .fused import find_fusions
+from .linear import FrozenLinear
+
+# Siblings that serving engines load into one matrix, whatever the model's own code does with them.
+ENGINE_GROUPS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("w1", "w3"),
+)
+
+
+class CalibrationError(FP8Error, ValueError):
+    """Calibration failed, or did not gather what is needed."""
+
+
+class LayerName(str):
+    """In `skip`, exactly one layer. As a pattern, "0" would match "blocks.0.up" too."""
+
+
+@dataclass
+class Plan:
+    layers: dict[str, nn.Module]  # to be frozen, or frozen already
+    kept: dict[str, str]  # why the others are not
+    groups: list[list[str]]  # every layer once, with those that share its scales
+    fusions: Fusions
+    amaxes: dict[str, tuple[float, float]] = field(default_factory=dict)  # static: of the weight and of the input
+
+    def encode(self, name: str) -> Encoded:
+        layer = self.layers[name]
+        if isinstance(layer, FrozenLinear):
+            return Encoded(layer.weight, layer.weight_scale, layer.input_scale)
+        return encode_weight(weight_of(layer), self.amaxes.get(name))
+
+
+def some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(map(repr, listed[:3])) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+def _candidates(model: nn.Module, skip: str | Iterable[str]) -> list[Candidate]:
+    patterns = as_patterns(skip)
+    exact = {pattern for pattern in patterns if isinstance(pattern, LayerName)}
+    candidates = select_layers(model, [pattern for pattern in patterns if pattern not in exact])
+    if unknown := exact - {one.name for one in candidates}:
+        raise ConversionError(f"skip names {some(sorted(unknown))}, which this model lacks; rank this very model.")
+    # Hugging Face models cast activations to these layers' weight type.
+    in_float32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    for one in candidates:
+        if isinstance(one.module, FrozenLinear):
+            one.reason = None
+            continue
+        one.reason = one.reason or ("ranked as sensitive" if one.name in exact else None)
+        one.reason = one.reason or one.module.__dict__.get("_fp8_reason")
+        if one.reason is None and in_float32 & set(one.name.split(".")):
+            one.reason = "the model asks to keep it in float32"
+        if one.reason is None:
+            require_usable_weight(one)
+            outputs, inputs = weight_of(one.module).shape
+            if outputs % 16 or inputs % 16 or not outputs * inputs:
+                one.reason = f"its widths, {inputs} and {outputs}, are not both multiples of 16"
+    return candidates
+
+
+def _engine_groups(names: Collection[str]) -> list[list[str]]:
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for name in names:
+        parent, _, last = name.rpartition(".")
+        for members in ENGINE_GROUPS:
+            if last in members:
+                groups.setdefault((parent, members), []).append(name)
+    return list(groups.values())
+
+
+def _keep_groups_whole(layers: dict[str, nn.Module], kept: dict[str, str]) -> None:
+    for group in _engine_groups([*layers, *kept]):
+        cause = next((name for name in group if name in kept), None)
+        for name in [name for name in group if name in layers] if cause else ():
+            if isinstance(layers.pop(name), FrozenLinear):
+                raise ConversionError(
+                    f"Layer {name!r} is frozen in FP8 and {cause!r} is not, but serving engines fuse the two. "
+                    "Export the original model, or skip both when quantising."
+                )
+            kept[name] = f"serving engines fuse it with {cause}, which is kept"
+
+
+def _groups(layers: dict[str, nn.Module], fusions: Fusions) -> list[list[str]]:
+    name_of = {layer: name for name, layer in layers.items()}
+    group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in layers}
+    for names in [[name_of[layer] for layer in stack] for stack in fusions.stacks()] + _engine_groups(layers):
+        merged = tuple(dict.fromkeys(member for name in names for member in group_of[name]))
+        group_of.update(dict.fromkeys(merged, merged))
+    return [list(group) for group in dict.fromkeys(group_of.values())]
+
+
+def _weight_amax(name: str, layer: nn.Module) -> float:
+    weight = weight_of(layer).detach()
+    if weight.is_meta or not is_plain(weight):
+        found = "on the meta device" if weight.is_meta else f"a {type(weight).__name__}"
+        raise ConversionError(f"The weight of {name!r} is {found}; load or gather the whole weights first.")
+    amax = torch.stack(torch.aminmax(weight)).abs().max().item()
+    if not math.isfinite(amax):
+        raise ConversionError(f"The weight of {name!r} is not finite (it holds {amax}); start from sound weights.")
+    return amax
+
+
+def _input_amax(state: Arrays) -> float:
+    """From the last calibration, or from the history if the layer has trained since. Zero if it never ran."""
+    amax = state["calibration_amax"][L.INPUT] or state["amax_history"][:, L.INPUT].max()
+    # A history of length 1 lives on only in the scale.
+    target = state["scale_target"][L.INPUT]
+    return float(amax or (E4M3.max if target < 0 else target) * state["scale_inv"][L.INPUT])
+
+
+def _input_amaxes(model: nn.Module, names: Collection[str]) -> dict[str, float]:
+    states = meta_of(model) if fp8_layers(model) else {}
+    amaxes = {name: _input_amax(states[name]["scaling_fwd"]) if name in states else 0.0 for name in names}
+    if unreached := [name for name, amax in amaxes.items() if not amax > 0]:
+        raise CalibrationError(
+            f"Static scales need calibration, which never reached {some(unreached)}, or saw only zeros there. "
+            "Run fp8autocast.calibrate(model, batches) on data that uses them, skip them, or pass scheme='rowwise'."
+        )
+    return amaxes
+
+
+def make_plan(model: nn.Module, scheme: str, skip: str | Iterable[str], *, for_engines: bool = False) -> Plan:
+    """Checks everything, and changes nothing."""
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        raise RecipeError(f"scheme={scheme!r} is not valid; pass 'static' or 'rowwise'.")
+    candidates = _candidates(model, skip)
+    layers = {one.name: one.module for one in candidates if one.reason is None}
+    kept = {one.name: one.reason for one in candidates if one.reason is not None}
+    if other := [name for name, one in layers.items() if isinstance(one, FrozenLinear) and one.scheme != scheme]:
+        raise ConversionError(
+            f"{some(other)} cannot become {scheme}: they are frozen as {layers[other[0]].scheme}. "
+            "Pass that scheme, or start from the original model."
+        )
+    if for_engines:
+        _keep_groups_whole(layers, kept)
+    weights = {name: _weight_amax(name, one) for name, one in layers.items() if not isinstance(one, FrozenLinear)}
+    inputs = _input_amaxes(model, weights) if scheme == STATIC else {}
+    fusions = find_fusions(model, layers.values())
+    plan = Plan(layers, kept, _groups(layers, fusions), fusions)
+    for group in plan.groups:
+        members = [name for name in group if name in inputs]
+        for name in members:
+            plan.amaxes[name] = max(weights[one] for one in members), max(inputs[one] for one in members)
+    return plan
