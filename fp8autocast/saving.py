@@ -37,7 +37,10 @@ def meta_of(model: nn.Module) -> Contents:
     tables = {table for layer in layers.values() for table in _tables(layer).values()}
     host = {table: (table.slots.cpu().numpy(), table.history.cpu().numpy()) for table in tables}
     return {
-        name: {key: as_arrays(*(part[layer._fp8_site.row] for part in host[table])) for key, table in _tables(layer).items()}
+        name: {
+            key: as_arrays(*(part[layer._fp8_site.row] for part in host[table]))
+            for key, table in _tables(layer).items()
+        }
         for name, layer in layers.items()
     }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -44,7 +45,9 @@ def is_linear(module: nn.Module) -> bool:
 def as_patterns(patterns: str | Iterable[str], argument: str = "skip") -> list[str]:
     listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     if not all(isinstance(pattern, str) and pattern for pattern in listed):
-        raise ConversionError(f"{argument}={patterns!r} is not valid; pass names or globs such as 'layers.0' or '*_proj'.")
+        raise ConversionError(
+            f"{argument}={patterns!r} is not valid; pass names or globs such as 'layers.0' or '*_proj'."
+        )
     return listed
 
 
@@ -80,7 +83,9 @@ def _obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
 
 def _heads(modules: list[tuple[str, nn.Module]]) -> set[nn.Module]:
     embeddings = {id(module.weight) for _, module in modules if isinstance(module, nn.Embedding)}
-    heads = {module for _, module in modules if is_linear(module) and id(module._parameters.get("weight")) in embeddings}
+    heads = {
+        module for _, module in modules if is_linear(module) and id(module._parameters.get("weight")) in embeddings
+    }
     for _, module in modules:
         if callable(getattr(type(module), "get_output_embeddings", None)):
             try:
@@ -107,11 +112,21 @@ def _default_reason(candidate: Candidate, parent: nn.Module | None, heads: set[n
     return "MoE router" if _is_router(candidate.name, parent) else None
 
 
-def select_layers(model: nn.Module, skip: str | Iterable[str] = (), filter_fn: FilterFn | None = None) -> list[Candidate]:
+def _takes_two_arguments(function: FilterFn) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # some built-ins have no signature
+    return True
+
+
+def select_layers(
+    model: nn.Module, skip: str | Iterable[str] = (), filter_fn: FilterFn | None = None
+) -> list[Candidate]:
     """Every linear layer once. Changes nothing."""
     if not isinstance(model, nn.Module):
         raise ConversionError(f"model is a {type(model).__name__}; pass a torch.nn.Module.")
-    if filter_fn is not None and not callable(filter_fn):
+    if filter_fn is not None and not _takes_two_arguments(filter_fn):
         raise ConversionError(f"filter_fn={filter_fn!r} is not valid; pass a function of (module, name), or None.")
     patterns, modules = as_patterns(skip), named_modules(model)
     found: dict[nn.Module, Candidate] = {}

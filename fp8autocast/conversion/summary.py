@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..kernels import layout as L
+from ..nn.adoption import overrides_forward
 from ..nn.fused import FusedFeedForward, FusedNorm, SharedInput
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer, weight_of
@@ -74,14 +76,36 @@ def _fusion(module: nn.Module) -> str | None:
     return f"{activation} feed-forward of {', '.join(names)}" + (", low memory" if plan.low_memory else "")
 
 
+def _is_frozen(layer: nn.Module) -> bool:
+    return getattr(layer, "_fp8_frozen", False)
+
+
+def _is_bypassed(layer: nn.Module) -> bool:
+    """Whether the instance was given a forward that is not known to wrap the class's."""
+    if not overrides_forward(layer):
+        return False
+    forward = inspect.unwrap(layer.forward, stop=inspect.ismethod)
+    return getattr(forward, "__func__", None) is not type(layer).forward
+
+
 def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> LayerSummary:
     layer = candidate.module
+    if (isinstance(layer, FP8Layer) or _is_frozen(layer)) and _is_bypassed(layer):
+        return LayerSummary(candidate.name, tuple(weight_of(layer).shape), False, "its forward was replaced", False)
+    if _is_frozen(layer):
+        return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, False)
     if isinstance(layer, FP8Layer):
         small = cost.is_small(stacks.get(layer._fp8_site.stack) or [layer])
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, small)
     reason = layer.__dict__.get("_fp8_reason") or candidate.reason or "not converted"
     shape = () if nn.parameter.is_lazy(layer.weight) else tuple(weight_of(layer).shape)
     return LayerSummary(candidate.name, shape, False, reason, len(shape) == 2 and cost.is_small([layer]))
+
+
+def _matrices_of(layer: nn.Module) -> list[Tensor]:
+    """A frozen weight is a buffer, and a parametrized one is computed from parameters."""
+    stored = [layer._buffers.get("weight"), *layer.parameters()]
+    return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() == 2]
 
 
 def summary(model: nn.Module) -> Summary:
@@ -93,9 +117,11 @@ def summary(model: nn.Module) -> Summary:
             stacks.setdefault(one.module._fp8_site.stack, []).append(one.module)
     layers = [_describe(one, stacks) for one in candidates]
     # Each matrix once, and whether FP8 covers it.
-    matrices = {id(weight): (weight.numel(), isinstance(one.module, FP8Layer))
-                for one in candidates for weight in one.module.parameters()
-                if not nn.parameter.is_lazy(weight) and weight.dim() == 2}  # fmt: skip
+    matrices = {
+        id(weight): (weight.numel(), layer.fp8)
+        for one, layer in zip(candidates, layers, strict=True)
+        for weight in _matrices_of(one.module)
+    }
     for path, module in modules:
         for name, weight in () if isinstance(module, nn.Embedding) else module.named_parameters(path, recurse=False):
             if id(weight) not in matrices and not nn.parameter.is_lazy(weight) and weight.dim() > 1:

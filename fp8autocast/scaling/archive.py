@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection
 from typing import IO
 
@@ -12,13 +14,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import MetaError
-from ..files import PathLike, replacing
+from ..files import PathLike, regular, replacing
 from ..kernels import layout as L
 from .meta import FIELDS, Arrays, check_form, validated
 
 FORMAT_VERSION = 1
 DIRECTIONS = {"scaling_fwd": L.FORWARD_SLOTS, "scaling_bwd": L.BACKWARD_SLOTS}
 MAX_BYTES = 2 << 30  # of all arrays; 1,000 layers with the default history take 20 MB
+MAX_HEADER = 4096  # numpy writes 128 bytes
 Contents = dict[str, dict[str, Arrays]]  # by layer, then direction
 
 _DAMAGE = (
@@ -32,6 +35,8 @@ def write_archive(contents: Contents, path: PathLike) -> None:
     for layer, directions in contents.items():
         for direction, fields in directions.items():
             arrays |= {f"{layer}/{direction}/{field}": array for field, array in fields.items()}
+    if (size := sum(array.nbytes + 128 for array in arrays.values())) > MAX_BYTES:
+        raise MetaError(f"Cannot write {path}: {size} bytes are over the limit of {MAX_BYTES}; lower amax_history_len.")
     try:
         with replacing(path) as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
@@ -40,8 +45,9 @@ def write_archive(contents: Contents, path: PathLike) -> None:
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read(member)
+    start = io.BytesIO(member.read(MAX_HEADER))  # numpy would read as much as the header says it needs
+    read = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read(start)
     return shape, dtype
 
 
@@ -70,7 +76,10 @@ def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[s
         raise MetaError("it has no format_version, so save_meta did not write it.")
     version = int(_read(archive, "format_version.npy", None, 0))
     if version != FORMAT_VERSION:
-        raise MetaError(f"its format version is {version}, and this release reads {FORMAT_VERSION}; upgrade fp8autocast.")
+        remedy = "upgrade fp8autocast" if version > FORMAT_VERSION else "no release wrote that"
+        raise MetaError(f"its format version is {version}, and this release reads {FORMAT_VERSION}; {remedy}.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise MetaError(f"it holds {_some(repeated)} twice.")
     if (size := sum(info.file_size for info in archive.infolist())) > MAX_BYTES:
         raise MetaError(f"it declares {size} bytes of arrays; the limit is {MAX_BYTES}.")
     members: dict[str, dict[str, list[str]]] = {}
@@ -91,6 +100,8 @@ def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[s
 def _meta(archive: zipfile.ZipFile, layer: str, direction: str, fields: list[str]) -> Arrays:
     slots, prefix = DIRECTIONS[direction], f"{layer}/{direction}"
     try:
+        if missing := [field for field in FIELDS if field not in fields]:
+            raise MetaError(f"{', '.join(missing)} is missing.")
         return validated({field: _read(archive, f"{prefix}/{field}.npy", field, slots) for field in fields}, slots)
     except MetaError as error:
         raise MetaError(f"in {prefix!r}, {error}") from None
@@ -99,7 +110,11 @@ def _meta(archive: zipfile.ZipFile, layer: str, direction: str, fields: list[str
 def read_archive(path: PathLike, layers: Collection[str] | None = None) -> Contents:
     """The whole file, checked. With `layers`, it must hold exactly those."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        file = regular(path).open("rb")
+    except OSError as error:
+        raise MetaError(f"Cannot load {path}: {error.strerror}. Pass a file that save_meta wrote.") from error
+    try:
+        with file, zipfile.ZipFile(file) as archive:
             if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in archive.infolist()):
                 raise MetaError("it uses a compression that numpy does not write.")
             return {
@@ -108,7 +123,7 @@ def read_archive(path: PathLike, layers: Collection[str] | None = None) -> Conte
             }
     except MetaError as error:
         raise MetaError(f"Cannot load {path}: {error}") from None
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise MetaError(f"Cannot load {path}: {error.strerror}. Pass a file that save_meta wrote.") from error
     except _DAMAGE as error:
-        raise MetaError(f"Cannot load {path}: it is damaged, cut short or not an .npz file ({error!r}).") from error
+        raise MetaError(
+            f"Cannot load {path}: it is damaged, cut short or not an .npz file ({error!r:.200})."
+        ) from error

@@ -20,6 +20,7 @@ REQUIRED = ("scale", "scale_inv", "amax_history")
 FLOAT_COLUMNS = {"scale": L.SCALE, "scale_inv": L.SCALE_INV, "scale_target": L.TARGET, "calibration_amax": L.PEAK}
 COUNTERS = ("casts", "overflows", "underflows", "nonfinite")
 FIELDS = (*FLOAT_COLUMNS, "amax_history", *COUNTERS)
+MAX_GEMMS = 1024
 Arrays = dict[str, np.ndarray]
 
 
@@ -51,6 +52,8 @@ def validated(data: Mapping[str, Any], slots: int | None) -> Arrays:
             arrays[name] = array.astype(np.uint32 if name in COUNTERS else np.float32)
             usable = np.isfinite(arrays[name]) & (arrays[name] > 0 if name in ("scale", "scale_inv") else True)
             usable &= array >= (-1 if name == "scale_target" else 0)
+        if name in COUNTERS and array.size and array.max() > np.iinfo(np.uint32).max:
+            raise MetaError(f"{name} holds {array.max()}; a counter has 32 bits.")
         if not usable.all():
             bound = "positive" if name in ("scale", "scale_inv") else "not negative"
             raise MetaError(f"{name} holds {array[~usable][0]}; its values must be finite and {bound}.")
@@ -136,8 +139,8 @@ class FP8TensorMeta:
     def prepare(self, num_gemms: int, amax_history_len: int, *, device: torch.device | str | None = None) -> None:
         """Allocates the slots, or changes the history's length and keeps its newest values."""
         length = DelayedScaling(amax_history_len=amax_history_len).amax_history_len
-        if isinstance(num_gemms, bool) or not isinstance(num_gemms, int) or not 1 <= num_gemms <= MAX_HISTORY:
-            raise RecipeError(f"num_gemms={num_gemms!r} is not valid; pass an integer from 1 to {MAX_HISTORY}.")
+        if isinstance(num_gemms, bool) or not isinstance(num_gemms, int) or not 1 <= num_gemms <= MAX_GEMMS:
+            raise RecipeError(f"num_gemms={num_gemms!r} is not valid; pass an integer from 1 to {MAX_GEMMS}.")
         slots = num_gemms * self._slots_per_gemm
         if not self.is_initialized:
             self._own = Table(1, slots, torch.device(device or torch.get_default_device()), length)
@@ -147,11 +150,14 @@ class FP8TensorMeta:
                 raise RecipeError(f"num_gemms={num_gemms} is not valid for a layer's meta, which has one; pass 1.")
             require_movable(f"Changing num_gemms to {num_gemms}")
             self._own, shared = Table(1, slots, table.slots.device, table.length), min(slots, table.slots.shape[1])
-            self._own.slots[:, :shared], self._own.history[:, :shared] = table.slots[:, :shared], table.history[:, :shared]
+            self._own.slots[:, :shared], self._own.history[:, :shared] = (
+                table.slots[:, :shared],
+                table.history[:, :shared],
+            )
         self._place()[0].resize(length)
 
     def to_numpy(self) -> Arrays:
-        """A copy of the state: `scale`, `scale_inv`, `amax_history`, and the fields that docs/api.md lists."""
+        """A copy of the state: `scale`, `scale_inv`, `amax_history`, and the fields that docs/scaling.md lists."""
         table, row = self._place()
         return as_arrays(table.slots[row].cpu().numpy(), table.history[row].cpu().numpy())
 
@@ -171,6 +177,8 @@ class FP8TensorMeta:
 
 def amax_and_scale_update(meta: FP8TensorMeta, recipe: DelayedScaling) -> None:
     """Updates one meta in place, as a block's exit does for a whole model."""
+    if not isinstance(meta, FP8TensorMeta):
+        raise MetaError(f'meta is a {type(meta).__name__}; pass an FP8TensorMeta, such as fp8_meta["scaling_fwd"].')
     delayed = as_recipe(recipe).delayed
     if delayed is None:
         raise RecipeError(f"recipe={recipe!r} keeps no history; pass a DelayedScaling.")
@@ -178,6 +186,8 @@ def amax_and_scale_update(meta: FP8TensorMeta, recipe: DelayedScaling) -> None:
     table.resize(delayed.amax_history_len)
     absent = Table(len(table.slots), 0, table.slots.device)
     with bookkeeping():
+        # The caller writes row 0 here, with no cast in between to keep out what is not finite.
+        table.history[row, :, 0].nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
         layers = torch.full((1,), row, dtype=torch.int32, device=table.slots.device)
         forward, backward = (table, absent) if meta.is_forward else (absent, table)
         update_tables(forward, backward, layers, delayed, calibrating=False)

@@ -59,7 +59,9 @@ def update_tables(
         return
     targets = recipe.scheme.input.target, recipe.scheme.grad.target
     most_recent = recipe.amax_compute_algo == "most_recent"
-    ops.update(forward.slots, forward.history, backward.slots, backward.history, layers, *targets, most_recent, calibrating)
+    ops.update(
+        forward.slots, forward.history, backward.slots, backward.history, layers, *targets, most_recent, calibrating
+    )
 
 
 def update_bank(bank: Bank, uses: list[tuple[DelayedScaling, set[int]]], calibrating: bool) -> None:
