@@ -52,7 +52,7 @@ def lineup(workload: str, only: Sequence[str], skip: Sequence[str]) -> list[str]
 
 
 def deal(workload: str, names: Sequence[str]) -> list[list[str]]:
-    """Teams, one for each process. Compiling takes most of a run, so it is spread; eager contenders stay apart from it."""
+    """Teams, one for each process. Compiling is slow, so it is spread out; eager contenders stay apart from it."""
     compiling = [name for name in names if CONTENDERS[name].compile and name not in GRAPHED]
     most = 3 if WORKLOADS[workload].kind == LLAMA else 6
     count = -(-len(compiling) // most)

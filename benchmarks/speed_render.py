@@ -122,7 +122,7 @@ def markdown(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     spreads = sorted(row["spread"] for rows in workloads.values() for row in rows.values() if "spread" in row) or [0]
     parts = [
-        f"`{report['command']}` on {report['device']}; {versions}. Each time is the median of {report['rounds']} rounds, "
+        f"`{report['command']}` on {report['device']}; {versions}. Times are medians of {report['rounds']} rounds, "
         f"whose extremes differed by {spreads[len(spreads) // 2]:.0%} typically and {spreads[-1]:.0%} at most."
         + f" Sizes were divided by {report['shrink']}."
         * (report["shrink"] > 1),

@@ -55,7 +55,7 @@ class Team:
             self._release()
 
     def prepare(self) -> None:
-        """Runs beside all other processes. What needs no compiler is quick to build again, and gives its memory back."""
+        """Runs beside all other processes. Eager contenders are quick to build again, so they free their memory."""
         self._warm_up_missing()
         self.steps = {name: step for name, step in self.steps.items() if CONTENDERS[name].compile}
         self.case = self.case if self.steps else None

@@ -16,7 +16,7 @@ _PRODUCT = re.compile(r"gemm|gemv|nvjet|xmma|^triton_tem", re.IGNORECASE)
 _PRODUCT_HELPER = re.compile(r"splitKreduce|^Memset", re.IGNORECASE)
 # The peers' casts are known only by name: Inductor's by the ops fused into them, then Transformer Engine's.
 _PEER_CAST = re.compile(
-    r"^triton_.*(_scaled_mm|_abs_|_clamp_|_reciprocal)|transformer_engine.*(cast|quantize|amax|transpose|scal)"
+    r"^triton_.*(_scaled_mm|_abs_.*max|_clamp_.*reciprocal)|transformer_engine.*(cast|quantize|amax|transpose|scal)"
     r"|cast_transpose|transpose_optimized"
 )
 _OURS_WITH_WORK = re.compile(r"fp8_(tensor_cast|line_cast|row_cast|transpose|norm_forward|norm_backward)\b")

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..files import PathLike
 from ..kernels.extension import backend
 from ..nn.layers import fp8_layers
 from ..recipe import RECIPES, Recipe, as_recipe
+from ..state import FP8State
 from . import memory, options, timing, tracing
 from .breakdown import breakdown
 from .contenders import BF16, FLOOR, OURS, TE_FUSED, TE_SWAP, TORCHAO, Contender
@@ -69,6 +70,8 @@ def _peers(case: Case, recipe: Recipe, graph: bool) -> dict[str, Contender]:
 
 
 def _check_case(case: Case, side: str, peers: bool) -> None:
+    if FP8State().depth:
+        raise ProfileError("profile() opens its own fp8_autocast blocks; call it outside any.")
     known = list(inspect.signature(convert).parameters)[1:]
     for name in case.convert_options:
         options.require_choice("convert_options", name, known)
@@ -85,6 +88,18 @@ def _check_case(case: Case, side: str, peers: bool) -> None:
         raise ProfileError("The module has no layer that convert() would take; see fp8autocast.summary(module).")
     if (peers or case.convert_options) and fp8_layers(case.model):
         raise ProfileError("The module is already converted; for peers or convert_options, pass it before convert().")
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+    """Restores the current GPU, the random state, and the pinning that a capture turns on."""
+    on_gpu, was_pinned = device.type == "cuda", FP8State.is_cudagraph_enabled()
+    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext(), torch.random.fork_rng([device] * on_gpu):
+        try:
+            yield
+        finally:
+            if not was_pinned:
+                FP8State.disable_cudagraph()
 
 
 def _warm_up(case: Case, contenders: dict[str, Contender]) -> tuple[dict[str, Step], dict[str, Row]]:
@@ -169,8 +184,7 @@ def profile(
     sides = {"bf16": bf16, "fp8": dataclasses.replace(bf16, library=OURS, recipe=chosen)}
     contenders = {name: one for name, one in sides.items() if side in (name, "both")}
     contenders |= _peers(case, chosen, cuda_graph) if peers else {}
-    on_gpu = device.type == "cuda"
-    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext(), torch.random.fork_rng([device] * on_gpu):
+    with _leaving_no_trace(device):
         steps, failed = _warm_up(case, contenders)
         results = _measure(case, steps, rounds, seconds) | failed
         for name, step in steps.items():

@@ -22,7 +22,7 @@ Trace = dict[str, Any]
 _GENERATED_CALL = re.compile(r"(c[a-z0-9]{40,}\.py)\(\d+\): call$")
 
 
-def record(run: Callable[[], None], device: torch.device, steps: int, **options: bool) -> Trace:
+def record(run: Callable[[], None], device: torch.device, steps: int, **options: Any) -> Trace:
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
     synchronize(device)
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:

@@ -46,7 +46,7 @@ class _Arguments:
 
     def number(self, name: str, default: int = 0) -> int:
         value = self.values.get(name, str(default))
-        return int({"True": 1, "False": 0}.get(value, value))
+        return int(value == "True" if value in ("True", "False") else value)
 
     def size(self, name: str) -> int:
         return math.prod(self.shapes[name]) * _SIZES.get(self.types[name], 1)
@@ -112,7 +112,8 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
     if call.op in ("cast_tensor", "cast_and_record", "cast_fixed", "cast_lines", "keep_weight"):
         return [_produced_cast(call, element)]
     if call.op in ("product", "portable_product"):
-        return [_product(*call.shapes["a"], call.shapes["b"][0])]
+        (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
+        return [_product(m, k, n)]
     if call.op in ("linear_forward", "linear_backward"):
         return (_linear_forward if call.op == "linear_forward" else _linear_backward)(call)
     if call.op == "transpose":
@@ -132,5 +133,6 @@ def work_of(op: Event, element: int | None) -> list[Work]:
         *batch, m, k = shapes[first]
         return [_product(m, k, shapes[first + 1][-1], math.prod(batch))]
     if op["name"] == "aten::mul" and not shapes[1] and (size := _SIZES.get(op["args"]["Input type"][0])):
-        return [Work(" x ".join(map(str, shapes[0])), *[math.prod(shapes[0]) * size] * 2)]
+        moved = math.prod(shapes[0]) * size  # a multiple of one tensor, which is how the cast modes copy
+        return [Work(" x ".join(map(str, shapes[0])), moved, moved)]
     return _our_work(_Arguments(op), element) if op["name"].startswith(OURS) else []

@@ -73,7 +73,7 @@ class LlamaStack(nn.Module):
         positions = torch.arange(x.shape[1], device=x.device)[None]
         shared = {"position_embeddings": self.llama.rotary_emb(x, positions), "position_ids": positions}
         for layer in self.llama.layers:
-            x = layer(x, attention_mask=None, **shared, past_key_values=None, use_cache=False)
+            x = layer(x, attention_mask=None, **shared)
         return self.llama.norm(x)
 
 

@@ -1,0 +1,94 @@
+"""The reading of GPU traces, on ops recorded on the CPU and given the kernels that they launch on a GPU."""
+
+import pytest
+import torch
+from torch import nn
+
+import fp8autocast as fp8
+from fp8autocast.profiler import tracing
+from fp8autocast.profiler.breakdown import breakdown
+from fp8autocast.profiler.workloads import SwiGLU
+
+M, K, N = 48, 32, 64
+SPACE = "fp8::(anonymous namespace)::"
+CAST = f"void {SPACE}fp8_tensor_cast<fp8::Stacked<__nv_bfloat16> >(fp8::Source, fp8::Outputs, fp8::TensorCast, int)"
+PRODUCT = "nvjet_sm90_qqtst_128x128_128x6_2x1_v_bz_TNT"
+
+
+def recorded_ops(model, name, recipe=None, **options):
+    model = fp8.convert(model.bfloat16(), **options)
+
+    def step():
+        with fp8.fp8_autocast(recipe):
+            model(torch.randn(M, K, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+
+    events = tracing.record(step, torch.device("cpu"), 1)["traceEvents"]
+    return sorted((event for event in events if event["name"] == f"fp8autocast::{name}"), key=lambda event: event["ts"])
+
+
+def read(op, *kernels):
+    link = {} if op is None else {"External id": op["args"]["External id"]}
+    events = [
+        {"ph": "X", "cat": "kernel", "name": name, "ts": index, "dur": us, "args": link}
+        for index, (name, us) in enumerate(kernels)
+    ]
+    return breakdown({"traceEvents": events[::-1] + [op] * bool(op)}, 1, True, 2)
+
+
+def test_one_op_is_split_into_casts_guards_and_its_product():
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
+    found = read(op, (CAST, 10), (CAST, 1), (CAST, 20), (CAST, 2), ("Memset (Device)", 0.5), (PRODUCT, 40))
+    assert [(one["work"], one["us"], one["calls"], one["bytes"], one["flops"]) for one in found["kernels"][:4]] == [
+        ("48 x 32 x 64", 40, 1, 0, 2 * M * K * N),
+        ("cast both ways, 64 x 32", 20, 1, 4 * N * K, 0),
+        ("cast both ways, 48 x 32", 10, 1, 4 * M * K, 0),
+        ("guard", 3, 2, 0, 0),
+    ]
+    assert found["kernels"][0]["tflop_s"] == pytest.approx(2 * M * K * N / 40e-6 / 1e12)
+    assert found["kernels"][1]["gb_s"] == pytest.approx(4 * N * K / 20e-6 / 1e9)
+    assert found["kernels"][1]["name"] == "fp8_tensor_cast<Stacked>"
+    assert found["categories_ms"] == pytest.approx({"product": 0.040, "fp8_overhead": 0.0335, "other": 0})
+
+
+def test_helper_kernels_do_not_shift_the_pairing():
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_backward")
+    sums, reduce = f"void {SPACE}fp8_sum_rows<float>(float const*, long)", "void cublasLt::splitKreduce_kernel<32>()"
+    found = read(op, (CAST, 7), (CAST, 2), (sums, 1), (PRODUCT, 9), (reduce, 3), (PRODUCT, 8))
+    labels = ["48 x 64 x 32", "64 x 48 x 32", "cast both ways, 48 x 64", "", "guard", ""]
+    assert [one["work"] for one in found["kernels"]] == labels
+    assert found["categories_ms"]["product"] == pytest.approx(0.020)
+
+
+def test_current_scaling_measures_first_and_casts_second():
+    op = recorded_ops(nn.Linear(K, N), "cast_tensor", "tensorwise")[0]
+    assert [one["bytes"] for one in read(op, (CAST, 9), (CAST, 8))["kernels"]] == [2 * M * K, 4 * M * K]
+
+
+@pytest.mark.parametrize(("low_memory", "pre_activation"), [(False, 2), (True, 1)])
+def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activation):
+    op = recorded_ops(SwiGLU(K, N), "cast_and_record", low_memory=low_memory)[-1]
+    read_in, written = pre_activation * M * 2 * N + 2 * M * N, 2 * M * 2 * N + M * N
+    assert read(op, (CAST, 9), (CAST, 1))["kernels"][0]["bytes"] == read_in + written
+
+
+def test_an_unexpected_number_of_launches_gives_no_rate():
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
+    (kernel,) = read(op, (CAST, 10), (CAST, 1), (CAST, 20))["kernels"]
+    assert (kernel["us"], kernel["gb_s"]) == (31, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "category"),
+    [
+        ("sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64", "product"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "other"),
+        ("triton_red_fused__scaled_mm__to_copy_abs_max_3", "fp8_overhead"),
+        ("triton_poi_fused_mul_silu_2", "other"),
+        ("void transformer_engine::detail::cast_transpose_general_kernel<4ul>(int)", "fp8_overhead"),
+        ("void transformer_engine::normalization::rmsnorm_fwd_tuned_kernel<8>(int)", "other"),
+        (f"void {SPACE}fp8_norm_backward<__nv_bfloat16, true>(fp8::Norm)", "other"),
+        (f"{SPACE}fp8_update_scales(fp8::Update)", "fp8_overhead"),
+    ],
+)
+def test_kernels_without_an_op_are_sorted_by_name(name, category):
+    assert read(None, (name, 1))["kernels"][0]["category"] == category
