@@ -2,18 +2,70 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..errors import InputError
+from ..functional.linear import observe, project
+from ..functional.quantize import Source
+from ..functional.stage import Stage, is_delayed
+from ..state import local
+from ..tensor import Float8Tensor
+from ..tensor.weights import GatheredWeight, ShardedWeight
+from ..torch_private import has_pre_hooks
+from . import linear
+from .origin import norm_source
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return not is_traceable_wrapper_subclass(tensor)
+    # A collective's pending result waits for itself in the first op that reads it.
+    return not is_traceable_wrapper_subclass(tensor) or type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "redistribute")
+
+
+def _stage_keeping_nothing(layer: Any, device: torch.device) -> Stage:
+    """is_first_microbatch's buffers hold a whole weight, which is what sharding is there to avoid."""
+    level = local.level
+    if not level.keeps_weights or torch.compiler.is_dynamo_compiling():
+        return linear.stage_of((layer,), device)._replace(kept=None, refresh=None)
+    local.level = dataclasses.replace(level, keeps_weights=False)
+    try:
+        return linear.stage_of((layer,), device)
+    finally:
+        local.level = level
+
+
+def forward_on_rank(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer's product of this rank's tensors. The casts hand over whichever of them are in FP8 already."""
+    for tensor in (x, weight):
+        if not is_plain(tensor) and not isinstance(tensor, (Float8Tensor, GatheredWeight, ShardedWeight)):
+            raise InputError(
+                f"An FP8 layer cannot multiply a {type(tensor).__name__}; pass a plain tensor, or skip it."
+            )
+    level, dtype, matrix = local.level, linear.output_dtype(x, weight), linear.as_matrix(x)
+    stage = _stage_keeping_nothing(layer, x.device)
+    if isinstance(weight, GatheredWeight) and weight.in_fp8:
+        stage = stage._replace(recompute=weight.recompute)
+    if not level.enabled:
+        return observe(matrix, weight, F.linear(x, weight, bias), stage)
+    norm = norm_source(x) if is_plain(x) and stage.scheme.symmetric and not has_pre_hooks(layer) else None
+    # Naming a source keeps the casts as ops of their own, which the subclasses can see.
+    y = project(matrix, (weight,), (bias,), stage, dtype, Source([matrix]) if norm is None else norm)[0]
+    y = linear.shaped_like(y, x)
+    return observe(matrix, weight, y, stage) if level.calibrating and not is_delayed(stage.scheme) else y
 
 
 def forward(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
-    kinds = f"{type(x).__name__} and {type(weight).__name__}"
-    raise InputError(f"An FP8 layer cannot multiply {kinds}; pass plain tensors, or skip the layer.")
+    if _is_distributed(x) or _is_distributed(weight):
+        from . import sharded  # imports DTensor
+
+        return sharded.forward(layer, x, weight)
+    return forward_on_rank(layer, x, weight, layer.bias)

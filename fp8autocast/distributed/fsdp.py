@@ -1,0 +1,90 @@
+"""FSDP2's all-gather of weights, in FP8."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ..errors import ConversionError, StateError
+from ..nn.layers import fp8_layers
+from ..tensor.weights import ShardedWeight
+from ..torch_private import bookkeeping
+from .fsdp_private import is_managed
+from .gatherer import Gatherer, measure
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _with_local(tensor: Any, wrapped: bool) -> Tensor:
+    """An alias of a tensor or a DTensor, whose local tensor is a ShardedWeight or is plain."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    plain = (local.plain if isinstance(local, ShardedWeight) else local).detach()
+    new = ShardedWeight(plain) if wrapped else plain
+    if local is tensor:
+        return new
+    return type(tensor).from_local(
+        new, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
+
+
+def _save_plain(layer: nn.Module, saved: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    if not isinstance(weight := saved[prefix + "weight"], nn.Parameter):  # not with keep_vars=True
+        saved[prefix + "weight"] = _with_local(weight, False)
+
+
+def _assign_wrapped(layer: nn.Module, loaded: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    if metadata.get("assign_to_params_buffers") and isinstance(weight := loaded.get(prefix + "weight"), Tensor):
+        loaded[prefix + "weight"] = _with_local(weight, True)
+
+
+def enable_fp8_all_gather(model: Model, *, recompute_weight: bool = True) -> Model:
+    """Makes FSDP2 gather the converted layers' weights in FP8, in blocks whose recipe has one scale per tensor.
+
+    Call it after `convert` and before `fully_shard`. In place; returns the model. Tied weights and Conv1D's go on
+    travelling in high precision. Backward needs each weight transposed: `recompute_weight=False` keeps that copy,
+    unsharded, from forward, where the default makes it from the weight that FSDP2 gathers again.
+    """
+    if not isinstance(recompute_weight, bool):
+        raise ConversionError(f"recompute_weight={recompute_weight!r} is not valid; pass True or False.")
+    layers = fp8_layers(model)
+    if not layers:
+        raise ConversionError("The model has no FP8 layer; call fp8autocast.convert(model) first.")
+    if sharded := [name for name, layer in layers.items() if is_managed(layer)]:
+        raise ConversionError(
+            f"Layer {sharded[0]!r} is sharded already; call enable_fp8_all_gather before fully_shard."
+        )
+    owners = collections.Counter(id(one) for module in model.modules() for one in module._parameters.values())
+    for layer in layers.values():
+        if isinstance(layer, nn.Linear) and owners[id(layer.weight)] == 1:
+            if "_fp8_gatherer" not in layer.__dict__:
+                layer.weight = nn.Parameter(_with_local(layer.weight.detach(), True), layer.weight.requires_grad)
+                layer.register_state_dict_post_hook(_save_plain)
+                layer.register_load_state_dict_pre_hook(_assign_wrapped)
+            layer.__dict__["_fp8_gatherer"] = Gatherer(recompute_weight)
+    return model
+
+
+def precompute_fp8_scales_for_fsdp(model: nn.Module | Iterable[nn.Module]) -> None:
+    """Measures all weights that travel in FP8 with one all-reduce, in place of one for each at its next gather.
+
+    Call it on every rank after the optimizer step, with the model or a list of its pipeline parts.
+    A weight that changes afterwards is measured again.
+    """
+    parts = list(model) if isinstance(model, (list, tuple)) else [model]
+    converted: list[Any] = [layer for part in parts for layer in fp8_layers(part).values()]  # type: ignore[arg-type]
+    layers = [layer for layer in converted if "_fp8_gatherer" in layer.__dict__]
+    if converted and not layers:
+        raise StateError("No weight of this model travels in FP8; call enable_fp8_all_gather before fully_shard.")
+    by_group: dict[Any, list[tuple[Any, Tensor]]] = {}
+    for layer in layers:
+        layer._fp8_gatherer.attach(layer)
+        managed = layer._fp8_gatherer.managed
+        by_group.setdefault(managed.group, []).append((layer, managed.shard.plain))
+    with bookkeeping():
+        for shards in by_group.values():
+            measure(shards)
+    for layer in layers:
+        layer._fp8_gatherer.precomputed_for = layer._fp8_gatherer.contents()

@@ -1,0 +1,149 @@
+"""The weight that FSDP2 shards, and the one that its all-gather gives the layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import StateError
+from ..kernels import layout as L
+from .casts import PER_TENSOR_CASTS, can_hand_over, hand_over
+
+aten = torch.ops.aten
+
+# What FSDP2, DTensor and nn.Module do to a parameter on its way to becoming a shard.
+_ALIASES = {aten.detach, aten.alias, aten.view, aten.as_strided, aten.slice, aten.split, aten.split_with_sizes}
+_COPIES = {aten.clone, aten._to_copy, aten._pin_memory, aten.empty_like, aten.new_zeros, aten.constant_pad_nd}
+
+
+def _wrapper(cls: Any, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
+    )
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+    names = [one.name for one in op._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in names])
+
+
+class ShardedWeight(Tensor):
+    """An ordinary weight to every op, which also has FSDP2's two all-gather hooks and counts writes to it."""
+
+    plain: Tensor
+    writes: list[int]  # one number, shared with its views; fused optimizers do not bump `_version`
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, plain: Tensor, writes: list[int] | None = None) -> ShardedWeight:
+        self = _wrapper(cls, plain)
+        self.plain, self.writes = plain, writes or [0]
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> Any:
+        gatherer = module._fp8_gatherer
+        return (gatherer.send(module, self.plain, policy.param_dtype or self.dtype),), gatherer
+
+    def fsdp_post_all_gather(self, outputs: Any, gatherer: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
+        return gatherer.receive(out)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["plain"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], fields: None, size: Any, stride: Any) -> ShardedWeight:
+        return ShardedWeight(inner["plain"])
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedWeight({self.plain!r})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op._schema.is_mutable:
+            for tensor in _written(op, args, kwargs or {}):
+                if isinstance(tensor, cls):
+                    tensor.writes[0] += 1
+        plain_args, plain_kwargs = tree_map_only(cls, lambda one: one.plain, (args, kwargs or {}))
+        result = op(*plain_args, **plain_kwargs)
+        if op.is_view or op.overloadpacket in _ALIASES:
+            return tree_map_only(Tensor, lambda one: ShardedWeight(one, args[0].writes), result)
+        return ShardedWeight(result) if op.overloadpacket in _COPIES else result
+
+
+class GatheredWeight(Tensor):
+    """A whole weight between FSDP2's unshard and reshard: in FP8 if `in_fp8`, and otherwise `precise`.
+
+    FSDP2 frees and refills the storage behind both. Per-tensor casts take the FP8 form; every other op takes the
+    precise one, which `fetch` gathers if it is missing.
+    """
+
+    fp8_data: Tensor
+    info: Tensor
+    precise: Tensor
+    in_fp8: bool
+    recompute: bool
+    fetch: Callable[[], None] | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, dtype: torch.dtype, **fields: Any) -> GatheredWeight:
+        like = fields["fp8_data" if fields["in_fp8"] else "precise"]
+        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+        self.__dict__.update({"fp8_data": None, "info": None, "precise": None, "fetch": None} | fields)
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["fp8_data", "info"] if self.in_fp8 else ["precise"], (self.dtype, self.in_fp8, self.recompute)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], fields: Any, size: Any, stride: Any) -> GatheredWeight:
+        return GatheredWeight(fields[0], in_fp8=fields[1], recompute=fields[2], **inner)
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.shape, self.device, self.requires_grad, self.__tensor_flatten__()))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GatheredWeight(shape={tuple(self.shape)}, dtype={self.dtype}, in_fp8={self.in_fp8})"
+
+    def _values(self) -> Tensor:
+        if self.fetch is not None:
+            self.fetch()
+        if self.precise is None:
+            raise StateError(
+                "Compiled code needs a weight in high precision that FSDP2 still holds in FP8 from an earlier "
+                "forward. Call reshard() on the FSDP modules when leaving FP8, or use reshard_after_forward=True."
+            )
+        return self.precise
+
+    def _is_only_renamed(self, op: Any, args: Any) -> bool:
+        if op.overloadpacket in (aten.view, aten.as_strided):
+            return list(args[1]) == list(self.shape) and (op is aten.view.default or tuple(args[2]) == self.stride())
+        return op.overloadpacket in (aten.detach, aten.alias)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0][0] if op in PER_TENSOR_CASTS else args[0]
+        if isinstance(first, GatheredWeight):
+            if first._is_only_renamed(op, args):
+                return GatheredWeight(first.dtype, **{name: getattr(first, name) for name in cls.__annotations__})
+            if op in PER_TENSOR_CASTS and first.in_fp8 and can_hand_over(first.fp8_data, args):
+                # A transposed copy outlives this gather; without one, backward reads what the next gather brings.
+                return hand_over(op, first.fp8_data, first.info.clone() if args[3] & L.WANT_COL else first.info, args)
+        args, kwargs = tree_map_only(cls, GatheredWeight._values, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+torch.serialization.add_safe_globals([ShardedWeight])
