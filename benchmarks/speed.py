@@ -143,8 +143,12 @@ def benchmark(args: argparse.Namespace, command: str) -> None:
                 with contextlib.suppress(WorkerError):  # it is raised again at the workload's turn
                     worker.receive(began + args.patience - time.monotonic())
             print(f"{name} is ready after {time.monotonic() - began:.0f} s", flush=True)
-        for name, workers in crews.items():
-            report["workloads"][name] = rows = measure(workers, args, report)
+        # The largest comes last, when the others have given their memory back.
+        for name in sorted(crews, key=lambda name: sizes[name].layers * sizes[name].width * sizes[name].hidden):
+            workers = crews[name]
+            rows = measure(workers, args, report)
+            done = report["workloads"] | {name: rows}
+            report["workloads"] = {one: done[one] for one in crews if one in done}
             for worker in workers:
                 worker.stop()
             for worker in workers:

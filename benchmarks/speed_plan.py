@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -53,15 +54,7 @@ def lineup(workload: str, only: Sequence[str], skip: Sequence[str]) -> list[str]
 
 def deal(workload: str, names: Sequence[str]) -> list[list[str]]:
     """Teams, one for each process. Compiling is slow, so it is spread out; eager contenders stay apart from it."""
-    compiling = [name for name in names if CONTENDERS[name].compile and name not in GRAPHED]
-    most = 3 if WORKLOADS[workload].kind == LLAMA else 6
-    count = -(-len(compiling) // most)
-    teams = [compiling[first::count] for first in range(count)]
-    for name in (name for name in names if name in GRAPHED):
-        twin = name.replace("_graph", "_compile")  # whose compiled code it reuses
-        if team := next((team for team in teams if twin in team), None):
-            team.append(name)
-        else:
-            teams.append([name])
-    eager = [name for name in names if not CONTENDERS[name].compile]
-    return [eager] * bool(eager) + teams
+    compiling = [name for name in names if CONTENDERS[name].compile]
+    eager = [name for name in names if name not in compiling]
+    count = math.ceil(len(compiling) / (3 if WORKLOADS[workload].kind == LLAMA else 7))
+    return [eager] * bool(eager) + [compiling[first::count] for first in range(count)]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
+import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -39,33 +41,36 @@ class Team:
             self.errors[name] = run.describe_error(error)
             self.steps.pop(name, None)
 
-    def _warm_up_missing(self) -> None:
-        for name in self.names:
-            if name in self.steps or name in self.errors:
-                continue
-            if obstacle := CONTENDERS[name].obstacle(self.device):
-                self.errors[name] = obstacle
-                continue
-            with self._failing_alone(name):
-                if self.case is None:
-                    torch.manual_seed(0)
-                    model, x = self.workload.build(self.device)
-                    self.case = Case(model, (x,))
-                self.steps[name] = CONTENDERS[name].warmed_up(self.case)
-            self._release()
+    def _warm_up(self, name: str) -> None:
+        if obstacle := CONTENDERS[name].obstacle(self.device):
+            self.errors[name] = obstacle
+            return
+        with self._failing_alone(name):
+            if self.case is None:
+                torch.manual_seed(0)
+                model, x = self.workload.build(self.device)
+                self.case = Case(model, (x,))
+            self.steps[name] = CONTENDERS[name].warmed_up(self.case)
 
     def prepare(self) -> None:
         """Runs beside all other processes. Eager contenders are quick to build again, so they free their memory."""
-        self._warm_up_missing()
-        self.steps = {name: step for name, step in self.steps.items() if CONTENDERS[name].compile}
-        self.case = self.case if self.steps else None
-        self._release()
+        for name in self.names:
+            self._warm_up(name)
+            if not CONTENDERS[name].compile:
+                self.steps.pop(name, None)
+                self.case = None
+            self._release()
+        # Transformer Engine would go on updating the scales of the freed layers, and be charged for it.
+        if quantization := sys.modules.get("transformer_engine.pytorch.quantization"):
+            quantization.FP8GlobalStateManager.reset()
 
     def take_device(self) -> tuple[str, dict[str, str]]:
         """Runs alone, so whatever ran out of memory beside the others gets another try. Gives the failures."""
-        crowded = ("memory", "alloc", "cublas", "cudnn")
-        self.errors = {name: text for name, text in self.errors.items() if not any(w in text.lower() for w in crowded)}
-        self._warm_up_missing()
+        crowded = re.compile("memory|alloc|cublas|cudnn", re.IGNORECASE)
+        self.errors = {name: text for name, text in self.errors.items() if not crowded.search(text)}
+        for name in self.names:
+            if name not in self.steps and name not in self.errors:
+                self._warm_up(name)
         for name, step in list(self.steps.items()):
             with self._failing_alone(name):
                 self.steps[name] = CONTENDERS[name].finished(step, self.device)
