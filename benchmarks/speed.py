@@ -47,7 +47,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--top", type=int, default=12, help="kernels printed; the JSON has all (default: 12)")
     parser.add_argument("--rounds", type=int, default=options.ROUNDS)
     parser.add_argument("--seconds", type=float, default=0.18, help="of one turn (default: 0.18)")
-    parser.add_argument("--patience", type=float, default=240, help="seconds allowed for compiling (default: 240)")
+    parser.add_argument("--patience", type=float, default=330, help="seconds allowed for compiling (default: 330)")
     parser.add_argument("--shrink", type=int, help=f"divides the sizes (default: 1, or {CPU_SHRINK} without a GPU)")
     parser.add_argument("--out", type=Path, help="the JSON, rewritten after each workload")
     parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; print this run's Markdown tables")

@@ -196,9 +196,11 @@ def test_the_heat_map_shows_a_spike_where_it_was(tmp_path):
 
 
 def test_a_large_file_gives_a_small_page_that_keeps_single_spikes(tmp_path):
+    blank = fp8.Linear(16, 16).fp8_meta
+
     def meta(slots):
         history = np.random.default_rng(slots).uniform(1, 1.5, (1024, slots)).astype(np.float32)
-        return {"scale": np.ones(slots, np.float32), "scale_inv": np.ones(slots, np.float32), "amax_history": history}
+        return blank["scaling_fwd" if slots == 3 else "scaling_bwd"].to_numpy() | {"amax_history": history}
 
     contents = {f"layers.{i}": {"scaling_fwd": meta(3), "scaling_bwd": meta(2)} for i in range(300)}
     contents["layers.123"]["scaling_bwd"]["amax_history"][402, 0] = 1e30

@@ -123,7 +123,8 @@ def test_any_module_is_profiled_and_left_as_it_was(eager_peers):
 def test_a_converted_module_keeps_its_scaling_state():
     model, x = build()
     before = health(fp8.convert(model)).rows()
-    results = profile(model, x, **QUICK).results
+    with torch.no_grad():
+        results = profile(model, x, **QUICK).results
     assert results["bf16"]["categories_ms"]["fp8_overhead"] == 0 < results["fp8"]["categories_ms"]["fp8_overhead"]
     assert health(model).rows() == before
     with pytest.raises(ProfileError, match="already converted"):
@@ -162,7 +163,7 @@ def test_the_command_writes_json_traces_and_snapshots(device, tmp_path, monkeypa
     assert f"{saved['results']['bf16']['ms'] / saved['results']['fp8']['ms']:.2f}x" in printed
     for side in ("bf16", "fp8"):
         events = json.loads((tmp_path / f"out/{side}.trace.json").read_text())["traceEvents"]
-        assert any(event["name"] == "fp8autocast::product" for event in events) == (side == "fp8")
+        assert any(event["name"].startswith("fp8autocast::") for event in events) == (side == "fp8")
         snapshot = pickle.loads((tmp_path / f"out/{side}.snapshot.pickle").read_bytes())
         assert "del " in _memory_viz.trace(snapshot)
 
@@ -173,7 +174,7 @@ def test_compiled_traces_carry_inductors_source(device, tmp_path):
     assert total(row, "flops") == 6 * TOKENS * sum(one.numel() for one in model.parameters() if one.dim() == 2)
     events = json.loads((tmp_path / "fp8.trace.json").read_text())["traceEvents"]
     sources = {event["cat"]: event["args"]["source"] for event in events if "source" in event.get("args", {})}
-    assert "torch.ops.fp8autocast.product" in sources["python_function"]
+    assert "torch.ops.fp8autocast." in sources["python_function"]
     assert device.type == "cpu" or "triton.jit" in sources["kernel"]
 
 

@@ -26,17 +26,17 @@ def recorded_ops(model, name, recipe=None, **options):
     return sorted((event for event in events if event["name"] == f"fp8autocast::{name}"), key=lambda event: event["ts"])
 
 
-def read(op, *kernels):
+def read(op, *kernels, apart=100):
     link = {} if op is None else {"External id": op["args"]["External id"]}
     events = [
-        {"ph": "X", "cat": "kernel", "name": name, "ts": index, "dur": us, "args": link}
+        {"ph": "X", "cat": "kernel", "name": name, "ts": index * apart, "dur": us, "args": link}
         for index, (name, us) in enumerate(kernels)
     ]
     return breakdown({"traceEvents": events[::-1] + [op] * bool(op)}, 1, True, 2)
 
 
 def test_one_op_is_split_into_casts_guards_and_its_product():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward_and_record")
     found = read(op, (CAST, 10), (CAST, 1), (CAST, 20), (CAST, 2), ("Memset (Device)", 0.5), (PRODUCT, 40))
     assert [(one["work"], one["us"], one["calls"], one["bytes"], one["flops"]) for one in found["kernels"][:4]] == [
         ("48 x 32 x 64", 40, 1, 0, 2 * M * K * N),
@@ -64,15 +64,22 @@ def test_current_scaling_measures_first_and_casts_second():
     assert [one["bytes"] for one in read(op, (CAST, 9), (CAST, 8))["kernels"]] == [2 * M * K, 4 * M * K]
 
 
-@pytest.mark.parametrize(("low_memory", "pre_activation"), [(False, 2), (True, 1)])
-def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activation):
-    op = recorded_ops(SwiGLU(K, N), "cast_and_record", low_memory=low_memory)[-1]
+@pytest.mark.parametrize(
+    ("low_memory", "name", "pre_activation"), [(False, "linear_backward", 2), (True, "cast_and_record", 1)]
+)
+def test_the_activations_backward_counts_all_that_it_moves(low_memory, name, pre_activation):
+    op = recorded_ops(SwiGLU(K, N), name, low_memory=low_memory)[-1]
     read_in, written = pre_activation * M * 2 * N + 2 * M * N, 2 * M * 2 * N + M * N
     assert read(op, (CAST, 9), (CAST, 1))["kernels"][0]["bytes"] == read_in + written
 
 
+def test_a_guard_that_starts_early_is_not_charged_for_waiting():
+    op = recorded_ops(nn.Linear(K, N), "cast_tensor", "tensorwise")[0]
+    assert [one["us"] for one in read(op, (CAST, 30), (CAST, 12), apart=20)["kernels"]] == [30, 2]
+
+
 def test_an_unexpected_number_of_launches_gives_no_rate():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward_and_record")
     (kernel,) = read(op, (CAST, 10), (CAST, 1), (CAST, 20))["kernels"]
     assert (kernel["us"], kernel["gb_s"]) == (31, None)
 

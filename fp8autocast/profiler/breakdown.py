@@ -80,10 +80,21 @@ def _launches_of(op: Event | None, kernels: list[Event], element: int | None) ->
     return found
 
 
+def _without_overlap(kernels: list[Event]) -> Iterator[Event]:
+    """In order. One that starts early to wait for its stream's previous kernel, as the guard does, counts from then."""
+    busy_until: dict[Any, float] = {}
+    for kernel in sorted(kernels, key=lambda one: one["ts"]):
+        stream = kernel.get("pid"), kernel.get("tid")
+        start = max(kernel["ts"], busy_until.get(stream, 0))
+        duration = max(kernel["dur"] - (start - kernel["ts"]), 0)
+        busy_until[stream] = start + duration
+        yield kernel | {"dur": duration}
+
+
 def _device_launches(events: list[Event], element: int | None) -> Iterator[Launch]:
     ops = {event.get("args", {}).get("External id"): event for event in events if event.get("cat") == "cpu_op"}
     by_op: dict[Any, list[Event]] = {}
-    for kernel in sorted((one for one in events if one.get("cat") in _ON_DEVICE), key=lambda one: one["ts"]):
+    for kernel in _without_overlap([one for one in events if one.get("cat") in _ON_DEVICE]):
         by_op.setdefault(kernel.get("args", {}).get("External id"), []).append(kernel)
     for key, kernels in by_op.items():
         yield from _launches_of(None if key is None else ops.get(key), kernels, element)

@@ -101,7 +101,7 @@ class Contender:
             return FloorStep(case)
         step = ModelStep(case, *self._model(case))
         if case.mode == FORWARD:  # without gradients nothing is recorded, and scales would stay unset
-            step.forward(gradients=True)
+            step.forward()
         if case.checkpoint:
             step.model = _checkpointed(step.model, self.compile)
         elif self.compile:

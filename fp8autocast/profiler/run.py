@@ -184,7 +184,7 @@ def profile(
     sides = {"bf16": bf16, "fp8": dataclasses.replace(bf16, library=OURS, recipe=chosen)}
     contenders = {name: one for name, one in sides.items() if side in (name, "both")}
     contenders |= _peers(case, chosen, cuda_graph) if peers else {}
-    with _leaving_no_trace(device):
+    with _leaving_no_trace(device), torch.inference_mode(False), torch.enable_grad():
         steps, failed = _warm_up(case, contenders)
         results = _measure(case, steps, rounds, seconds) | failed
         for name, step in steps.items():

@@ -106,9 +106,13 @@ class ModelStep(Step):
         if not case.is_bf16:
             self.precision = functools.partial(torch.autocast, case.device.type, torch.bfloat16, cache_enabled=False)
 
-    def forward(self, gradients: bool) -> Any:
-        with torch.set_grad_enabled(gradients), self.precision(), self.block():
+    def forward(self) -> Any:
+        with self.precision(), self.block():
             return self.model(*self.args, **self.kwargs)
+
+    def infer(self) -> Any:
+        with torch.no_grad():
+            return self.forward()
 
     def _backward(self, result: Any) -> None:
         if not isinstance(result, Tensor) and isinstance(loss := getattr(result, "loss", None), Tensor):
@@ -119,7 +123,7 @@ class ModelStep(Step):
         torch.autograd.backward(outputs, [self.case.output_grad(one, i) for i, one in enumerate(outputs)])
 
     def direct(self, after_forward: Callable[[], None] | None = None) -> None:
-        result = self.forward(self.train)
+        result = self.forward() if self.train else self.infer()
         if after_forward is not None:
             after_forward()
         if self.train:
@@ -170,7 +174,7 @@ def _products(case: Case) -> list[tuple[int, int, int, bool]]:
 
     for name in case.layers:
         model.get_submodule(name).register_forward_hook(note)
-    ModelStep(case, model, contextlib.nullcontext).forward(gradients=False)
+    ModelStep(case, model, contextlib.nullcontext).infer()
     return [(m, L.round_up(k), L.round_up(n), forward) for m, k, n, forward in found if m * k * n]
 
 

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..kernels import layout as L
 from .tracing import Event
@@ -44,8 +45,8 @@ class _Arguments:
             for key in ("Input Dims", "Input type", "Concrete Inputs")
         )
 
-    def number(self, name: str, default: int = 0) -> int:
-        value = self.values.get(name, str(default))
+    def number(self, name: str) -> int:
+        value = self.values[name]
         return int(value == "True" if value in ("True", "False") else value)
 
     def size(self, name: str) -> int:
@@ -56,46 +57,51 @@ def _product(m: int, k: int, n: int, batch: int = 1) -> Work:
     return Work(f"{batch} x " * (batch > 1) + f"{m} x {k} x {n}", flops=2 * batch * m * k * n)
 
 
-def _cast(rows: int, cols: int, wants: int, read: int, launches: tuple[str, ...], producer: int = L.ROWS) -> Work:
-    orientations = wants & (L.WANT_ROW | L.WANT_COL)
-    label = f"{_PRODUCERS.get(producer, '')}{_ORIENTATIONS[orientations]}, {rows} x {cols}"
-    return Work(label, read, rows * cols * orientations.bit_count(), launches=launches)
-
-
 def _launches(call: _Arguments) -> tuple[str, ...]:
     if call.op == "cast_fixed":
         return _ONCE
     if call.op == "cast_lines":
         in_one = call.number("wants") == L.WANT_ROW and call.number("producer") != L.ACTIVATION_GRAD
         return _CURRENT if call.number("granularity") == L.ROW and not in_one else _ONCE
-    return _CURRENT if call.number("policy") >= L.CURRENT else _DELAYED
+    return _CURRENT if "policy" in call.values and call.number("policy") >= L.CURRENT else _DELAYED
 
 
-def _produced_cast(call: _Arguments, element: int | None) -> Work:
-    shapes = call.shapes.get("inputs") or call.shapes["weights"]
-    producer, wants = call.number("producer"), call.number("wants", L.WANT_ROW | L.WANT_COL)
-    inputs = [torch.empty(shape, device="meta") for shape in shapes]
-    rows, cols = L.produced_shape(inputs, producer, call.number("variant"))
+def _source(call: _Arguments, name: str) -> tuple[list[Tensor], int, int]:
+    inputs = [torch.empty(shape, device="meta") for shape in call.shapes[name]]
+    return (inputs, call.number("producer"), call.number("variant")) if name == "inputs" else (inputs, L.ROWS, 0)
+
+
+def _cast(call: _Arguments, name: str, wants: int, element: int | None) -> Work:
+    """The cast of the list of tensors that `name` holds."""
+    inputs, producer, variant = _source(call, name)
+    rows, cols = L.produced_shape(inputs, producer, variant)
+    orientations = wants & (L.WANT_ROW | L.WANT_COL)
+    label = f"{_PRODUCERS.get(producer, '')}{_ORIENTATIONS[orientations]}, {rows} x {cols}"
+    if element is None:
+        return Work(label, launches=_launches(call))
     matrices = {L.ROWS: inputs, L.COLUMNS: inputs, L.ACTIVATION_GRAD: inputs[:2]}.get(producer, inputs[:1])
-    read = sum(one.numel() for one in matrices) * (element or 0)
+    read = sum(one.numel() for one in matrices) * element
     # One info more than the granularity needs belongs to a pre-activation that is itself FP8.
     if producer == L.ACTIVATION_GRAD and len(inputs) == (3 if call.op == "cast_lines" else 4):
-        read -= inputs[0].numel() * ((element or 1) - 1)
-    work = _cast(rows, cols, wants, read, _launches(call), producer)
+        read -= inputs[0].numel() * (element - 1)
     hidden = inputs[1].numel() if wants & L.WANT_HIDDEN else 0
-    return work._replace(written=work.written + hidden if element else 0)
+    return Work(label, read, rows * cols * orientations.bit_count() + hidden, launches=_launches(call))
 
 
-def _linear_forward(call: _Arguments) -> list[Work]:
-    (m, k), n = call.shapes["x"], call.shapes["weight"][0]
-    x = _cast(m, k, L.WANT_ROW | L.WANT_COL * call.number("keep_input"), call.size("x"), _DELAYED)
-    weight = _cast(n, k, L.WANT_ROW | L.WANT_COL * call.number("keep_weight"), call.size("weight"), _DELAYED)
-    return [x, weight, _product(m, k, n)]
+def _linear_forward(call: _Arguments, element: int | None) -> list[Work]:
+    m, k = L.produced_shape(*_source(call, "inputs"))
+    widths = [shape[0] for shape in call.shapes["weights"]]
+    return [
+        _cast(call, "inputs", L.WANT_ROW | L.WANT_COL * call.number("keep_input"), element),
+        _cast(call, "weights", L.WANT_ROW | L.WANT_COL * call.number("keep_weight"), element),
+        *(_product(m, k, n) for n in (widths if call.number("separate") else [sum(widths)])),
+    ]
 
 
-def _linear_backward(call: _Arguments) -> list[Work]:
-    (m, n), x_t, weight_t = call.shapes["dy"], call.shapes["x_t"], call.shapes["weight_t"]
-    works = [_cast(m, n, L.WANT_ROW * bool(weight_t) | L.WANT_COL * bool(x_t), call.size("dy"), _DELAYED)]
+def _linear_backward(call: _Arguments, element: int | None) -> list[Work]:
+    (m, n), x_t, weight_t = L.produced_shape(*_source(call, "inputs")), call.shapes["x_t"], call.shapes["weight_t"]
+    wants = call.number("wants") | L.WANT_ROW * bool(weight_t) | L.WANT_COL * bool(x_t)
+    works = [_cast(call, "inputs", wants, element)]
     if weight_t:
         works.append(_product(m, n, weight_t[0]))
     if x_t:
@@ -109,13 +115,17 @@ def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: in
 
 
 def _our_work(call: _Arguments, element: int | None) -> list[Work]:
-    if call.op in ("cast_tensor", "cast_and_record", "cast_fixed", "cast_lines", "keep_weight"):
-        return [_produced_cast(call, element)]
+    if call.op in ("cast_tensor", "cast_and_record", "cast_fixed", "cast_lines"):
+        return [_cast(call, "inputs", call.number("wants"), element)]
+    if call.op == "keep_weight":
+        return [_cast(call, "weights", L.WANT_ROW | L.WANT_COL, element)]
     if call.op in ("product", "portable_product"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
         return [_product(m, k, n)]
-    if call.op in ("linear_forward", "linear_backward"):
-        return (_linear_forward if call.op == "linear_forward" else _linear_backward)(call)
+    if call.op in ("linear_forward", "linear_forward_and_record"):
+        return _linear_forward(call, element)
+    if call.op == "linear_backward":
+        return _linear_backward(call, element)
     if call.op == "transpose":
         return _matrix_work(call, "data", "transpose", 1, 1)
     if call.op == "norm":
