@@ -269,7 +269,7 @@ def test_a_forward_replaced_after_conversion_is_not_counted():
 def test_lora_before_or_after_conversion(device, convert_first, kind, targets):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
-        r=4, lora_alpha=1, target_modules=targets, init_lora_weights=False, fan_in_fan_out=kind == "gpt2"
+        r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False, fan_in_fan_out=kind == "gpt2"
     )
     base = language_model(kind, device)
     without_adapters = logits(base, enabled=False)

@@ -144,9 +144,9 @@ def test_grad_scaler_skips_the_step_that_overflows(device, guard):
 
 def saved_matrices(model, x):
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
-        with fp8.fp8_autocast():
-            y = model(x)
+    watching = torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one)
+    with watching, fp8.fp8_autocast():
+        y = model(x)
     return y, sorted((one.numel(), one.element_size()) for one in saved if one.numel() > 4)
 
 

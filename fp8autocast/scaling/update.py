@@ -49,6 +49,7 @@ def _update_with_callables(
 def update_tables(
     forward: Table, backward: Table, layers: Tensor | None, recipe: DelayedScaling, calibrating: bool
 ) -> None:
+    forward.last_snapshot = None
     if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo:
         # On copies, so that a callable that raises leaves nothing half updated.
         tables = (forward, backward)

@@ -1,0 +1,188 @@
+"""Does FP8 training end where bf16 does? Five variants by three seeds, and runs with shocks, on one GPU.
+
+    python benchmarks/convergence.py --out convergence.json
+    python benchmarks/convergence.py --report convergence.json --chart convergence.png    # needs no GPU
+
+Each variant has its own process, which sets up its next run while another one trains. All runs have the same number
+of steps, chosen from a short timing so that they fit into --seconds. A run is never cut short, only left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import json
+import multiprocessing
+import site
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes"))
+
+import corpus
+from convergence_report import VARIANTS, draw, table
+
+SHOCKED = "bf16", "delayed", "unguarded"
+SECONDS_BESIDE_STEPS = 1.2  # of one run: evaluation, and waiting for its set-up
+TIME_USED = 0.9
+FEWEST_STEPS = 10
+
+
+def is_prose(name: str) -> bool:
+    return name.endswith((".md", ".rst")) or name.startswith(("METADATA", "LICENSE", "README", "COPYING"))
+
+
+def write_texts(folder: Path, size: int) -> dict[str, dict[str, int]]:
+    roots = [Path(root) for root in (*site.getsitepackages(), sysconfig.get_path("stdlib"))]
+    roots = [
+        root.resolve() for root in (*roots, *map(Path, sys.path)) if root in roots or root.name.endswith("-packages")
+    ]
+    sizes = {}
+    for kind, wanted in (("code", corpus.is_python), ("prose", is_prose)):
+        parts = corpus.split(corpus.installed(roots, wanted, size))._asdict()
+        for part, text in parts.items():
+            (folder / f"{kind}.{part}").write_bytes(text)
+        sizes[kind] = {part: len(text) for part, text in parts.items()}
+    return sizes
+
+
+def in_worker(function: str, *arguments: Any) -> Any:
+    """Only the workers import torch, so they all start at once."""
+    return getattr(importlib.import_module("convergence_worker"), function)(*arguments)
+
+
+class Study:
+    def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self.args, self.started = args, time.monotonic()
+        spawn = multiprocessing.get_context("spawn")
+        self.workers = {variant: stack.enter_context(spawn.Pool(1)) for variant in args.variants}
+        self.jobs = [(variant, seed, False) for seed in range(args.seeds) for variant in args.variants]
+        # After the first seed, so that running out of time costs a repeat and not the only run of its kind.
+        first = len(args.variants)
+        self.jobs[first:first] = [(variant, 0, True) for variant in args.variants if variant in SHOCKED]
+        names = "width", "layers", "context", "batch", "lr", "held_out_tokens", "device"
+        self.results: dict[str, Any] = {"settings": {name: getattr(args, name) for name in names}}
+        self.results |= {"runs": [], "missing": []}
+
+    def left(self) -> float:
+        return self.args.seconds - (time.monotonic() - self.started)
+
+    def send(self, variant: str, *call: Any) -> Any:
+        return self.workers[variant].apply_async(in_worker, call)
+
+    def log(self, message: str) -> None:
+        print(f"[{time.monotonic() - self.started:5.1f} s] {message}", flush=True)
+
+    def save(self) -> None:
+        partial = self.args.out.with_name(f"{self.args.out.name}.partial")
+        partial.write_text(json.dumps(self.results))
+        partial.replace(self.args.out)
+
+    def leave_out(self, variant: str, error: Exception) -> None:
+        """The variant's process may be hung or broken, so its other runs go too."""
+        reason = "out of time" if isinstance(error, multiprocessing.TimeoutError) else repr(error)
+        self.log(f"{variant} stops here: {reason} {error.__cause__ or ''}")
+        self.results["missing"] += [{"variant": variant, "seed": seed, "shocks": shocks, "reason": reason}
+                                    for name, seed, shocks in self.jobs if name == variant]  # fmt: skip
+        self.jobs = [job for job in self.jobs if job[0] != variant]
+        self.workers.pop(variant).terminate()
+        self.save()
+
+    def collect(self, pending: dict[str, Any]) -> dict[str, Any]:
+        answers = {}
+        for variant, answer in pending.items():
+            try:
+                answers[variant] = answer.get(max(self.left(), 0))
+            except Exception as error:
+                self.leave_out(variant, error)
+        return answers
+
+    def start(self, folder: Path) -> None:
+        importing = {variant: self.send(variant, "describe", self.args.device) for variant in self.workers}
+        self.results["text"] = write_texts(folder, int(self.args.text_megabytes * 1e6))
+        self.log(f"bytes of text: {self.results['text']}")
+        self.results["machine"] = next(iter(self.collect(importing).values()), None)
+        settings = self.results["settings"]
+        self.collect({variant: self.send(variant, "start", folder, settings, variant) for variant in self.workers})
+
+    def choose_steps(self) -> int:
+        timings: dict[str, float] = {}
+        for variant in list(self.workers):
+            timings |= self.collect({variant: self.send(variant, "time_steps")})
+        self.results["step_seconds"] = timings
+        self.log("a step takes " + ", ".join(f"{name} {1e3 * one:.2f} ms" for name, one in timings.items()))
+        usable = TIME_USED * self.left() - SECONDS_BESIDE_STEPS * len(self.jobs)
+        in_time = int(usable / sum(timings[variant] for variant, _, _ in self.jobs)) if self.jobs else 0
+        one_pass = self.results["text"]["code"]["train"] // (self.args.context + 1) // self.args.batch
+        return max(FEWEST_STEPS, min(in_time, one_pass))
+
+    def prepare_next(self, variant: str, steps: int) -> Any:
+        job = next((job for job in self.jobs if job[0] == variant), None)
+        return job and self.send(variant, "prepare", *job[1:], steps)
+
+    def run_all(self, steps: int) -> None:
+        self.results["settings"]["steps"] = steps
+        self.log(f"{len(self.jobs)} runs of {steps} steps")
+        prepared = {variant: self.prepare_next(variant, steps) for variant in self.workers}
+        while self.jobs:
+            variant = self.jobs[0][0]
+            if not self.collect({variant: prepared[variant]}):
+                continue
+            if run := self.collect({variant: self.send(variant, "finish")}).get(variant):
+                self.jobs.pop(0)
+                prepared[variant] = self.prepare_next(variant, steps)
+                self.results["runs"].append(run)
+                self.save()
+                self.log(f"{variant}, seed {run['seed']}{', shocks' * run['shocks']}: {run['loss']:.4f}")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("--out", type=Path, help="train, and write the results here after each run")
+    mode.add_argument("--report", type=Path, help="print the table from such results")
+    add("--chart", type=Path, help="also draw the chart, as .png or .svg")
+    add("--seconds", type=float, default=225, help="for everything, start-up included")
+    add("--steps", type=int, help="default: as many as fit, up to one pass over the text")
+    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--lr", type=float, default=1e-3)
+    add("--text-megabytes", type=float, default=40)
+    # A short context makes the loss fall smoothly. With a long one, it depends on when each seed learns to copy.
+    sizes = {"seeds": 3, "width": 384, "layers": 4, "context": 64, "batch": 128, "held-out-tokens": 1 << 20}
+    for name, default in sizes.items():
+        add(f"--{name}", type=int, default=default)
+    args = parser.parse_args(argv)
+    for name, value in vars(args).items():
+        if isinstance(value, (int, float)) and not value > 0:
+            parser.error(f"--{name.replace('_', '-')} is {value}; it must be positive")
+    if args.width % 64 or (args.steps or FEWEST_STEPS) < FEWEST_STEPS:
+        parser.error(f"--width must be a multiple of 64, and --steps at least {FEWEST_STEPS}")
+    args.variants = list(dict.fromkeys(args.variants))
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            study = Study(args, stack)
+            study.start(Path(folder))
+            study.run_all(args.steps or study.choose_steps())
+    results = json.loads((args.out or args.report).read_text())
+    print(table(results))
+    if args.chart and results["runs"]:
+        draw(results, args.chart)
+    return 1 if results["missing"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

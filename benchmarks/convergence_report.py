@@ -1,0 +1,125 @@
+"""The table and the chart, from the results of convergence.py."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+VARIANTS = {
+    "bf16": "bf16",
+    "delayed": "guarded delayed",
+    "unguarded": "guard=False",
+    "low_memory": "low_memory",
+    "tensorwise": "tensorwise",
+}
+COLOURS = dict(zip(VARIANTS, ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7"), strict=True))
+Run = dict[str, Any]
+
+
+def grouped(results: dict[str, Any], shocks: bool) -> dict[str, dict[int, Run]]:
+    """By variant, then seed."""
+    groups: dict[str, dict[int, Run]] = {}
+    for run in results["runs"]:
+        if run["shocks"] == shocks:
+            groups.setdefault(run["variant"], {})[run["seed"]] = run
+    return groups
+
+
+def gap(runs: dict[int, Run], baseline: dict[int, Run], field: str) -> str:
+    """Of the means, over the seeds that both finished."""
+    seeds = [seed for seed in runs if seed in baseline and runs[seed][field] is not None]
+    if not seeds or runs is baseline:
+        return ""
+    return f"{sum(runs[seed][field] for seed in seeds) / sum(baseline[seed]['loss'] for seed in seeds) - 1:+.2%}"
+
+
+def stale_share(runs: dict[int, Run]) -> str:
+    counts = [one for run in runs.values() for one in run["after_warm_up"].values()]
+    casts = sum(one["casts"] for one in counts)
+    return f"{sum(one['overflows'] + one['underflows'] for one in counts) / casts:.2%}" if casts else ""
+
+
+def spread(losses: list[float]) -> str:
+    if len(losses) < 2:
+        return ""
+    mean = fmean(losses)
+    return f"{math.sqrt(sum((loss - mean) ** 2 for loss in losses) / (len(losses) - 1)) / mean:.2%}"
+
+
+def table(results: dict[str, Any]) -> str:
+    header = "Held-out loss", "By seed", "Spread (s.d.)", "Against bf16", "Evaluated in FP8", "Stale casts"
+    rows = [("Variant", *header), ("---",) * 7]
+    for shocks in (False, True):
+        groups = grouped(results, shocks)
+        for variant, runs in groups.items():
+            losses = [run["loss"] for run in runs.values()]
+            gaps = [gap(runs, groups.get("bf16", {}), field) for field in ("loss", "loss_in_fp8")]
+            name, each = VARIANTS[variant] + ", with shocks" * shocks, ", ".join(f"{loss:.4f}" for loss in losses)
+            rows.append((name, f"{fmean(losses):.4f}", each, spread(losses), *gaps, stale_share(runs)))
+    lines = [caption(results), "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    for one in results["missing"]:
+        lines.append(f"Missing: {one['variant']}, seed {one['seed']}{', shocks' * one['shocks']}: {one['reason']}")
+    return "\n".join(lines).rstrip()
+
+
+def caption(results: dict[str, Any]) -> str:
+    if not results["runs"]:
+        return "No run finished."
+    settings, machine = results["settings"], results["machine"]
+    tokens = settings["steps"] * settings["batch"] * settings["context"]
+    return (
+        f"Llama of {results['runs'][0]['weights'] / 1e6:.1f}M weights, {settings['steps']:,} steps, "
+        f"{tokens / 1e6:.1f}M tokens a run; {machine['device']}, torch {machine['torch']}, "
+        f"{machine['backend']} back end."
+    )
+
+
+def _draw_curves(axes: Any, groups: dict[str, dict[int, Run]]) -> None:
+    for variant, runs in groups.items():
+        steps, *_ = zip(*next(iter(runs.values()))["held_out_curve"], strict=True)
+        points = zip(*(run["held_out_curve"] for run in runs.values()), strict=True)
+        means = [fmean(loss for _, loss in point) for point in points]
+        axes.plot(steps, means, color=COLOURS[variant], label=VARIANTS[variant], linewidth=1.2)
+    axes.set(title="Held-out loss, mean of seeds", xlabel="step", ylabel="nats per byte")
+
+
+def _draw_gaps(axes: Any, groups: dict[str, dict[int, Run]]) -> None:
+    axes.set(title="Final loss of each seed, and the mean", ylabel="% above bf16's mean (band: 0.25%)")
+    if "bf16" not in groups:
+        return
+    baseline = fmean(run["loss"] for run in groups["bf16"].values())
+    axes.axhspan(-0.25, 0.25, color="#eeeeee")
+    for place, (variant, runs) in enumerate(groups.items()):
+        gaps = [100 * (run["loss"] / baseline - 1) for run in runs.values()]
+        axes.scatter([place + 0.1 * (seed - (len(runs) - 1) / 2) for seed in runs], gaps, color=COLOURS[variant], s=18)
+        axes.hlines(fmean(gaps), place - 0.3, place + 0.3, color=COLOURS[variant])
+    axes.set_xticks(range(len(groups)), [VARIANTS[variant] for variant in groups], rotation=20, ha="right")
+
+
+def _draw_shocks(axes: Any, groups: dict[str, dict[int, Run]], steps: int) -> None:
+    events = {}
+    for variant, runs in groups.items():
+        curve = [point for point in runs[0]["training_curve"] if point[0] >= steps / 4]
+        axes.plot(*zip(*curve, strict=True), color=COLOURS[variant], label=VARIANTS[variant], linewidth=0.9)
+        events = runs[0]["events"]
+    for name, share in events.items():
+        axes.axvline(share * steps, color="#999999", linestyle=":", linewidth=1)
+        axes.text(share * steps, 0.98, f"{name} ", transform=axes.get_xaxis_transform(), ha="right", va="top")
+    axes.set(title="Training loss under shocks", xlabel="step", ylabel="nats per byte")
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((13, 4.2), layout="constrained")
+    curves, gaps, shocks = figure.subplots(1, 3)
+    _draw_curves(curves, grouped(results, False))
+    _draw_gaps(gaps, grouped(results, False))
+    _draw_shocks(shocks, grouped(results, True), results["settings"]["steps"])
+    curves.legend(frameon=False)
+    for axes in (curves, gaps, shocks):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(caption(results), fontsize=10)
+    figure.savefig(path, dpi=130)

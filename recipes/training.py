@@ -1,0 +1,182 @@
+"""A byte-level Hugging Face Llama and its training step: eager, compiled, checkpointed or in one CUDA graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+
+import fp8autocast as fp8
+
+HEAD_WIDTH = 64
+STEPS_BEFORE_CAPTURE = 3
+WARM_UP_SHARE = 0.1
+
+# transformers builds no mask for a name that it does not know, which leaves plain causal attention. Under its own
+# name it would inspect the positions on the host at each step, or build a full mask when compiled or captured.
+AttentionInterface.register("causal", AttentionInterface()["sdpa"])
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    layers: int
+    context: int
+    batch: int  # sequences in one forward pass
+
+
+def build_llama(size: Size, seed: int, device: torch.device) -> LlamaForCausalLM:
+    heads = size.width // HEAD_WIDTH
+    config = LlamaConfig(
+        vocab_size=256,
+        hidden_size=size.width,
+        intermediate_size=4 * size.width,
+        num_hidden_layers=size.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4 if heads % 16 == 0 else heads,
+        max_position_embeddings=size.context,
+        use_cache=False,
+        attn_implementation="causal",
+    )
+    torch.manual_seed(seed)
+    with device:
+        return LlamaForCausalLM(config)
+
+
+def learning_rate(step: int, steps: int, peak: float) -> float:
+    """Up in a straight line, then down to zero."""
+    warm_up = max(1, round(steps * WARM_UP_SHARE))
+    return peak * min((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
+
+
+def windows(text: bytes, context: int, device: torch.device) -> Tensor:
+    """[count, context + 1] bytes, on the device. No two rows overlap."""
+    count = len(text) // (context + 1)
+    array = np.frombuffer(text, np.uint8, count * (context + 1)).reshape(count, context + 1)
+    return torch.from_numpy(array.copy()).to(device)
+
+
+class Batches:
+    """Each pass takes every row once. A batch depends only on the seed and the step, so resuming needs no state."""
+
+    def __init__(self, rows: Tensor, size: int, seed: int) -> None:
+        self.rows, self.size, self.seed = rows, size, seed
+        self._orders: dict[int, Tensor] = {}
+
+    def __getitem__(self, step: int) -> Tensor:
+        epoch, position = divmod(step, len(self.rows) // self.size)
+        if epoch not in self._orders:
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.rows))
+            self._orders = {epoch: torch.from_numpy(order).to(self.rows.device)}
+        return self.rows[self._orders[epoch][position * self.size : (position + 1) * self.size]]
+
+
+class Trainer:
+    """Computes in bfloat16, or with a recipe in FP8. The optimizer works on float32 copies of the weights."""
+
+    def __init__(
+        self,
+        model: LlamaForCausalLM,
+        recipe: fp8.Recipe | None,
+        *,
+        accumulate: int = 1,
+        checkpointing: bool = False,
+        compile: bool = False,
+        cuda_graph: bool = False,
+        low_memory: bool = False,
+    ) -> None:
+        self.model, self.recipe, self.accumulate, self.cuda_graph = model, recipe, accumulate, cuda_graph
+        self.weights = list(model.parameters())
+        self.masters = [weight.detach() for weight in self.weights]
+        for weight, master in zip(self.weights, self.masters, strict=True):
+            weight.data, master.grad = master.bfloat16(), torch.zeros_like(master)
+        if recipe is not None:
+            fp8.convert(model, low_memory=low_memory)
+        if checkpointing:
+            # Nothing here is random, and a graph cannot capture saving the generator's state.
+            model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+        for layer in model.model.layers if compile else ():
+            layer.compile(fullgraph=True)
+        if cuda_graph:
+            fp8.FP8State.enable_cudagraph()
+            self._stream = torch.cuda.Stream()
+        self._rate = self.masters[0].new_zeros(())  # a tensor, so that a graph sees it change
+        groups = [
+            {"params": [master for master in self.masters if master.dim() > 1], "weight_decay": 0.1},
+            {"params": [master for master in self.masters if master.dim() == 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, self._rate, (0.9, 0.95), fused=True, capturable=cuda_graph)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._steps_run = 0
+
+    def _loss(self, rows: Tensor, in_fp8: bool, first: bool | None = None) -> Tensor:
+        tokens = rows.long()
+        with fp8.fp8_autocast(self.recipe, enabled=in_fp8, is_first_microbatch=first):
+            logits = self.model(tokens[:, :-1]).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def _step(self, batch: Tensor) -> Tensor:
+        losses, sums = [], [master.grad for master in self.masters]
+        for number, rows in enumerate(batch.chunk(self.accumulate)):
+            first = number == 0 if self.accumulate > 1 else None
+            loss = self._loss(rows, self.recipe is not None, first) / self.accumulate
+            (torch._foreach_add_ if number else torch._foreach_copy_)(sums, torch.autograd.grad(loss, self.weights))
+            losses.append(loss.detach())
+        nn.utils.clip_grad_norm_(self.masters, 1.0)
+        self.optimizer.step()
+        self._publish()
+        return torch.stack(losses).sum()
+
+    @torch.no_grad()
+    def _publish(self) -> None:
+        torch._foreach_copy_(self.weights, self.masters)
+
+    def _warm_up(self, batch: Tensor) -> Tensor:
+        """A real step on the stream that will be captured, so that all it needs exists by then."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            loss = self._step(batch)
+        torch.cuda.synchronize()
+        return loss
+
+    def step(self, batch: Tensor, rate: float) -> Tensor:
+        """One optimizer step over `accumulate` equal parts of the batch. The loss stays on the device."""
+        self._rate.fill_(rate)
+        self._steps_run += 1
+        if not self.cuda_graph:
+            return self._step(batch)
+        if self._steps_run <= STEPS_BEFORE_CAPTURE:
+            return self._warm_up(batch)
+        if self._graph is None:
+            self._graph, self._graph_batch = torch.cuda.CUDAGraph(), batch.clone()
+            with torch.cuda.graph(self._graph, stream=self._stream):
+                self._graph_loss = self._step(self._graph_batch)
+        self._graph_batch.copy_(batch)
+        self._graph.replay()
+        return self._graph_loss.clone()
+
+    @torch.no_grad()
+    def evaluate(self, rows: Tensor, batch: int, in_fp8: bool = False) -> float:
+        """The mean loss in nats per byte. With gradients off, the block leaves the scales alone."""
+        self.model.eval()
+        with torch.compiler.set_stance("force_eager"):
+            total = sum(self._loss(part, in_fp8).double() * len(part) for part in rows.split(batch))
+        self.model.train()
+        return float(total) / len(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = [name for name, _ in self.model.named_parameters()]
+        return {"model": dict(zip(names, self.masters, strict=True)), "optimizer": self.optimizer.state_dict()["state"]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call before the first step. The optimizer keeps this run's settings, which depend on its device."""
+        for name, master in self.state_dict()["model"].items():
+            master.copy_(state["model"][name])
+        self._publish()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rate
