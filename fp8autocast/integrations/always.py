@@ -1,0 +1,84 @@
+"""`always_fp8`: the block, opened by the model itself."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ..autocast import fp8_autocast
+from ..conversion.convert import convert
+from ..errors import ConversionError
+from ..nn.layers import fp8_layers
+from ..recipe import DelayedScaling, Recipe, as_recipe
+from ..state import local
+from ..torch_private import never_traced
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def recipe_or_default(recipe: Any) -> Recipe:
+    return DelayedScaling() if recipe is None else as_recipe(recipe)
+
+
+def ensure_converted(model: nn.Module) -> bool:
+    """Converts a model that has no FP8 layer yet. Returns whether it has any now."""
+    return bool(fp8_layers(model) or fp8_layers(convert(model)))
+
+
+class _QuietBlock(fp8_autocast):
+    """Does not warn if no FP8 layer runs: trainers also wrap losses, and pipeline stages that hold only the head."""
+
+    @never_traced
+    def __enter__(self) -> None:
+        super().__enter__()
+        if local.level.block is not None:
+            local.level.block.expected_fp8 = False
+
+
+def outermost_block(recipe: Recipe | None, group: Any) -> contextlib.AbstractContextManager[None]:
+    """A block, unless one is open already, which then decides."""
+    return contextlib.nullcontext() if local.level.depth else _QuietBlock(recipe, group=group)
+
+
+class _Forward:
+    """Stands in for one module's `forward`. Not a closure, so that a copy of the model gets its own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.inner = module.__dict__.get("forward")  # what another wrapper had put there
+        self.recipe: Recipe | None = None
+        self.group: Any = None
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        # Trainers read the signature through this.
+        return type(self.module).forward.__get__(self.module) if self.inner is None else self.inner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with outermost_block(self.recipe, self.group):
+            return self.__wrapped__(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A process group cannot be copied.
+        return self.__dict__ | {"group": None}
+
+
+def always_fp8(model: Model, recipe: Any = None, *, group: Any = None) -> Model:
+    """Runs every call of the model in an `fp8_autocast(recipe, group=group)` block. In place; returns the model.
+
+    A model with no FP8 layer is converted first. A block that is already open decides instead, so
+    `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the recipe and the group.
+    """
+    recipe = recipe_or_default(recipe)
+    fp8_autocast(recipe, group=group)  # checks the group before the model changes
+    if not ensure_converted(model):
+        raise ConversionError("No layer of the model can run in FP8; print(fp8autocast.summary(model)) says why.")
+    forward = inspect.unwrap(model.forward, stop=lambda one: isinstance(one, _Forward))
+    if not (isinstance(forward, _Forward) and forward.module is model):
+        forward = model.__dict__["forward"] = _Forward(model)
+    forward.recipe, forward.group = recipe, group
+    return model

@@ -1,0 +1,103 @@
+"""Scaling state inside a trainer's checkpoint: as files in its folder, or as tensors in its dictionary."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..errors import FP8Warning, MetaError
+from ..files import PathLike
+from ..recipe import Recipe
+from ..saving import converted_layers, load_meta, meta_of, save_meta
+from ..scaling.archive import DIRECTIONS, Contents
+from ..scaling.meta import validated
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def warn_of_fresh_state(why: str) -> None:
+    message = f"{why} Scales start afresh, so this run will not repeat the uninterrupted one bit for bit."
+    warnings.warn(message, FP8Warning, stacklevel=3)
+
+
+def synchronize(model: nn.Module, recipe: Recipe, group: Any) -> bool:
+    """Makes the state equal across the group, if the recipe reduces. Returns whether all ranks now hold the same."""
+    if group is None or recipe.delayed is None or not recipe.delayed.reduce_amax:
+        return world_size() == 1
+    from ..distributed import sync_meta
+
+    group = group.get_group() if hasattr(group, "get_group") else group
+    sync_meta(model, group)
+    return dist.get_world_size(group) == world_size()
+
+
+class StateFiles:
+    """STEM.npz in a checkpoint's folder and, where ranks differ, STEM_rankN.npz for each rank but the first."""
+
+    def __init__(self, recipe: Recipe, group: Any, stem: str = "fp8_meta") -> None:
+        self.recipe, self.group, self.stem = recipe, group, stem
+
+    def _paths(self, folder: PathLike) -> tuple[Path, Path]:
+        """The first rank's file, and this rank's."""
+        first, rank = Path(folder, f"{self.stem}.npz"), dist.get_rank() if world_size() > 1 else 0
+        return first, Path(folder, f"{self.stem}_rank{rank}.npz") if rank else first
+
+    def save(self, model: nn.Module, folder: PathLike, *, writes_shared: bool) -> None:
+        if self.recipe.delayed is None:
+            return
+        first, own = self._paths(folder)
+        shared = synchronize(model, self.recipe, self.group)
+        if shared and own != first:
+            own.unlink(missing_ok=True)  # an earlier run's, which would be preferred on loading
+        if writes_shared or not shared:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            save_meta(model, first if shared else own)
+
+    def load(self, model: nn.Module, folder: PathLike) -> None:
+        if self.recipe.delayed is None:
+            return
+        first, own = self._paths(folder)
+        if own.exists() or first.exists():
+            load_meta(model, own if own.exists() else first)
+        else:
+            warn_of_fresh_state(f"The checkpoint has no {first}.")
+
+
+def as_tensors(model: nn.Module) -> dict[str, Any]:
+    """The model's state in types that `torch.load(weights_only=True)` reads."""
+
+    def tensor(array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
+
+    return {
+        layer: {key: {field: tensor(array) for field, array in arrays.items()} for key, arrays in metas.items()}
+        for layer, metas in meta_of(model).items()
+    }
+
+
+def from_tensors(model: nn.Module, saved: Any) -> Contents:
+    """What `as_tensors` gave, checked against the model and ready to install."""
+    layers = converted_layers(model)
+    if odd := set(layers) ^ set(saved if isinstance(saved, Mapping) else ()):
+        raise MetaError(
+            f"The checkpoint's scaling state and the model's FP8 layers differ in {len(odd)}, such as "
+            f"{min(map(str, odd))!r}; convert the model as it was when the checkpoint was saved."
+        )
+    contents: Contents = {layer: {} for layer in layers}
+    for layer in layers:
+        for key, slots in DIRECTIONS.items():
+            try:
+                arrays = {field: tensor.cpu().numpy() for field, tensor in saved[layer][key].items()}
+                contents[layer][key] = validated(arrays, slots)
+            except (MetaError, KeyError, TypeError, AttributeError) as error:
+                raise MetaError(f"The checkpoint's scaling state is damaged in {layer!r}, {key}: {error}") from error
+    return contents

@@ -1,0 +1,52 @@
+"""What the converters for torchtitan 0.3 and for 0.2 share. Imports neither."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+from torch import nn
+
+from ..conversion.convert import convert
+from ..conversion.selection import select_layers
+from ..distributed import ScalingState
+from ..errors import ConversionError, FP8Warning
+from ..nn.layers import fp8_layers
+
+SKIP_SMALL = "auto_filter_small_kn"  # not a name but a switch, which torchtitan takes among filter_fqns
+_HEADS = ("lm_head", "output")  # 0.3's name and 0.2's; 0.3 calls the head from its loss, outside the model's forward
+
+
+def checked_filters(filter_fqns: object) -> list[str]:
+    if not isinstance(filter_fqns, (list, tuple)) or not all(isinstance(one, str) and one for one in filter_fqns):
+        raise ConversionError(
+            f"filter_fqns={filter_fqns!r} is not valid; pass a list of parts of names, such as ['wk']."
+        )
+    return list(filter_fqns)
+
+
+def convert_filtered(model: nn.Module, filter_fqns: Sequence[str]) -> None:
+    """Converts as by default, but not the head, nor a layer whose name contains one of the filters."""
+    wanted = [
+        one
+        for one in select_layers(model)
+        if one.name not in _HEADS and not any(part in one.name for part in filter_fqns)
+    ]
+    chosen = {one.module for one in wanted if one.reason is None}
+    convert(model, filter_fn=lambda module, _: module in chosen, skip_small=SKIP_SMALL in filter_fqns)
+    if not fp8_layers(model):
+        raise ConversionError(
+            f"With filter_fqns={list(filter_fqns)}, no layer can run in FP8; "
+            "print(fp8autocast.summary(model)) says why."
+        )
+    if stuck := [one for one in wanted if one.reason and one.reason.endswith("own forward")]:
+        message = f"{len(stuck)} layers stay in high precision, such as {stuck[0].name!r}: {stuck[0].reason}."
+        warnings.warn(f"{message} Add them to filter_fqns to silence this.", FP8Warning, stacklevel=2)
+
+
+def scaling_state(model_parts: nn.Module | Sequence[nn.Module]) -> ScalingState:
+    """One Stateful for all of a rank's pipeline stages. Layers keep their names, so any other split can load it."""
+    holder = nn.Module()
+    for part in [model_parts] if isinstance(model_parts, nn.Module) else model_parts:
+        holder._modules.update(fp8_layers(part))
+    return ScalingState(holder)
