@@ -1,5 +1,7 @@
 """Small models and a float64 oracle, shared by the inference, calibration and export tests."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -29,7 +31,7 @@ def tokens(seed=0, device="cpu", shape=(2, 24)):
 
 
 def chain(*widths):
-    layers = [nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(widths)]
     return nn.Sequential(*[module for layer in layers for module in (layer, nn.Tanh())][:-1])
 
 

@@ -60,6 +60,8 @@ def traced_cast(x: Tensor, info: Tensor | None) -> Operand:
     """The same in plain torch, which Inductor folds into the kernel that makes x: no launch and no pass at all."""
     values = x.float()
     if info is not None:
+        # Inductor simplifies away the arithmetic by which `encode` turns an infinity into NaN.
+        values = torch.where(values.isinf(), torch.nan, values)
         return Operand(encode(values, info[L.INFO_SCALE], E4M3), info, L.TENSOR)
     amax = values.abs().amax(1)
     scale = scale_for(amax, E4M3.max)

@@ -15,9 +15,8 @@ from ..functional.quantize import Source
 from ..kernels import layout as L
 from ..kernels.operand import multiply
 from ..nn.adoption import adopt, set_class
-from ..nn.fused import FeedForwardPlan, FusedFeedForward, SharedInput
+from ..nn.fused import FeedForwardPlan, FusedFeedForward, SharedInput, share_input
 from ..nn.linear import as_matrix, shaped_like
-from ..nn.origin import attach
 from ..torch_private import has_hooks
 from .encoding import cast, weight_operand
 from .linear import FrozenLinear, needs_gradient
@@ -66,17 +65,9 @@ class FrozenSharedInput(_Stacking):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         layers = self._stacked_layers()
-        if stack_of(layers) is None:
-            return super().forward(*args, **kwargs)
-        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point() and x.dim()]
-        inputs = [x for x in inputs if x.dim() == inputs[0].dim() and x.shape[-1] == layers[0].in_features]
-        # Two different inputs mean cross-attention, where the stacked product would be wasted.
-        if not inputs or not all([x is inputs[0] for x in inputs]):
-            return super().forward(*args, **kwargs)
-        x = inputs[0]
-        shared = attach(x.view_as(x), None, layers)
-        named = {name: shared if value is x else value for name, value in kwargs.items()}
-        return super().forward(*[shared if value is x else value for value in args], **named)
+        if stack_of(layers) is not None:
+            args, kwargs = share_input(self, layers, args, kwargs)
+        return super().forward(*args, **kwargs)
 
 
 def _adopted_mixin(module: nn.Module) -> type | None:

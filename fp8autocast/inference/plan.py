@@ -14,7 +14,7 @@ from ..conversion.selection import Candidate, as_patterns, require_usable_weight
 from ..errors import ConversionError, FP8Error, RecipeError
 from ..formats import E4M3
 from ..kernels import layout as L
-from ..nn.layers import fp8_layers
+from ..nn.layers import fp8_layers, named_modules
 from ..nn.linear import weight_of
 from ..nn.subclasses import is_plain
 from ..saving import meta_of
@@ -61,6 +61,11 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(map(repr, listed[:3])) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile and data-parallel wrappers."""
+    return [module for name, module in named_modules(model) if not name][-1]
+
+
 def _candidates(model: nn.Module, skip: str | Iterable[str]) -> list[Candidate]:
     patterns = as_patterns(skip)
     exact = {pattern for pattern in patterns if isinstance(pattern, LayerName)}
@@ -68,7 +73,7 @@ def _candidates(model: nn.Module, skip: str | Iterable[str]) -> list[Candidate]:
     if unknown := exact - {one.name for one in candidates}:
         raise ConversionError(f"skip names {some(sorted(unknown))}, which this model lacks; rank this very model.")
     # Hugging Face models cast activations to these layers' weight type.
-    in_float32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    in_float32 = set(getattr(unwrapped(model), "_keep_in_fp32_modules", None) or ())
     for one in candidates:
         if isinstance(one.module, FrozenLinear):
             one.reason = None

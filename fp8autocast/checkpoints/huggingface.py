@@ -1,0 +1,143 @@
+"""What is special about Hugging Face models: their config, and building one from it. No remote code runs."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..conversion.selection import select_layers
+from ..inference.plan import Plan, some
+from .layout import CONFIG, CheckpointError
+from .reader import Checkpoint, read_json
+
+GENERATION_CONFIG = "generation_config.json"
+MAX_COMPUTED_BYTES = 1 << 30  # of buffers that a config asks for and no file backs
+# Settings by which a config can name code on the hub.
+_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|_?(attn|experts)_implementation(_internal)?")
+_COUNTS_MODULES = re.compile(r"(.*_)?(layers?|blocks|experts|labels)")
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+def stock_class(model: nn.Module) -> type | None:
+    """The model's class in transformers, if it is one of those; wrappers such as FSDP2 subclass it."""
+    stock = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return next((kind for kind in stock if type(model).__name__.endswith(kind.__name__)), None)
+
+
+def require_expressible(model: nn.Module, plan: Plan) -> None:
+    chosen = [one for one in select_layers(model) if one.name in plan.layers]
+    transposed = [one.name for one in chosen if not isinstance(one.module, nn.Linear) or hasattr(one.module, "nf")]
+    shared = [one.name for one in chosen if len(one.names) > 1]
+    for names, what in ((transposed, "Conv1D layers"), (shared, "layers with several names")):
+        if names:
+            raise CheckpointError(
+                f"The compressed-tensors layout cannot express {what}, such as {some(names)}. "
+                "Use quantize_model_fp8 on the loaded model instead."
+            )
+
+
+def require_names_on_disk(model: Any) -> None:
+    """Engines read the names that `save_pretrained` writes, which for some architectures are not the modules'."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = model.state_dict()
+    if renamed := sorted(state.keys() - revert_weight_conversion(model, state).keys()):
+        raise CheckpointError(
+            f"transformers renames or splits {some(renamed)} on disk, which an export cannot express. "
+            "Use quantize_model_fp8 on the loaded model instead."
+        )
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    config = json.loads(model.config.to_json_string())
+    if config.get("quantization_config"):
+        raise CheckpointError("The model was loaded from a quantised checkpoint; export the unquantised original.")
+    name = (stock_class(model) or type(model)).__name__
+    return config | {"architectures": [name], "dtype": str(model.dtype).removeprefix("torch.")}
+
+
+def write_generation_config(model: Any, folder: Path) -> None:
+    if model.can_generate() and getattr(model, "generation_config", None) is not None:
+        (folder / GENERATION_CONFIG).write_text(model.generation_config.to_json_string(), encoding="utf-8")
+
+
+def without_code(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: without_code(value) for key, value in settings.items() if not _NAMES_CODE.fullmatch(key)}
+
+
+def _require_plausible_counts(settings: dict[str, Any], limit: int) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _require_plausible_counts(value, limit)
+        elif isinstance(value, int) and value > limit and _COUNTS_MODULES.fullmatch(key):
+            raise CheckpointError(f"{CONFIG} declares {key}={value}, far more than its tensors could fill.")
+
+
+def build(checkpoint: Checkpoint) -> Any:
+    """The architecture that the config names, on the meta device."""
+    names = checkpoint.config.get("architectures")
+    if not isinstance(names, list) or len(names) != 1 or not isinstance(names[0], str):
+        raise CheckpointError("it names no Hugging Face architecture. Build the model, and call load(folder, model).")
+    try:
+        import transformers
+    except ImportError as error:
+        raise CheckpointError(f"{names[0]!r} needs transformers; run `pip install 'fp8autocast[hf]'`.") from error
+    try:
+        kind = getattr(transformers, names[0], None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            raise CheckpointError(
+                f"transformers {transformers.__version__} has no model {names[0]!r}, and no remote code is run. "
+                "Upgrade it, or build the model and call load(folder, model)."
+            )
+        _require_plausible_counts(checkpoint.config, max(len(checkpoint.specs), 1024))
+        settings = {
+            key: value for key, value in without_code(checkpoint.config).items() if key != "quantization_config"
+        }
+        with torch.device("meta"):
+            model = kind._from_config(kind.config_class.from_dict(settings))  # type: ignore[attr-defined]
+        model.tie_weights()
+        if (checkpoint.folder / GENERATION_CONFIG).exists():
+            model.generation_config = transformers.GenerationConfig.from_dict(
+                read_json(checkpoint.folder / GENERATION_CONFIG)
+            )
+    except CheckpointError:
+        raise
+    except Exception as error:  # a model's constructor may raise anything on a wrong value
+        raise CheckpointError(f"its config does not build a {names[0]} ({error!r}).") from error
+    return model.eval()
+
+
+def unsaved_meta_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.is_meta and name in module._non_persistent_buffers_set:
+                yield module, name
+
+
+def compute_buffers(model: Any) -> None:
+    """Fills buffers that no checkpoint holds, such as RoPE's, as `from_pretrained` does. Weights are still meta."""
+    places = list(unsaved_meta_buffers(model))
+    if (size := sum(getattr(module, name).nbytes for module, name in places)) > MAX_COMPUTED_BYTES:
+        raise CheckpointError(f"{CONFIG} asks for {size} bytes of buffers; the limit is {MAX_COMPUTED_BYTES}.")
+    for module, name in places:
+        like = getattr(module, name)
+        setattr(module, name, torch.full_like(like, torch.nan if like.is_floating_point() else 0, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    if unset := [name for module, name in places if getattr(module, name).isnan().any()]:
+        raise CheckpointError(
+            f"its config gives no value to {some(unset)}. Build the model, and call load(folder, model)."
+        )
