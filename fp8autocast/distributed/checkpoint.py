@@ -97,7 +97,7 @@ class ScalingState:
 
     def __init__(self, model: nn.Module, group: Any = None) -> None:
         fp8_layers(model)
-        self.model, self.group = model, _process_group(group)
+        self.model, self.group = model, None if group is None else _process_group(group)
 
     def state_dict(self) -> dict[str, Any]:
         mine: Contents = {}

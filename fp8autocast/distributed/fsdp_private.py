@@ -33,7 +33,7 @@ class Managed:
     """FSDP2's record of one layer's weight."""
 
     def __init__(self, record: Any) -> None:
-        self._record = record
+        self._record, self._storage, self._generation = record, None, 0
         self.device: torch.device = record.device
         self.shape: torch.Size = record._orig_size
         self.shard_shape: torch.Size = record.padded_sharded_param_size
@@ -50,6 +50,13 @@ class Managed:
     @property
     def shard(self) -> Any:
         return self._record.sharded_param._local_tensor
+
+    @property
+    def generation(self) -> int:
+        """Goes up, on all ranks alike, when FSDP2 takes the shard in anew. Only ranks that pad then get a new tensor."""
+        if self._storage is not self._record._sharded_param_data:
+            self._storage, self._generation = self._record._sharded_param_data, self._generation + 1
+        return self._generation
 
     def gather_into(self, buffer: Tensor) -> None:
         self._record.all_gather_outputs, self._record._unsharded_inner_tensors = [buffer], []

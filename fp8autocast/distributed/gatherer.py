@@ -79,7 +79,7 @@ class Gatherer:
     def contents(self) -> tuple[Any, ...]:
         """Changes whenever the shard does."""
         shard = self.managed.shard
-        return id(shard.writes), shard.writes[0], 0 if shard.plain.is_inference() else version(shard.plain)
+        return self.managed.generation, shard.writes[0], 0 if shard.plain.is_inference() else version(shard.plain)
 
     def note_need(self, form: str) -> None:
         """Backward must get every form that a forward since the last optimizer step has used."""

@@ -20,7 +20,7 @@ def sync_meta(model: nn.Module, group: Any = None) -> None:
     were none it does nothing, and each rank's state stays its own.
     """
     converted_layers(model)
-    group, stores = _process_group(group), stores_of(model)
+    group, stores = None if group is None else _process_group(group), stores_of(model)
     if group is None:
         work = [(one, [store]) for store in stores for one in reduction.groups_of(store)]
     else:

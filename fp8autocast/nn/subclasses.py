@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..errors import InputError
-from ..functional.linear import observe, project
-from ..functional.quantize import Source
+from ..functional.gradients import needs_of, run
+from ..functional.linear import _Projection, observe
 from ..functional.stage import Stage, is_delayed
 from ..state import local
 from ..tensor import Float8Tensor
@@ -57,8 +57,9 @@ def forward_on_rank(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) 
     if not level.enabled:
         return observe(matrix, weight, F.linear(x, weight, bias), stage)
     norm = norm_source(x) if is_plain(x) and stage.scheme.symmetric and not has_pre_hooks(layer) else None
-    # Naming a source keeps the casts as ops of their own, which the subclasses can see.
-    y = project(matrix, (weight,), (bias,), stage, dtype, Source([matrix]) if norm is None else norm)[0]
+    # Not `project`, whose shortcut hides the casts inside one op, where a subclass cannot take them over.
+    needs = needs_of(matrix, (weight,), (bias,))
+    (y,) = run(_Projection, needs.wants() != 0, stage, needs, dtype, norm, matrix, weight, bias)
     y = linear.shaped_like(y, x)
     return observe(matrix, weight, y, stage) if level.calibrating and not is_delayed(stage.scheme) else y
 

@@ -41,7 +41,7 @@ def hand_over(op: Any, data: Tensor, info: Tensor, args: Sequence[Any]) -> tuple
     if op is ops.cast_fixed:
         return row, col
     if op is ops.cast_and_record:
-        ops.record(*args[-3:], info)
+        ops.record(args[-3], [args[-2]], [args[-1]], [info])
     sums = data.float().sum(0) * info[L.INFO_SCALE_INV] if wants & L.WANT_SUMS else L.nothing(info)
     return row, col, info, sums, L.nothing(info)
 

@@ -33,6 +33,14 @@ def _checked_axis(axis: int | None, dims: int) -> int | None:
     return None if axis is None else axis % dims
 
 
+def wrapper_like(cls: Any, inner: Tensor, dtype: torch.dtype) -> Any:
+    if torch.is_inference_mode_enabled() and not inner.is_inference():
+        with torch.inference_mode(False):  # a view of a normal tensor must be a normal tensor
+            return wrapper_like(cls, inner, dtype)
+    layout = inner.shape, inner.stride(), inner.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=inner.device)
+
+
 def scale_shape(shape: Any, axis: int | None) -> tuple[int, ...]:
     return () if axis is None else (*shape[:axis], 1, *shape[axis + 1 :])
 
@@ -115,9 +123,7 @@ class Float8Tensor(Tensor):
         expected = torch.float32, scale_shape(fp8_data.shape, axis), fp8_data.device
         if (found := (scale_inv.dtype, tuple(scale_inv.shape), scale_inv.device)) != expected:
             raise InputError(f"scale_inv has the type, shape and device {found}; axis={axis} needs {expected}.")
-        self = Tensor._make_wrapper_subclass(
-            cls, fp8_data.shape, fp8_data.stride(), fp8_data.storage_offset(), dtype=dtype, device=fp8_data.device
-        )
+        self = wrapper_like(cls, fp8_data, dtype)
         self.fp8_data, self.scale_inv, self.axis, self.fast_accum = fp8_data, scale_inv, axis, fast_accum
         self._read_only, self._agreed_in = _read_only, _agreed_in
         return self

@@ -48,9 +48,10 @@ def _is_same_size(op: Any, a: Tensor, b: Tensor) -> bool:
 def _reshaped(op: Any, x: Float8Tensor, data: Tensor) -> Tensor:
     if x.axis is None:
         return x._with(data, x.scale_inv)
+    from_end = x.dim() - x.axis
     before, after = math.prod(x.shape[: x.axis]), math.prod(x.shape[x.axis + 1 :])
-    # Next to dimensions of size 1 several places fit; products need the first or the last to stay so.
-    for axis in sorted(range(data.dim()), reverse=x.axis == x.dim() - 1):
+    # Next to dimensions of size 1 several places fit; products count the axis from the end.
+    for axis in sorted(range(data.dim()), key=lambda at: abs(data.dim() - at - from_end)):
         found = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
         if found == (before, x.shape[x.axis], after):
             return x._with(data, x.scale_inv.view(scale_shape(data.shape, axis)), axis=axis)
@@ -58,10 +59,18 @@ def _reshaped(op: Any, x: Float8Tensor, data: Tensor) -> Tensor:
     raise unsupported(op, f"going from {shapes} does not keep dimension {x.axis}, along which values share a scale")
 
 
-@implements(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.unsqueeze.default)
+@implements(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 @implements(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _view(op: Any, x: Float8Tensor, *args: Any) -> Tensor:
     return _reshaped(op, x, op(x.fp8_data, *args))
+
+
+@implements(aten.unsqueeze.default)
+def _unsqueeze(op: Any, x: Float8Tensor, dim: int) -> Tensor:
+    data = op(x.fp8_data, dim)
+    if x.axis is None:
+        return x._with(data, x.scale_inv)
+    return x._with(data, op(x.scale_inv, dim), axis=x.axis + (dim % data.dim() <= x.axis))
 
 
 @implements(aten.permute.default)

@@ -12,18 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..errors import StateError
 from ..kernels import layout as L
 from .casts import PER_TENSOR_CASTS, can_hand_over, hand_over
+from .float8 import wrapper_like
 
 aten = torch.ops.aten
 
 # What FSDP2, DTensor and nn.Module do to a parameter on its way to becoming a shard.
 _ALIASES = {aten.detach, aten.alias, aten.view, aten.as_strided, aten.slice, aten.split, aten.split_with_sizes}
 _COPIES = {aten.clone, aten._to_copy, aten._pin_memory, aten.empty_like, aten.new_zeros, aten.constant_pad_nd}
-
-
-def _wrapper(cls: Any, like: Tensor) -> Any:
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
-    )
 
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -42,7 +37,7 @@ class ShardedWeight(Tensor):
 
     @staticmethod
     def __new__(cls: Any, plain: Tensor, writes: list[int] | None = None) -> ShardedWeight:
-        self = _wrapper(cls, plain)
+        self = wrapper_like(cls, plain, plain.dtype)
         self.plain, self.writes = plain, writes or [0]
         return self
 
@@ -98,7 +93,7 @@ class GatheredWeight(Tensor):
     @staticmethod
     def __new__(cls: Any, dtype: torch.dtype, **fields: Any) -> GatheredWeight:
         like = fields["fp8_data" if fields["in_fp8"] else "precise"]
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+        self = wrapper_like(cls, like, dtype)
         self.__dict__.update({"fp8_data": None, "info": None, "precise": None, "fetch": None} | fields)
         return self
 
