@@ -75,12 +75,12 @@ def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
 
 def report_casts() -> None:
     source = random(1 << 29)
-    rate = 4 * source.numel() / device_seconds(partial(torch.empty_like(source).copy_, source), 3)
+    rate = 4 * source.numel() / device_seconds(partial(torch.neg, source, out=torch.empty_like(source)), 3)
     rows = []
     for name, size, work in casts():
         seconds = device_seconds(work)
         rows.append((name, f"{seconds * 1e6:.0f}", f"{size / seconds / 1e12:.2f}", f"{size / seconds / rate:.0%}"))
-    print(f"A copy streams {rate / 1e12:.2f} TB/s.", table(("kernel", "us", "TB/s", "of a copy"), rows, (1, 2, 3)), sep="\n")
+    print(f"An elementwise kernel streams {rate / 1e12:.2f} TB/s.", table(("kernel", "us", "TB/s", "of that"), rows, (1, 2, 3)), sep="\n")
 
 
 def report_update() -> None:

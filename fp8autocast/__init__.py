@@ -6,6 +6,7 @@ from .conversion.summary import summary
 from .errors import ConversionError, FP8Error, FP8Warning, HardwareError, InputError, MetaError, RecipeError, StateError
 from .formats import Format
 from .hardware import is_fp8_available
+from .kernels.ops import PRODUCT_OPS
 from .nn.linear import Linear
 from .nn.modules import MLP, NormLinear
 from .recipe import (

@@ -36,7 +36,7 @@ def _flag(name: str, value: object, remedy: str = "pass True or False") -> bool:
 def _process_group(group: Any) -> Any:
     if hasattr(group, "get_group") and getattr(group, "ndim", 0) == 1:
         return group.get_group()
-    if group is not None and not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
+    if not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
         raise RecipeError(f"group={group!r} is not valid; pass a ProcessGroup that has this rank, or a 1-D DeviceMesh.")
     return group
 
@@ -65,11 +65,13 @@ class fp8_autocast(contextlib.ContextDecorator):
     ) -> None:
         if isinstance(recipe, bool):
             recipe, enabled = None, _one_of(**{"a leading bool": recipe, "enabled": enabled})
-        recipe = _one_of(recipe=recipe, fp8_recipe=fp8_recipe)
+        if fp8_recipe is not None or fp8_group is not None or amax_reduction_group is not None:
+            recipe = _one_of(recipe=recipe, fp8_recipe=fp8_recipe)
+            group = _one_of(group=group, fp8_group=fp8_group, amax_reduction_group=amax_reduction_group)
         self._recipe: Recipe | None = None if recipe is None else as_recipe(recipe)
         self._calibrating = _flag("calibrating", calibrating)
         self._enabled = not calibrating if enabled is None else _flag("enabled", enabled)
-        self._group = _process_group(_one_of(group=group, fp8_group=fp8_group, amax_reduction_group=amax_reduction_group))
+        self._group = None if group is None else _process_group(group)
         first = is_first_microbatch
         if first is not None and not (isinstance(first, Tensor) and first.numel() == 1):
             first = _flag("is_first_microbatch", first, "pass True, False, None or a tensor of one element")

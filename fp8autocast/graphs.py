@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,6 +59,22 @@ class _Replay:
             site = layer._fp8_site
             self.rows[site.store, site.bank] = (*self.rows.get((site.store, site.bank), ()), site.row)
         self.replays = 0
+        self.own_gradients: dict[Tensor, int] = {}  # the address at which the graph leaves each parameter's
+        self.hooks: dict[Tensor, Any] = {}
+
+    def _protect_gradients(self) -> None:
+        """Autograd adopts the graph's buffer as a first `.grad`, which the next replay would overwrite, not add to."""
+        for weight, address in self.own_gradients.items():
+            if weight.grad is not None and weight.grad.data_ptr() == address:
+                weight.grad = weight.grad.clone()
+        for weight in self.graphed.weights if not self.replays else ():
+            if weight.requires_grad:
+                self.hooks[weight] = weight.register_hook(functools.partial(self._note_address, weight))
+
+    def _note_address(self, weight: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.own_gradients[weight] = gradient.data_ptr()
+        self.hooks.pop(weight).remove()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         level, graphed = local.level, self.graphed
@@ -81,6 +98,7 @@ class _Replay:
         block.saw_fp8 = True
         for (store, bank), rows in self.rows.items() if level.recording else ():
             level.note_use(block, store, bank, rows)
+        self._protect_gradients()
         return self._watched(graphed.forward(*args))
 
     def _watched(self, result: Any) -> Any:

@@ -18,7 +18,7 @@ from .scaling.storage import Bank, Pinning, Store
 from .torch_private import run_while_tracing, watch_checkpoints
 
 
-@dataclass(frozen=True)
+@dataclass
 class Level:
     """One `with fp8_autocast(...)`. Compiled code guards on the plain fields, so none of them varies by step."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -23,22 +23,51 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-@contextlib.contextmanager
-def bookkeeping() -> Iterator[None]:
+class bookkeeping:
     """Hides ops from autograd and from dispatch modes; selective checkpointing counts the ops it sees."""
-    hidden = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-    with hidden, torch.inference_mode(False), torch.no_grad():
-        yield
+
+    def __enter__(self) -> None:
+        self.grad, self.rare = torch.is_grad_enabled(), None
+        if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled():
+            self.rare = contextlib.ExitStack()
+            self.rare.enter_context(_disable_current_modes())
+            self.rare.enter_context(torch.inference_mode(False))
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        if self.rare is not None:
+            self.rare.close()
+        torch._C._set_grad_enabled(self.grad)
+
+
+def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`view` of a tensor that nothing else holds. As with nn.Linear, the result does not count as a view."""
+    if torch.compiler.is_dynamo_compiling():
+        return tensor.view(shape)
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def apply_function(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, without the Python wrapper that only torch.func and Dynamo need."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 
 def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def static_shape(tensor: Tensor) -> Tensor:
+    """Keeps `dynamic=True` from taking one of its sizes for a token count that happens to be equal."""
+    tensor._dynamo_static_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]
+    return tensor
+
+
 def static_address(tensor: Tensor) -> Tensor:
     """Lets mode="reduce-overhead" use the tensor in place, without a graph for each address."""
     tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
-    return tensor
+    return static_shape(tensor)
 
 
 def run_while_tracing(function: F) -> F:
@@ -48,8 +77,13 @@ def run_while_tracing(function: F) -> F:
 
 
 def never_traced(function: F) -> F:
-    """`torch.compiler.disable`, which imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """`torch.compiler.disable`, without its wrapper's time on every call and without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    function._torchdynamo_disable_msg = "it changes FP8 state on the host"  # type: ignore[attr-defined]
+    return function
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

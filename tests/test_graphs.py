@@ -112,9 +112,6 @@ def test_graphed_modules_equal_eager_and_warm_up_leaves_no_trace(recipe):
 def test_graphed_model_with_kept_weights(call):
     eager, data = net("cuda"), batches("cuda", 12)
     graphed = fp8.make_graphed_callables(net("cuda", call), (data[0],), cache_weights=True)
-    for model in (eager, graphed):
-        for weight in model.parameters():  # or the first gradient would be the graph's own buffer
-            weight.grad = torch.zeros_like(weight)
     assert torch.equal(train(eager, data, accumulate=3), train(graphed, data, accumulate=3))
     assert_same(eager, graphed)
 

@@ -291,19 +291,20 @@ def samples(device):
     x8, x_t = ops.cast_fixed([x], L.ROWS, 0, BOTH, 0, info, None)
     w8, w_t = ops.cast_fixed([w], L.ROWS, 0, BOTH, 0, info, None)
     stats, history, bf16 = norm_stats(x, 1e-5, True), torch.rand(3, 3, 4, device=device), torch.bfloat16
-    hidden_grad = x[:, :16].contiguous()
+    hidden_grad, delayed = x[:, :16].contiguous(), (table, index, True, 448.0)
     return {
         "cast_tensor": ([x, hidden_grad, info], L.ACTIVATION_GRAD, L.GATED, 15, 1, L.GUARDED, 448.0, table, index, 0),
         "cast_and_record": ([x, w], L.ROWS, 0, L.WANT_COL, 0, L.GUARDED, 448.0, table, index, 1),
-        "record": (table, index, 1, torch.tensor([1.0, 1, 5, L.OVERFLOW], device=device)),
+        "record": (table, [index], [1], [torch.tensor([1.0, 1, 5, L.OVERFLOW], device=device)]),
         "cast_fixed": ([x, stats], L.NORM, 0, L.WANT_COL, 0, info, x),
         "keep_weight": ([w], L.GUARDED, 448.0, table, index, 1, index[:1], w8, w_t, info),
         "cast_lines": ([x], L.ROWS, 0, BOTH | L.WANT_SUMS, 0, L.MX, True, None),
         "transpose": (x8, 32, None),
         "product": (x8, info, L.TENSOR, w8, info, L.TENSOR, bias, bf16, True),
         "portable_product": (x8, info, L.TENSOR, w8, info, L.TENSOR, None, bf16, False),
-        "linear_forward": (x, w, bias, table, index, True, 448.0, True, True, False, bf16, True),
-        "linear_backward": (hidden_grad, x_t, info, w_t, info, table, index, True, 448.0, True, 1, True, bf16, bf16, False, False),
+        "linear_forward": ([x], L.ROWS, 0, [w, w], [bias, bias], True, *delayed, True, False, bf16, True),
+        "linear_forward_and_record": ([x, stats], L.NORM, 0, [w, w], [], False, *delayed, False, True, bf16, True),
+        "linear_backward": ([hidden_grad], 0, 0, 6, x_t, info, w_t, info, *delayed, True, 1, bf16, bf16, False, False),
         "norm": (x, x[0], None, 1e-5, True, False, True),
         "norm_backward": (x, x, stats, x[0], True, False, True, False),
         "update": (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),

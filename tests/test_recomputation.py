@@ -38,7 +38,7 @@ def test_selective_policies(device, saves):
     kept = []
 
     def policy(context, op, *args, **kwargs):
-        if saves == "everything" or op is torch.ops.fp8autocast.product.default:
+        if saves == "everything" or op in fp8.PRODUCT_OPS:
             kept.append(op)
             return CheckpointPolicy.MUST_SAVE
         return CheckpointPolicy.PREFER_RECOMPUTE
@@ -47,7 +47,7 @@ def test_selective_policies(device, saves):
     plain, saved = net(device), net(device, functools.partial(stock(False), context_fn=contexts))
     assert torch.equal(train(plain, batches(device, 4)), train(saved, batches(device, 4)))
     assert_same(plain, saved)
-    assert torch.ops.fp8autocast.product.default in kept
+    assert set(kept) & fp8.PRODUCT_OPS
 
 
 @both_modes

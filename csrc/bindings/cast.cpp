@@ -11,7 +11,7 @@ Target target_for(int64_t rows, int64_t cols, Encoding encoding) {
   return target;
 }
 
-Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, CastResult& result) {
+Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, CastResult& result, Element sums = Element::FP32) {
   const int64_t cols = s.producer == Producer::ActivationGrad && s.gated ? 2 * s.cols : s.cols;
   Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};
   const auto bytes = [&](OptionalTensor& into, int64_t rows, int64_t stride, Encoding as) {
@@ -24,7 +24,7 @@ Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, 
     out.hidden.col = bytes(result.hidden, s.cols, out.hidden.col_stride, Encoding::E4M3);
   }
   if (wants & kSums) {
-    result.sums = call.empty({cols}, Element::FP32);
+    result.sums = call.empty({cols}, sums);
     out.tile_sums = call.scratch<float>(ceil_div(s.rows, kTile) * cols);
   }
   return out;
@@ -32,10 +32,10 @@ Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, 
 
 void finish_sums(const Call& call, const Source& s, const Outputs& out, const CastResult& result) {
   if (result.sums)
-    sum_rows(out.tile_sums, ceil_div(s.rows, kTile), out.main.cols, pointer<void>(*result.sums), Element::FP32, call.stream);
+    sum_rows(out.tile_sums, ceil_div(s.rows, kTile), out.main.cols, pointer<void>(*result.sums), element_of(result.sums->scalar_type()), call.stream);
 }
 
-uint4* partials_for(Call& call, const Source& s) { return call.scratch<uint4>(ceil_div(s.rows, kTile) * ceil_div(s.cols, kTile) + 1); }
+uint4* partials_for(Call& call, const Source& s) { return call.workspace<uint4>(ceil_div(s.rows, kTile) * ceil_div(s.cols, kTile) + 1); }
 
 TensorCast settings(const Call& call, int64_t policy, double target, const OptionalTensor& table, const OptionalTensor& layers, int64_t role) {
   STD_TORCH_CHECK(policy >= 0 && policy < static_cast<int64_t>(Policy::Fixed), "fp8autocast: unknown policy ", policy);
@@ -76,9 +76,13 @@ void keep_weight(std::vector<Tensor> weights, int64_t policy, double target, Opt
   tensor_cast(s, out, cast, call.stream);
 }
 
-void record(Tensor table, Tensor layers, int64_t role, Tensor info) {
+void record(Tensor table, std::vector<Tensor> layers, std::vector<int64_t> roles, std::vector<Tensor> infos) {
   Call call(table);
-  record_cast(slot_set(call, table, layers, role), info_of(call, info), call.stream);
+  STD_TORCH_CHECK(infos.size() <= kMaxParts, "fp8autocast: one call records at most ", kMaxParts, " casts");
+  Reports reports{static_cast<int>(infos.size())};
+  for (int i = 0; i < reports.count; ++i)
+    reports.slots[i] = slot_set(call, table, layers.at(i), roles.at(i)), reports.infos[i] = info_of(call, infos[i]);
+  record_casts(reports, call.stream);
 }
 
 Tensor empty_scales(const Call& call, Granularity granularity, int64_t lines, int64_t length) {
@@ -139,10 +143,10 @@ constexpr auto cast_and_record = cast_tensor<true, Tensor>;
 }  // namespace
 
 CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant, int64_t wants,
-                           Encoding encoding, TensorCast cast) {
+                           Encoding encoding, TensorCast cast, bool round_sums) {
   const Source s = describe(call, inputs, producer, variant);
   CastResult result;
-  const Outputs out = allocate(call, s, wants, encoding, result);
+  const Outputs out = allocate(call, s, wants, encoding, result, round_sums ? s.element : Element::FP32);
   if (wants & kHidden) cast.hidden_info = info_of(call, inputs.back());
   if (cast.policy != Policy::Fixed) {
     cast.info = pointer<Info>(result.info.emplace(call.empty({4}, Element::FP32)));

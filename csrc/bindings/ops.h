@@ -13,10 +13,9 @@ struct CastResult {
   OptionalTensor row, col, info, sums, hidden;
 };
 
-CastResult run_tensor_cast(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, int64_t wants, Encoding, TensorCast);
-
-Tensor run_product(Call&, const Tensor& a, const Tensor& a_scale, Granularity, const Tensor& b, const Tensor& b_scale,
-                   Granularity, const OptionalTensor& bias, ScalarType, bool fast_accum);
+// The sums are float32, or with `round_sums` of the source's type.
+CastResult run_tensor_cast(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, int64_t wants, Encoding, TensorCast,
+                           bool round_sums = false);
 
 // An op cannot return None, so an absent piece becomes an empty tensor.
 inline Tensor or_empty(const Call& call, const OptionalTensor& tensor) {

@@ -79,6 +79,14 @@ class Call {
     return pointer<T>(held_.emplace_back(empty({count * static_cast<int64_t>(sizeof(T))}, aoti_torch_dtype_uint8())));
   }
 
+  // Scratch that the op's next kernel may overwrite.
+  template <class T>
+  T* workspace(int64_t count) {
+    const auto bytes = static_cast<int64_t>(count * sizeof(T));
+    if (bytes > workspace_bytes_) workspace_ = scratch<uint8_t>(workspace_bytes_ = bytes < kLeastWorkspace ? kLeastWorkspace : bytes);
+    return reinterpret_cast<T*>(workspace_);
+  }
+
   void require_here(const Tensor& tensor) const {
     STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device,
                     "fp8autocast: expected all tensors on cuda:", device, "; move the model and its input to one device");
@@ -107,6 +115,9 @@ class Call {
  private:
   torch::stable::accelerator::DeviceGuard guard_;
   std::vector<Tensor> held_;
+  static constexpr int64_t kLeastWorkspace = 1 << 16;
+  uint8_t* workspace_ = nullptr;
+  int64_t workspace_bytes_ = 0;
 };
 
 inline Slot* slots_of(const Call& call, const Tensor& table) {

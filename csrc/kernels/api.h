@@ -53,6 +53,7 @@ struct Source {
   float weight_offset = 0;
   Activation activation = Activation::Silu;
   bool gated = false;
+  bool ahead = true;  // TUNING
   const Info* quantized_pre = nullptr;
 };
 
@@ -81,6 +82,13 @@ struct TensorCast {
   const Info* hidden_info = nullptr;
   const int32_t* refresh = nullptr;  // if it holds zero and info has a scale, the outputs stay as they are
   uint4* partials = nullptr;         // one per tile, at least one
+};
+
+// Casts whose outcome is still to be recorded.
+struct Reports {
+  int count;
+  SlotSet slots[kMaxParts];
+  const Info* infos[kMaxParts];
 };
 
 struct LineCast {
@@ -133,9 +141,10 @@ __host__ __device__ constexpr int64_t round_up(int64_t value, int64_t step) { re
 
 void check(cudaError_t status);
 int multiprocessors();
+bool has_dependent_launch();
 
 void tensor_cast(const Source&, const Outputs&, const TensorCast&, cudaStream_t);
-void record_cast(const SlotSet&, const Info*, cudaStream_t);
+void record_casts(const Reports&, cudaStream_t);
 int64_t line_cast_scratch(const Source&, const Outputs&, Granularity);
 void line_cast(const Source&, const Outputs&, const LineCast&, cudaStream_t);
 void row_cast(const Source&, const Target&, bool pow2, cudaStream_t);

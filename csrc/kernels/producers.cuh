@@ -1,5 +1,6 @@
 // Producers compute the values that a cast quantises, eight columns at a time.
 // load() only issues reads, so that a kernel can have many in flight before it calls compute().
+// prefetch() starts those that registers have no room for yet.
 #pragma once
 
 #include "common.cuh"
@@ -38,6 +39,8 @@ struct Stacked {
     }
     return raw;
   }
+
+  __device__ static void prefetch(const Source&, int64_t, int64_t) {}
 
   __device__ void compute(const Source&, const Raw& raw, bool, float (&v)[1][8]) const { raw.unpack(v[0]); }
 };
@@ -82,13 +85,21 @@ struct Normalized {
     return raw;
   }
 
+  __device__ static void prefetch(const Source& s, int64_t row, int64_t col) { Vec<T>::prefetch(s.parts[0], row * s.strides[0] + col); }
+
   __device__ void compute(const Source&, const Raw& raw, bool inside, float (&v)[1][8]) const {
     raw.x.unpack(v[0]);
     if (inside) affine.normalize(v[0], raw.stats);
   }
 };
 
-__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+// __expf and __fdividef spend most of their instructions on subnormals, which make no difference here.
+__device__ inline float sigmoid(float x) {
+  float exponential, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + exponential));
+  return result;
+}
 
 // The activation of eight values, and its slope there. The compiler drops a slope that nobody reads.
 __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)[8], float (&slope)[8]) {
@@ -130,6 +141,11 @@ struct Activated {
     raw.gate.load(s.parts[0], row * s.strides[0] + col, inside);
     raw.up.load(s.parts[0], row * s.strides[0] + s.cols + col, inside && s.gated);
     return raw;
+  }
+
+  __device__ static void prefetch(const Source& s, int64_t row, int64_t col) {
+    Vec<T>::prefetch(s.parts[0], row * s.strides[0] + col);
+    if (s.gated) Vec<T>::prefetch(s.parts[0], row * s.strides[0] + s.cols + col);
   }
 
   __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[1][8]) const {
@@ -175,6 +191,11 @@ struct ActivatedGrad {
     load_pre(s, raw.up, row * s.strides[0] + s.cols + col, inside && s.gated);
     raw.grad.load(s.parts[1], row * s.strides[1] + col, inside);
     return raw;
+  }
+
+  __device__ static void prefetch(const Source& s, int64_t row, int64_t col) {
+    if (!s.quantized_pre) Activated<T>::prefetch(s, row, col);
+    Vec<T>::prefetch(s.parts[1], row * s.strides[1] + col);
   }
 
   __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[3][8]) const {

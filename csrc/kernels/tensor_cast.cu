@@ -9,9 +9,15 @@
 namespace fp8 {
 namespace {
 
+// More blocks balance better; fewer leave the guard less to read.
+constexpr int kWaves = 8;
+
 // Returns the scale to cast again with, or zero if the first cast stands. Every block reaches the same verdict.
 __device__ float run_guard(const TensorCast& cast, Encoding encoding, int partials) {
   const StoredScale stored = stored_scale(cast.slots, cast.target);
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
   Measure seen{};
 #pragma unroll 4
   for (int i = threadIdx.x; i < partials; i += kTileThreads) {
@@ -40,6 +46,10 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
                     const __grid_constant__ TensorCast cast, int partials) {
   extern __shared__ uint4 memory[];
   const bool is_guard = partials > 0;
+#if __CUDA_ARCH__ >= 900
+  // The guard may start, and read its slots, while the cast's last blocks run.
+  if (!is_guard) cudaTriggerProgrammaticLaunchCompletion();
+#endif
   float scale;
   if (is_guard) {
     scale = run_guard(cast, out.main.encoding, partials);
@@ -90,21 +100,23 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
     cast.partials[blockIdx.x] = {seen.amax_bits, __float_as_uint(seen.subnormal), __float_as_uint(seen.nonzero), 0};
 }
 
-__global__ void fp8_record(SlotSet slots, const Info* info) {
-  record(slots, info->amax, static_cast<Status>(static_cast<int>(info->status)));
+__global__ void fp8_record(const __grid_constant__ Reports reports) {
+  const Info* info = reports.infos[threadIdx.x];
+  record(reports.slots[threadIdx.x], info->amax, static_cast<Status>(static_cast<int>(info->status)));
 }
 
 }  // namespace
 
-void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
+void tensor_cast(const Source& given, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
+  Source source = given;
+  source.ahead = !getenv("FP8_NO_AHEAD");  // TUNING
   with_producer(source, [&](auto tag) {
     using P = typename decltype(tag)::type;
     constexpr int kBytes = Collector<P::kOutputs>::kBytes;
     allow_shared_memory(fp8_tensor_cast<P>, kBytes);
     const int64_t tiles = std::max<int64_t>(tile_count(source.rows, source.cols), 1);
-    const int64_t resident = int64_t{multiprocessors()} * P::kBlocks;
-    const char* waves = getenv("FP8_WAVES");  // TUNING
-    const int blocks = static_cast<int>(ceil_div(tiles, ceil_div(tiles, resident * (waves ? atoi(waves) : 8))));
+    const int64_t processors = multiprocessors(), resident = processors * P::kBlocks;
+    const int blocks = static_cast<int>(ceil_div(tiles, ceil_div(tiles, resident * kWaves)));
     const bool current = cast.policy == Policy::Current || cast.policy == Policy::CurrentPow2;
 
     Outputs first = out;
@@ -113,16 +125,19 @@ void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cas
     if (cast.policy == Policy::Fixed) return;
 
     // Every block of the guard reads all partials, so an idle guard is cheapest with few blocks.
-    const int64_t guards = cast.policy == Policy::Unguarded ? 1 : std::min(tiles, current ? resident : multiprocessors());
+    const int64_t guards = cast.policy == Policy::Unguarded ? 1 : std::min(tiles, current ? resident : processors);
     Outputs second = out;
     if (!current) second.hidden.col = nullptr;
-    fp8_tensor_cast<P><<<static_cast<int>(guards), kTileThreads, kBytes, stream>>>(source, second, cast, blocks);
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t launch{static_cast<unsigned>(guards), kTileThreads, kBytes, stream, &early, has_dependent_launch() && !getenv("FP8_NO_PDL")};
+    check(cudaLaunchKernelEx(&launch, fp8_tensor_cast<P>, source, second, cast, blocks));
   });
   check(cudaGetLastError());
 }
 
-void record_cast(const SlotSet& slots, const Info* info, cudaStream_t stream) {
-  fp8_record<<<1, 1, 0, stream>>>(slots, info);
+void record_casts(const Reports& reports, cudaStream_t stream) {
+  if (reports.count) fp8_record<<<1, reports.count, 0, stream>>>(reports);
   check(cudaGetLastError());
 }
 

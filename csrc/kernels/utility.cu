@@ -45,12 +45,15 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("fp8autocast: CUDA error: ") + cudaGetErrorString(status));
 }
 
-int multiprocessors() {
-  int device, count;
+static int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
 }
+
+int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+bool has_dependent_launch() { return device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9; }
 
 void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Target& target, cudaStream_t stream) {
   const int tiles = static_cast<int>(tile_count(rows, target.cols));

@@ -59,6 +59,8 @@ def _norm_plan(module: nn.Module, width: int, weight: str | None, bias: str | No
 
 def recognise_norm(module: nn.Module) -> NormPlan | None:
     own = {name: one for name, one in module._parameters.items() if one is not None}
+    if any(nn.parameter.is_lazy(one) for one in own.values()):
+        return None
     shapes = {tuple(one.shape) for one in own.values()} or {tuple(getattr(module, "normalized_shape", ()))}
     if module._modules or module._buffers or len(own) > 2 or len(shapes) != 1 or len(shape := shapes.pop()) != 1:
         return None

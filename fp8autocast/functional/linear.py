@@ -10,68 +10,17 @@ The hardware wants the summed dimension contiguous in both operands, so backward
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import StateError
 from ..kernels import layout as L
-from ..kernels import ops
 from ..kernels.operand import multiply, row_range
-from ..state import local
+from . import direct
+from .gradients import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, run, split_rows
 from .quantize import UNQUANTIZED, Source, cast_input, cast_weights, measure, quantize, restore, save, transposed
-from .stage import Slots, Stage, is_delayed
-
-
-class Needs(NamedTuple):
-    """Which gradients backward must give, and in which types."""
-
-    input: bool
-    weight: bool
-    bias: bool
-    input_dtype: torch.dtype
-    weight_dtype: torch.dtype
-
-    def wants(self) -> int:
-        return L.WANT_ROW * self.input | L.WANT_COL * self.weight | L.WANT_SUMS * self.bias
-
-
-def needs_of(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Needs:
-    on = torch.is_grad_enabled()
-    weight = on and any([one.requires_grad for one in weights])
-    bias = on and any([one is not None and one.requires_grad for one in biases])
-    return Needs(on and x.requires_grad, weight, bias, x.dtype, weights[0].dtype)
-
-
-class _NoBackward:
-    def save_for_backward(self, *_: Tensor) -> None:
-        pass
-
-
-def run(function: Any, differentiable: bool, *arguments: Any) -> Any:
-    """`function.apply`. Without gradients Dynamo miscounts a forward's *args, and eager mode can save the time."""
-    return function.apply(*arguments) if differentiable else function.forward(_NoBackward(), *arguments)
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise StateError("FP8 layers have no second derivative; run what needs create_graph=True outside the block.")
-
-
-def split_rows(stacked: Tensor | None, sizes: Sequence[int]) -> Sequence[Tensor | None]:
-    if stacked is None or len(sizes) == 1:
-        return [stacked] * len(sizes)
-    return stacked.split(list(sizes))
-
-
-def bias_grads(sums: Tensor | None, sizes: Sequence[int], dtypes: Sequence[torch.dtype | None]) -> list[Tensor | None]:
-    parts = zip(split_rows(sums, sizes), dtypes, strict=True)
-    return [None if part is None or dtype is None else part.to(dtype) for part, dtype in parts]
-
-
-def dtypes_of(biases: Sequence[Tensor | None]) -> list[torch.dtype | None]:
-    return [None if bias is None else bias.dtype for bias in biases]
+from .stage import Slots, Stage
 
 
 class _Projection(torch.autograd.Function):
@@ -111,43 +60,6 @@ class _Projection(torch.autograd.Function):
         return None, None, None, None, dx, *split_rows(dw, ctx.sizes), *db
 
 
-class _DelayedLinear(torch.autograd.Function):
-    """_Projection's commonest case with one op for each pass, because a small layer's time is the host's."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: Any) -> Tensor:
-        (scheme, (table, sink, layers), backward, *_), needs, dtype = call
-        rule = scheme.input
-        y, x_t, x_info, weight_t, weight_info = ops.linear_forward(
-            x, weight, bias, table, layers, rule.policy == L.GUARDED, rule.target, sink is not None,
-            needs.weight, needs.input, dtype, scheme.fast_accum[0],
-        )  # fmt: skip
-        ctx.save_for_backward(x_t if needs.weight else None, x_info, weight_t if needs.input else None, weight_info)
-        ctx.call = scheme, backward, needs, dtype
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        scheme, (table, sink, layers), needs, dtype = ctx.call
-        rule = scheme.grad
-        dx, dw, db = ops.linear_backward(
-            dy, *ctx.saved_tensors, table, layers, rule.policy == L.GUARDED, rule.target, sink is not None,
-            rule.encoding, needs.bias, needs.input_dtype, needs.weight_dtype, *scheme.fast_accum[1:],
-        )  # fmt: skip
-        return dx if needs.input else None, dw if needs.weight else None, db.to(dtype) if needs.bias else None, None
-
-
-def _fits_one_op(stage: Stage, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
-    # Under a checkpoint the products stay visible, so that a selective policy can name them.
-    if torch.compiler.is_dynamo_compiling() or local.regions or local.replay is not None:
-        return False
-    if stage.recompute or stage.kept is not None or not is_delayed(stage.scheme) or stage.scheme.grad.policy >= L.CURRENT:
-        return False
-    outputs, inputs = weight.shape
-    return inputs > 0 and not (inputs % 16 or outputs % 16) and (bias is None or bias.dtype == dtype != torch.float32)
-
-
 def project(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -158,8 +70,8 @@ def project(
 ) -> Sequence[Tensor]:
     """`x @ weight.T + bias` for each weight, for a matrix x. `origin` computes x, and is then read in its place."""
     needs = needs_of(x, weights, biases)
-    if origin is None and len(weights) == 1 and _fits_one_op(stage, weights[0], biases[0], dtype):
-        return (_DelayedLinear.apply(x, weights[0], biases[0], (stage, needs, dtype)),)
+    if direct.fits(stage, weights, biases, dtype):
+        return run(direct.Projection, needs.wants() != 0, (stage, needs, dtype, origin), x, *weights, *biases)
     return run(_Projection, needs.wants() != 0, stage, needs, dtype, origin, x, *weights, *biases)
 
 

@@ -17,7 +17,8 @@ from ..kernels import layout as L
 from ..kernels import ops
 from ..kernels.operand import Operand, multiply
 from ..recipe import TensorwiseScaling
-from .linear import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, run, split_rows
+from . import direct
+from .gradients import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, run, split_rows
 from .quantize import READY, Held, Source, cast_input, cast_weights, hold_source, quantize, restore, save, transposed
 from .stage import Stage
 
@@ -119,5 +120,8 @@ def feed_forward(
     """`weights` are [gate, up, down] or [up, down]. `stages` belong to all but the last, and to the last."""
     up, down = needs_of(x, weights[:-1], biases[:-1]), needs_of(x, weights[-1:], biases[-1:])
     down = Needs(up.input or up.weight or up.bias, down.weight, down.bias, dtype, down.weight_dtype)
+    parameters = weights[-1], biases[-1], *weights[:-1], *biases[:-1]
+    if down.input and not low_memory and direct.fits(stages[0], weights, biases, dtype) and not stages[1].recompute:
+        return run(direct.FeedForward, True, (*stages, up, down, activation, dtype, origin), x, *parameters)
     call = _Call(*stages, up, down, activation, low_memory, dtype)
-    return run(_FeedForward, down.wants() != 0, call, origin, x, weights[-1], biases[-1], *weights[:-1], *biases[:-1])
+    return run(_FeedForward, down.wants() != 0, call, origin, x, *parameters)

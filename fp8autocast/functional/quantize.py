@@ -35,7 +35,7 @@ class Cast(NamedTuple):
 
 def report(slots: Slots | None, role: int, info: Tensor) -> None:
     if slots is not None and slots.sink is not None:
-        ops.record(slots.sink, slots.layers, role, info)
+        ops.record(slots.sink, [slots.layers], [role], [info])
 
 
 def quantize(
@@ -49,8 +49,7 @@ def quantize(
     arguments = (*source, wants, rule.encoding, rule.policy, rule.target)
     if slots is None or rule.policy >= L.CURRENT:
         parts = ops.cast_tensor(*arguments, None, None, role)
-    elif slots.sink is None or torch.compiler.is_dynamo_compiling():
-        # A compiler may rerun or reorder a cast only if it changes nothing.
+    elif slots.sink is not slots.scales:
         parts = ops.cast_tensor(*arguments, slots.scales, slots.layers, role)
         report(slots, role, parts[2])
     else:

@@ -24,6 +24,8 @@ _TOOK_ANOTHER_PATH = (
 
 
 class Slots(NamedTuple):
+    """Compiled forward passes read one table and report to another: a compiler may rerun only what changes nothing."""
+
     scales: Tensor  # the table that casts read
     sink: Tensor | None  # the table that they report to, if any
     layers: Tensor  # the rows of both

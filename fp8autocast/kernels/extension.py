@@ -16,7 +16,7 @@ from ..errors import FP8Warning, HardwareError
 from ..hardware import EMULATE, is_emulating, is_fp8_available
 
 LIBRARY = Path(__file__).with_name("_cuda.so")
-HOW_TO_BUILD = "to build it, put nvcc 12.9 or later on PATH and run `pip install --no-build-isolation .` in the source"
+HOW_TO_BUILD = "to build it, put nvcc 12.9 or later on PATH and run `pip install .` in the source"
 CUDA, TORCH, REFERENCE = "cuda", "torch", "reference"
 
 

@@ -60,20 +60,27 @@ def product(a: Tensor, a_scale: Tensor, a_granularity: int, b: Tensor, *rest: An
     return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
-def linear_forward(x: Tensor, weight: Tensor, *rest: Any) -> Any:
+def linear_forward(
+    inputs: list[Tensor], producer: int, variant: int, weights: list[Tensor], biases: Any, separate: bool, *rest: Any
+) -> Any:
     *_, keep_input, keep_weight, dtype, _fast_accum = rest
-    (m, k), n = x.shape, weight.shape[0]
-    y = x.new_empty(m, n, dtype=dtype)
-    return y, _operand(x, keep_input, k, m), _floats(x, True, 4), _operand(x, keep_weight, k, n), _floats(x, True, 4)
+    x, (m, k), sizes = inputs[0], L.produced_shape(inputs, producer, variant), [weight.shape[0] for weight in weights]
+    outputs = [x.new_empty(m, n, dtype=dtype) for n in (sizes if separate else [sum(sizes)])]
+    outputs += [L.nothing(x) for _ in range(L.MAX_OUTPUTS - len(outputs))]
+    x_t, weight_t = _operand(x, keep_input, k, m), _operand(x, keep_weight, k, sum(sizes))
+    return x_t, _floats(x, True, 4), weight_t, _floats(x, True, 4), *outputs
 
 
-def linear_backward(dy: Tensor, x_t: Tensor | None, x_info: Tensor, weight_t: Tensor | None, *rest: Any) -> Any:
-    *_, want_bias, input_dtype, weight_dtype, _fast_input, _fast_weight = rest
-    m, n = dy.shape
+def linear_backward(inputs: list[Tensor], producer: int, variant: int, wants: int, *rest: Any) -> Any:
+    x_t, _, weight_t, *_, encoding, input_dtype, weight_dtype, _fast_input, _fast_weight = rest
+    dy, (m, n) = inputs[int(producer == L.ACTIVATION_GRAD)], L.produced_shape(inputs, producer, variant)
+    _, col, info, _, hidden = cast_tensor(inputs, producer, variant, wants, encoding)
     return (
         L.nothing(dy) if weight_t is None else dy.new_empty(m, weight_t.shape[0], dtype=input_dtype),
         L.nothing(dy) if x_t is None else dy.new_empty(n, x_t.shape[0], dtype=weight_dtype),
-        _floats(dy, want_bias, n),
+        dy.new_empty(n) if wants & L.WANT_SUMS else L.nothing(dy),
+        col if wants & L.WANT_COL else hidden,
+        info,
     )
 
 

@@ -17,6 +17,7 @@ NORM = 2  # inputs: x, statistics, [weight], [bias]
 ACTIVATION = 3  # input: the pre-activation, with gate and up side by side if gated
 ACTIVATION_GRAD = 4  # inputs: pre-activation, output gradient, [the pre-activation's info], [the output's info]
 MAX_PARTS = 4
+MAX_OUTPUTS = 3  # of linear_forward
 MAX_NORM_WIDTH = 8192
 
 # Variants of NORM (flags), and of the activations (a kind, plus GATED).

@@ -43,7 +43,11 @@ _PRODUCT = (
     "(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity, Tensor? bias,"
     " ScalarType dtype, bool fast_accum) -> Tensor"
 )
-_DELAYED = "Tensor(a!) table, Tensor layers, bool guard, float target, bool record"
+_FORWARD = (
+    "(Tensor[] inputs, int producer, int variant, Tensor[] weights, Tensor[] biases, bool separate, {} table,"
+    " Tensor layers, bool guard, float target, bool keep_input, bool keep_weight, ScalarType dtype, bool fast_accum)"
+    " -> (Tensor x_t, Tensor x_info, Tensor weight_t, Tensor weight_info, Tensor y, Tensor y2, Tensor y3)"
+)
 
 cast_tensor = _define(
     f"cast_tensor({_SOURCE}, int policy, float target, Tensor? table, Tensor? layers, int role) -> {_CAST}",
@@ -56,7 +60,7 @@ cast_and_record = _define(
     fakes.cast_tensor,
 )
 record = _define(
-    "record(Tensor(a!) table, Tensor layers, int role, Tensor info) -> ()", tensor_cast.record, fakes.in_place
+    "record(Tensor(a!) table, Tensor[] layers, int[] roles, Tensor[] infos) -> ()", tensor_cast.record, fakes.in_place
 )
 # One launch with the scale in `info`: no measuring and no guard.
 cast_fixed = _define(
@@ -83,16 +87,19 @@ transpose = _define("transpose(Tensor data, int cols, Tensor? after) -> Tensor",
 product = _define(f"product{_PRODUCT}", products.product, fakes.product)
 portable_product = _define(f"portable_product{_PRODUCT}", products.product, fakes.product, native=False)
 
-linear_forward = _define(
-    f"linear_forward(Tensor x, Tensor weight, Tensor? bias, {_DELAYED}, bool keep_input, bool keep_weight,"
-    " ScalarType dtype, bool fast_accum) -> (Tensor y, Tensor x_t, Tensor x_info, Tensor weight_t, Tensor weight_info)",
-    products.linear_forward,
+# A whole pass under delayed scaling. With `separate`, each of up to three weights gets its own output.
+linear_forward = _define(f"linear_forward{_FORWARD.format('Tensor')}", products.linear_forward, fakes.linear_forward)
+linear_forward_and_record = _define(
+    f"linear_forward_and_record{_FORWARD.format('Tensor(a!)')}",
+    products.linear_forward_and_record,
     fakes.linear_forward,
 )
+# `wants` may ask for db, and for one of WANT_COL and WANT_HIDDEN as `extra`.
 linear_backward = _define(
-    f"linear_backward(Tensor dy, Tensor? x_t, Tensor x_info, Tensor? weight_t, Tensor weight_info, {_DELAYED},"
-    " int encoding, bool want_bias, ScalarType input_dtype, ScalarType weight_dtype, bool fast_input,"
-    " bool fast_weight) -> (Tensor dx, Tensor dw, Tensor db)",
+    "linear_backward(Tensor[] inputs, int producer, int variant, int wants, Tensor? x_t, Tensor x_info,"
+    " Tensor? weight_t, Tensor weight_info, Tensor(a!) table, Tensor layers, bool guard, float target, bool record,"
+    " int encoding, ScalarType input_dtype, ScalarType weight_dtype, bool fast_input, bool fast_weight)"
+    " -> (Tensor dx, Tensor dw, Tensor db, Tensor extra, Tensor info)",
     products.linear_backward,
     fakes.linear_backward,
 )
@@ -117,3 +124,6 @@ update = _define(
     updates.update,
     fakes.in_place,
 )
+
+# What a selective checkpointing policy saves so as not to recompute products.
+PRODUCT_OPS = frozenset({product, portable_product, linear_forward, linear_forward_and_record})

@@ -65,23 +65,23 @@ def _fusing(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return level.enabled and not level.calibrating and one_tensor and is_plain(args[0])
 
 
-def _can_fuse(layers: Sequence[Any], stacked: int) -> bool:
-    """Whether the layers can run as one function, the first `stacked` of them as one weight."""
-    for layer in layers:
-        if not isinstance(layer, FP8Layer) or has_pre_hooks(layer) or not is_plain(layer.weight):
-            return False
-    first = layers[0]._fp8_site
-    scheme = scheme_of(first)
-    step = L.TILE if scheme.weight.granularity > L.ROW else 16
+def _fusable_weights(layers: Sequence[Any], stacked: int) -> list[Tensor] | None:
+    """The layers' weights if they can run as one function, the first `stacked` of them as one weight."""
+    weights: list[Tensor] = []
     for position, layer in enumerate(layers):
-        site, weight = layer._fp8_site, weight_of(layer)
-        if scheme_of(site) != scheme or weight.dtype != layers[0].weight.dtype or weight.device != layers[0].weight.device:
-            return False
-        if position < stacked and weight.shape[0] % step:
-            return False
-        if 1 < stacked > position and (site.stack is None or site.stack is not first.stack or site.position != position):
-            return False
-    return scheme.symmetric
+        if not isinstance(layer, FP8Layer) or has_pre_hooks(layer):
+            return None
+        site, first, weight = layer._fp8_site, layers[0]._fp8_site, weight_of(layer)
+        weights.append(weight)
+        if site.scheme != first.scheme or site.bank is not first.bank or weight.dtype != weights[0].dtype:
+            return None
+        misplaced = site.stack is None or site.stack is not first.stack or site.position != position
+        if not is_plain(weight) or (1 < stacked > position and misplaced):
+            return None
+    scheme = scheme_of(layers[0]._fp8_site)
+    step = L.TILE if scheme.weight.granularity > L.ROW else 16
+    widths = [weight.shape[0 if position < stacked else 1] for position, weight in enumerate(weights)]
+    return weights if scheme.symmetric and not any([width % step for width in widths]) else None
 
 
 class FusedNorm(nn.Module):
@@ -89,8 +89,8 @@ class FusedNorm(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fp8_plan
-        # Inductor does as well by itself where no cast follows.
-        if not _fusing(args, kwargs) or (torch.compiler.is_dynamo_compiling() and not plan.feeds_fp8):
+        # Inductor does better on short rows, such as an attention head's, which it fuses with their neighbours.
+        if not _fusing(args, kwargs) or (torch.compiler.is_dynamo_compiling() and not plan.feeds_fp8 and plan.width < 512):
             return super().forward(*args, **kwargs)
         x = args[0]
         weight, bias = (None if name is None else getattr(self, name) for name in (plan.weight, plan.bias))
@@ -115,12 +115,10 @@ class FusedFeedForward(nn.Module):
             return super().forward(*args, **kwargs)
         x = args[0]
         layers: list[Any] = [self._modules.get(name) for name in plan.layers]
-        if not (_can_fuse(layers, len(layers) - 1) and plan.assumptions.hold_for(self)):
+        weights = _fusable_weights(layers, len(layers) - 1)
+        if weights is None or any([has_hooks(layer) for layer in layers]) or not plan.assumptions.hold_for(self):
             return super().forward(x)
-        weights, biases = [weight_of(layer) for layer in layers], [layer.bias for layer in layers]
-        in_blocks = scheme_of(layers[0]._fp8_site).weight.granularity > L.ROW
-        if any([has_hooks(layer) for layer in layers]) or (in_blocks and weights[-1].shape[1] % L.TILE):
-            return super().forward(x)
+        biases = [layer.bias for layer in layers]
         refuse_foreign_recomputation(layers[0]._fp8_site)
         dtype, origin = output_dtype(x, weights[0]), None if has_pre_hooks(self) else norm_source(x)
         stages = stage_of(layers[:-1], x.device), stage_of(layers[-1:], x.device)
@@ -151,7 +149,7 @@ class SharedInput(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         level = local.level
         layers: tuple[Any, ...] = tuple([self._modules.get(name) for name in self._fp8_plan])
-        if not level.enabled or level.calibrating or not _can_fuse(layers, len(layers)):
+        if not level.enabled or level.calibrating or _fusable_weights(layers, len(layers)) is None:
             return super().forward(*args, **kwargs)
         args, kwargs = share_input(self, layers, args, kwargs)
         return super().forward(*args, **kwargs)

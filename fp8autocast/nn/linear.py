@@ -15,7 +15,7 @@ from ..functional.stage import Stage, enter_stage, is_delayed, refuse_foreign_re
 from ..scaling.meta import FP8TensorMeta
 from ..scaling.storage import Site, Store, drop_kept
 from ..state import expose_to_compiled, local
-from ..torch_private import has_pre_hooks, never_traced
+from ..torch_private import has_pre_hooks, never_traced, reshaped
 from . import subclasses
 from .origin import Origin, origin_of
 
@@ -34,8 +34,9 @@ def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
     if x.dtype not in HIGH_PRECISION or weight.dtype not in HIGH_PRECISION:
         raise InputError(f"The input is {x.dtype} and the weight {weight.dtype}; use bfloat16, float16 or float32.")
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
+    kind = "cuda" if x.is_cuda else x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
     if x.dtype != weight.dtype:
         raise InputError(f"The input is {x.dtype} and the weight {weight.dtype}; cast one, or use torch.autocast.")
     return x.dtype
@@ -46,7 +47,7 @@ def as_matrix(x: Tensor) -> Tensor:
 
 
 def shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+    return y if x.dim() == 2 else reshaped(y, (*x.shape[:-1], y.shape[1]))
 
 
 @never_traced

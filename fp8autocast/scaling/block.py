@@ -57,16 +57,16 @@ class Block:
 
     def freeze(self, bank: Bank) -> Tensor:
         if bank not in self.frozen:
-            with bookkeeping():
-                self.frozen[bank] = bank.forward.slots.clone()
+            self.frozen[bank] = bank.forward.snapshot()
         return self.frozen[bank]
 
     def watch_all(self) -> None:
         """Prepares every live bank for compiled code, which cannot tell us beforehand that it will run."""
+        capturing = is_capturing()
         for store in list(Store.live):
             for bank in store.banks:
                 if bank not in self.watched:
-                    if is_capturing():
+                    if capturing:
                         _read_by_graphs[id(bank.forward.slots)] = bank.forward.slots
                     bank.traced.scales = self.freeze(bank)
                     self.watched[bank] = store, version(bank.traced.recorded), version(bank.traced.ran)

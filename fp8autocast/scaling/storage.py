@@ -20,7 +20,7 @@ from ..formats import E4M3
 from ..hardware import is_capturing
 from ..kernels import layout as L
 from ..recipe import DelayedScaling, Scheme
-from ..torch_private import bookkeeping, static_address
+from ..torch_private import bookkeeping, static_address, static_shape, version
 
 DEFAULT_HISTORY = DelayedScaling().amax_history_len
 
@@ -59,6 +59,20 @@ class Table:
             self.slots[..., L.SCALE : L.SCALE_INV + 1] = 1
             self.history = self.slots.new_zeros(layers, slots, length)
         self.is_sized = False  # the default length stands only until a recipe or a file names one
+        self.last_snapshot: tuple[int, Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"last_snapshot": None}
+
+    def snapshot(self) -> Tensor:
+        """A copy whose scales stay as they are now. The update forgets it; a replayed graph could not."""
+        last = self.last_snapshot
+        if last is not None and last[0] == version(self.slots) and not (Pinning.on or is_capturing()):
+            return last[1]
+        with bookkeeping():
+            copy = static_shape(self.slots.clone())
+        self.last_snapshot = None if Pinning.on or is_capturing() else (version(self.slots), copy)
+        return copy
 
     @property
     def length(self) -> int:

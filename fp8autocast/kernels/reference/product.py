@@ -1,9 +1,10 @@
-"""The FP8 product, and a plain layer's two passes."""
+"""The FP8 product, and a layer's two passes."""
 
 from __future__ import annotations
 
 import functools
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ...formats import E4M3, E5M2
 from .. import extension
 from .. import layout as L
 from .line_cast import inverse_scales
-from .tensor_cast import Five, cast_and_record, cast_tensor
+from .tensor_cast import Five, cast_and_record, cast_tensor, record
 
 
 def _require_what_cublas_does(a: Tensor, b: Tensor) -> None:
@@ -54,29 +55,42 @@ def product(
 
 
 def linear_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    inputs: list[Tensor],
+    producer: int,
+    variant: int,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    separate: bool,
     table: Tensor,
     layers: Tensor,
     guard: bool,
     target: float,
-    record: bool,
     keep_input: bool,
     keep_weight: bool,
     dtype: torch.dtype,
     fast_accum: bool,
-) -> Five:
-    cast, policy = cast_and_record if record else cast_tensor, L.GUARDED if guard else L.UNGUARDED
-    (x8, x_t, x_info, _, _), (w8, w_t, w_info, _, _) = (
-        cast([matrix], L.ROWS, 0, L.WANT_ROW | L.WANT_COL * keep, E4M3.code, policy, target, table, layers, role)
-        for matrix, keep, role in ((x, keep_input, L.INPUT), (weight, keep_weight, L.WEIGHT))
-    )
-    return product(x8, x_info, L.TENSOR, w8, w_info, L.TENSOR, bias, dtype, fast_accum), x_t, x_info, w_t, w_info
+) -> tuple[Tensor, ...]:
+    delayed = E4M3.code, L.GUARDED if guard else L.UNGUARDED, target, table, layers
+    x8, x_t, x_info, *_ = cast_tensor(inputs, producer, variant, L.WANT_ROW | L.WANT_COL * keep_input, *delayed, L.INPUT)
+    w8, w_t, w_info, *_ = cast_tensor(weights, L.ROWS, 0, L.WANT_ROW | L.WANT_COL * keep_weight, *delayed, L.WEIGHT)
+    results = [L.nothing(x8) for _ in range(L.MAX_OUTPUTS)]
+    for at, part in enumerate(w8.split([weight.shape[0] for weight in weights]) if separate else [w8]):
+        bias = biases[at] if biases else None
+        results[at] = product(x8, x_info, L.TENSOR, part, w_info, L.TENSOR, bias, dtype, fast_accum)
+    return x_t, x_info, w_t, w_info, *results
+
+
+def linear_forward_and_record(*args: Any) -> tuple[Tensor, ...]:
+    results, (table, layers) = linear_forward(*args), args[6:8]
+    record(table, [layers, layers], [L.INPUT, L.WEIGHT], [results[1], results[3]])
+    return results
 
 
 def linear_backward(
-    dy: Tensor,
+    inputs: list[Tensor],
+    producer: int,
+    variant: int,
+    wants: int,
     x_t: Tensor | None,
     x_info: Tensor,
     weight_t: Tensor | None,
@@ -85,20 +99,23 @@ def linear_backward(
     layers: Tensor,
     guard: bool,
     target: float,
-    record: bool,
+    recording: bool,
     encoding: int,
-    want_bias: bool,
     input_dtype: torch.dtype,
     weight_dtype: torch.dtype,
     fast_input: bool,
     fast_weight: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    cast, policy = cast_and_record if record else cast_tensor, L.GUARDED if guard else L.UNGUARDED
-    wants = L.WANT_ROW * (weight_t is not None) | L.WANT_COL * (x_t is not None) | L.WANT_SUMS * want_bias
-    dy8, dy_t, info, sums, _ = cast([dy], L.ROWS, 0, wants, encoding, policy, target, table, layers, L.GRAD_OUTPUT)
-    dx, dw = L.nothing(dy), L.nothing(dy)
+) -> Five:
+    cast, policy = cast_and_record if recording else cast_tensor, L.GUARDED if guard else L.UNGUARDED
+    needed = wants | L.WANT_ROW * (weight_t is not None) | L.WANT_COL * (x_t is not None)
+    dy8, dy_t, info, sums, hidden = cast(
+        inputs, producer, variant, needed, encoding, policy, target, table, layers, L.GRAD_OUTPUT
+    )
+    dx, dw = L.nothing(info), L.nothing(info)
     if weight_t is not None:
         dx = product(dy8, info, L.TENSOR, weight_t, weight_info, L.TENSOR, None, input_dtype, fast_input)
     if x_t is not None:
         dw = product(dy_t, info, L.TENSOR, x_t, x_info, L.TENSOR, None, weight_dtype, fast_weight)
-    return dx, dw, sums
+    if wants & L.WANT_SUMS:
+        sums = sums.to(inputs[int(producer == L.ACTIVATION_GRAD)].dtype)
+    return dx, dw, sums, dy_t if wants & L.WANT_COL else hidden, info

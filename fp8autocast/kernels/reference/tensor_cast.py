@@ -84,7 +84,7 @@ def cast_tensor(
     return row, col, info, sums, padded(encode(hidden, inputs[-1][L.INFO_SCALE], E4M3).t())
 
 
-def record(table: Tensor, layers: Tensor, role: int, info: Tensor) -> None:
+def _record(table: Tensor, layers: Tensor, role: int, info: Tensor) -> None:
     # As bits, the counters survive the copies, and non-negative floats keep their order.
     bits, status = table.view(torch.int32), info[L.INFO_STATUS]
     slots = bits[layers, role]
@@ -93,6 +93,11 @@ def record(table: Tensor, layers: Tensor, role: int, info: Tensor) -> None:
     events = [status != L.SKIPPED, status == L.OVERFLOW, status == L.UNDERFLOW, status == L.NONFINITE]
     slots[:, L.CASTS :] += torch.stack(events)
     bits[layers, role] = slots
+
+
+def record(table: Tensor, layers: list[Tensor], roles: list[int], infos: list[Tensor]) -> None:
+    for cast in zip(layers, roles, infos, strict=True):
+        _record(table, *cast)
 
 
 def cast_and_record(
@@ -108,7 +113,7 @@ def cast_and_record(
     role: int,
 ) -> Five:
     result = cast_tensor(inputs, producer, variant, wants, encoding, policy, target, table, layers, role)
-    record(table, layers, role, result[2])
+    _record(table, layers, role, result[2])
     return result
 
 
