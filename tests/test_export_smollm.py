@@ -31,7 +31,7 @@ def divergence(p, q):
 @pytest.fixture(scope="module")
 def smol():
     text = (Path(__file__).parent / "fixtures" / "export_text.txt").read_text(encoding="utf-8")
-    ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids
     batches, held_out = ids[0, : 24 * 512].view(24, 512).split([8, 16])
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     fp8.calibrate(model, batches.split(4), progress=False)
@@ -45,9 +45,7 @@ def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, lim
     loaded = fp8.load(tmp_path)
     exact, ours, theirs = (predictions(one, held_out[:1, :256]) for one in (model, loaded, in_transformers(tmp_path)))
     rise = perplexity(loaded, held_out) / baseline - 1
-    print(
-        f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to transformers, {divergence(exact, ours):.4f} to exact"
-    )
+    print(f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to theirs, {divergence(exact, ours):.4f} to exact")
     # One activation rounded the other way changes later roundings, so only the weights' share of the error is common.
     assert divergence(ours, theirs) < divergence(exact, ours)
     assert rise <= limit

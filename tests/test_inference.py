@@ -255,6 +255,17 @@ def test_generate_agrees_with_whole_passes(scheme, make):
     assert error(torch.stack(result.logits, 1), logits(model, result.sequences)[:, 4:-1]) < 0.02
 
 
+@both_schemes
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_does_not_take_its_fast_path_round_frozen_layers(scheme):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    padding = torch.arange(6) >= torch.tensor([[6], [4]])
+    batch = {"src": torch.randn(2, 6, 32), "src_key_padding_mask": padding}
+    with torch.no_grad():
+        exact = model(**batch)
+        assert 1e-3 < error(frozen(model, scheme, batch)(**batch)[~padding], exact[~padding]) < 0.05
+
+
 def test_conv1d_and_t5_stay_close():
     transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2)
@@ -280,8 +291,8 @@ def test_all_layers_compile_to_one_graph_with_two_casts_of_its_own(scheme):
         layer.compile(backend=backend, fullgraph=True)
     assert torch.equal(logits(model, ids), expected)
     (graph,) = graphs
-    targets = [str(node.target) for node in graph.graph.nodes]
-    assert [sum(word in target for target in targets) for word in ("fp8autocast.cast", "product")] == [2, 4]
+    targets = [str(node.target) for node in graph.graph.nodes if str(node.target).startswith("fp8autocast.")]
+    assert [sum(word in target for target in targets) for word in (".cast", "product")] == [2, 4]
 
 
 class Gated(nn.Module):

@@ -51,10 +51,13 @@ def with_progress(batches: Iterable[Any], label: str, progress: bool) -> Iterabl
 def evaluating(model: nn.Module) -> Iterator[contextlib.ExitStack]:
     """Eval mode, and eager so that hooks run. Hooks entered into the stack are removed at the end."""
     modes = {module: module.training for module in model.modules()}
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         model.eval()
+        torch.backends.mha.set_fastpath_enabled(False)  # on it, nn.TransformerEncoderLayer never calls its layers
         with torch.compiler.set_stance("force_eager"), contextlib.ExitStack() as hooks:
             yield hooks
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, training in modes.items():
             module.training = training

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from typing import Any
 
@@ -51,10 +52,11 @@ class _Recorder:
 def watch_caches(layers: dict[str, nn.Module], hooks: contextlib.ExitStack) -> dict[str, Tensor]:
     """The returned dict fills as the model runs."""
     amaxes: dict[str, Tensor] = {}
+
+    def intercept(prefix: str, keyword: Any, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        return args, kwargs | {keyword: _Recorder(kwargs.get(keyword), prefix, amaxes)}
+
     for prefix, attention in layers.items():
-
-        def intercept(_: Any, args: Any, kwargs: Any, prefix: str = prefix, key: Any = _keyword(attention)) -> Any:
-            return args, kwargs | {key: _Recorder(kwargs.get(key), prefix, amaxes)}
-
-        hooks.enter_context(attention.register_forward_pre_hook(intercept, with_kwargs=True))
+        hook = functools.partial(intercept, prefix, _keyword(attention))
+        hooks.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
     return amaxes

@@ -42,6 +42,20 @@ def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
     )
 
 
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _close_ways_round(module: nn.Module) -> None:
+    """Stops what would use the FP8 weights without their scales."""
+    if hasattr(type(module), "save_pretrained") and not hasattr(module, "peft_config"):
+        module.__dict__["save_pretrained"] = _refuse_save_pretrained
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.register_forward_hook(_nothing)  # any hook turns off its fast path, which never calls its layers
+    if isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
+
+
 def install(
     model: nn.Module, layers: Mapping[str, nn.Module], encode: Callable[[str], Encoded], fusions: Fusions
 ) -> None:
@@ -51,8 +65,8 @@ def install(
             freeze(layer, encode(name))
         apply_fusions(model, fusions)
     for module in model.modules():
-        if hasattr(type(module), "save_pretrained") and not hasattr(module, "peft_config"):
-            module.__dict__["save_pretrained"] = _refuse_save_pretrained
+        if any(isinstance(below, FrozenLinear) for below in module.modules()):
+            _close_ways_round(module)
 
 
 def quantize_model_fp8(model: nn.Module, scheme: str = ROWWISE, *, skip: str | Iterable[str] = ()) -> LayerCount:

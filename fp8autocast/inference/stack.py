@@ -68,7 +68,7 @@ class Stack:
 
     def multiply(self, layers: Sequence[FrozenLinear], x: Tensor, dtype: torch.dtype) -> Tensor:
         """All the layers' outputs, side by side."""
-        bias = layers[0].bias
+        bias: Tensor | None = layers[0].bias
         if len(layers) > 1 and any([layer.bias is not None for layer in layers]):
             bias = torch.cat([x.new_zeros(one.out_features) if one.bias is None else one.bias for one in layers])
         weight = weight_operand(self.weight, self.scale)
@@ -94,7 +94,7 @@ def restack(layers: Sequence[Any]) -> None:
 
 def stack_of(layers: Sequence[Any]) -> Stack | None:
     """The layers' stack, unless something has replaced a layer or its weight since, or may be about to."""
-    stack = getattr(layers[0], "_fp8_stack", None)
+    stack: Any = getattr(layers[0], "_fp8_stack", None)
     if stack is None or len(stack.parts) != len(layers):
         return None
     for position, layer in enumerate(layers):
