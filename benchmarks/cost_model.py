@@ -9,7 +9,7 @@ import itertools
 
 import numpy as np
 import torch
-from kernels import device_seconds, random
+from kernel_times import device_seconds, random
 
 import fp8autocast as fp8
 from fp8autocast.conversion import cost

@@ -37,6 +37,8 @@ class Origin:
 
 
 def attach(tensor: Tensor, norm: Source | None, siblings: tuple[Any, ...] = ()) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        tensor = tensor.view_as(tensor)  # under a checkpoint, Dynamo will not annotate an autograd function's output
     tensor._fp8_origin = Origin(tensor, norm, siblings)  # type: ignore[attr-defined]
     return tensor
 

@@ -1,6 +1,6 @@
 """The casts against the card's streaming bandwidth, the scale update, and the host's time per layer.
 
-    python benchmarks/kernels.py
+    python benchmarks/kernel_times.py
 """
 
 from __future__ import annotations
