@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..errors import InputError
 from ..functional.gradients import needs_of, run
@@ -23,8 +22,9 @@ from .origin import norm_source
 
 
 def is_plain(tensor: Tensor) -> bool:
-    # A collective's pending result waits for itself in the first op that reads it.
-    return not is_traceable_wrapper_subclass(tensor) or type(tensor).__name__ == "AsyncCollectiveTensor"
+    """A collective's pending result counts, since it waits for itself in the first op that reads it."""
+    kind = type(tensor)  # asked of the instance, Dynamo denies the attribute
+    return kind is Tensor or not hasattr(kind, "__tensor_flatten__") or kind.__name__ == "AsyncCollectiveTensor"
 
 
 def _is_distributed(tensor: Tensor) -> bool:

@@ -40,9 +40,11 @@ def _all_gather(op: Any, x: Float8Tensor, size: int, group: Any) -> Tensor:
 
 
 def _wait(op: Any, x: Float8Tensor) -> Tensor:
+    """The all-gather has waited already."""
     return x._with(x.fp8_data, x.scale_inv)
 
 
 if torch.distributed.is_available():
     implements(functional.all_gather_into_tensor.default)(_all_gather)
-    implements(functional.wait_tensor.default)(_wait)
+    # The second is defined only once torch's module of collectives is imported.
+    implements(functional.wait_tensor.default, "_c10d_functional._wrap_tensor_autograd.default")(_wait)

@@ -177,8 +177,8 @@ class Float8Tensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(hasattr(kind, "__tensor_flatten__") and kind is not cls for kind in types):
             return NotImplemented  # a DTensor or a pending collective unwraps itself first
-        if op in HANDLERS:
-            return HANDLERS[op](op, *args, **(kwargs or {}))
+        if handler := HANDLERS.get(op) or HANDLERS.get(str(op)):
+            return handler(op, *args, **(kwargs or {}))
         # Under inference mode, composite ops such as linear and reshape arrive whole.
         result = op.decompose(*args, **(kwargs or {}))
         if result is NotImplemented:

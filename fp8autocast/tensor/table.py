@@ -9,7 +9,7 @@ from ..errors import FP8Error, StateError
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-# Each handler takes the op, and then the op's own arguments.
+# By op, or by its name if torch defines it late. Each handler takes the op, and then the op's own arguments.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
