@@ -50,7 +50,9 @@ def titan_debug_model(*converters):
 
 def token_loss(model, step, rank=0):
     tokens = torch.randint(32, (2, 17), generator=torch.Generator().manual_seed(100 * rank + step))
-    return nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
+    logits = model(tokens[:, :-1])
+    logits = logits.full_tensor() if hasattr(logits, "full_tensor") else logits
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
 class Progress:

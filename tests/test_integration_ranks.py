@@ -1,14 +1,17 @@
 """The integrations on two gloo ranks. In processes of their own, because trainers leave global settings behind."""
 
+import contextlib
+import dataclasses
 import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_ranks import Ranks, gathered, scaling_state, traffic
+from distributed_ranks import Ranks, error, gathered, scaling_state, traffic
 from integration_support import batch, mlp, titan_debug_model, titan_train, token_loss
 
 import fp8autocast as fp8
@@ -171,10 +174,40 @@ def test_torchtitan(ranks, tmp_path, degrees, compiled):
     ranks.run(torchtitan_case, tmp_path, degrees, compiled)
 
 
+def local_tensors_case(_device):
+    """torchtitan's default back end, whose layers see plain shards. Without FSDP2, which refuses it in torch 2.13."""
+    import torchtitan.distributed.parallel_dims as dimensions
+    from torchtitan.config import ParallelismConfig
+    from torchtitan.distributed import utils
+
+    from fp8autocast.integrations.torchtitan import FP8Converter
+
+    dimensions.device_type = "cpu"
+    parallelism = ParallelismConfig(tensor_parallel_degree=2, spmd_backend="spmd_types")
+    parallel_dims = dimensions.ParallelDims.from_config(parallelism, 2)
+    utils.set_spmd_backend("spmd_types")
+
+    def gradient(*converters):
+        config = titan_debug_model(*converters).model
+        config.update_from_config(config=SimpleNamespace(parallelism=parallelism))
+        torch.manual_seed(0)
+        (model := config.build()).init_weights()
+        model.parallelize(parallel_dims)
+        with utils.get_spmd_context(parallel_dims=parallel_dims)():
+            token_loss(model, 0).backward()
+        return model.layers["0"].feed_forward.w1.weight.grad
+
+    ours = gradient(FP8Converter.Config())
+    assert ours.shape == (384, 256) and 0.01 < error(ours, gradient()) < 0.2
+
+
+@needs("torchtitan")
+def test_torchtitan_with_local_tensors(ranks):
+    ranks.run(local_tensors_case)
+
+
 def legacy_case(_device, folder):
     sys.path.insert(0, str(TORCHTITAN_0_2))
-    import dataclasses
-
     import torch.distributed.checkpoint as dcp
     import torchtitan.distributed.parallel_dims as dimensions
     from torchtitan.config import JobConfig
@@ -184,6 +217,7 @@ def legacy_case(_device, folder):
     from fp8autocast.integrations.torchtitan_legacy import register, scaling_state
 
     register()
+    smaller = {"n_layers": 2, "max_seq_len": 16, "dim": 64, "n_heads": 4, "vocab_size": 32}
     dimensions.device_type = "cpu"
     parallel_dims = dimensions.ParallelDims(dp_replicate=1, dp_shard=2, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=2)
 
@@ -193,7 +227,7 @@ def legacy_case(_device, folder):
         options.filter_fqns = ["attention.wk", "absent"]
         options.enable_fsdp_float8_all_gather = options.precompute_float8_dynamic_scale_for_fsdp = gather
         with torch.device("meta"):
-            model = spec.model_cls(dataclasses.replace(spec.model_args["debugmodel"], n_layers=2, max_seq_len=16))
+            model = spec.model_cls(dataclasses.replace(spec.model_args["debugmodel"], **smaller))
         (converters := build_model_converters(job, parallel_dims)).convert(model)
         assert sum(layer.fp8 for layer in fp8.summary(model).layers) == 12
         model = spec.parallelize_fn(model, parallel_dims, job)
@@ -207,7 +241,7 @@ def legacy_case(_device, folder):
         if resume:
             dcp.load({"model": model, "fp8": scaling_state([model])}, checkpoint_id=folder)
         for step in range(2 * resume, 4):
-            with traffic() as sent:
+            with traffic() if step == 3 else contextlib.nullcontext() as sent:
                 (loss := token_loss(model, step, dist.get_rank())).backward()
             optimizer.step()
             optimizer.zero_grad()
