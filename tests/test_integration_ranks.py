@@ -217,7 +217,6 @@ def legacy_case(_device, folder):
     from fp8autocast.integrations.torchtitan_legacy import register, scaling_state
 
     register()
-    smaller = {"n_layers": 2, "max_seq_len": 16, "dim": 64, "n_heads": 4, "vocab_size": 32}
     dimensions.device_type = "cpu"
     parallel_dims = dimensions.ParallelDims(dp_replicate=1, dp_shard=2, cp=1, tp=1, pp=1, ep=1, etp=1, world_size=2)
 
@@ -227,7 +226,7 @@ def legacy_case(_device, folder):
         options.filter_fqns = ["attention.wk", "absent"]
         options.enable_fsdp_float8_all_gather = options.precompute_float8_dynamic_scale_for_fsdp = gather
         with torch.device("meta"):
-            model = spec.model_cls(dataclasses.replace(spec.model_args["debugmodel"], **smaller))
+            model = spec.model_cls(dataclasses.replace(spec.model_args["debugmodel"], n_layers=2, max_seq_len=16))
         (converters := build_model_converters(job, parallel_dims)).convert(model)
         assert sum(layer.fp8 for layer in fp8.summary(model).layers) == 12
         model = spec.parallelize_fn(model, parallel_dims, job)
