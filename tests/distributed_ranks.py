@@ -18,12 +18,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fp8autocast as fp8
 
 SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"]
-TIMEOUT = 100  # seconds for one case, the start of the processes included
+TIMEOUT = 240  # seconds for one case, the start of the processes included
 
 
 def _serve(rank, size, backend, device, folder, pipe):
@@ -102,7 +102,7 @@ ON_ONE_GPU = pytest.param(SHARING_THE_GPU, id="gloo-cuda", marks=pytest.mark.gpu
 @functools.cache
 def mesh_of(device, *shape):
     if not shape:
-        return init_device_mesh(device, (dist.get_world_size(),))
+        return DeviceMesh.from_group(dist.group.WORLD, device)  # init_device_mesh would add NCCL on a GPU
     return init_device_mesh(device, shape, mesh_dim_names=("data", "tensor"))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed_ranks import (
+    FOUR,
     NCCL,
     ON_CPU,
     ON_NCCL,
@@ -321,6 +322,18 @@ def compiled(device, backend):
 )
 def test_compiled_blocks(ranks, backend):
     ranks.run(compiled, backend)
+
+
+def hybrid(device):
+    mesh = mesh_of(device, 2, 2)
+    plain, in_fp8 = pair(device, mesh=mesh)
+    assert train(in_fp8, device, precompute=True) == train(plain, device)
+    with pytest.raises(fp8.StateError, match="integer reshard_after_forward"):
+        precompute_fp8_scales_for_fsdp(pair(device, reshard_after_forward=2)[1])
+
+
+def test_sharded_and_replicated_on_four_ranks():
+    FOUR.run(hybrid)
 
 
 def misuse(device):

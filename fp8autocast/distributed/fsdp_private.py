@@ -39,6 +39,7 @@ class Managed:
         self.shard_shape: torch.Size = record.padded_sharded_param_size
         self.shard_dim: int = record.fsdp_placement.dim
         self.group: Any = record.mesh_info.shard_process_group
+        self.reshards_partly: bool = record.post_forward_mesh_info not in (None, record.mesh_info)
 
     @classmethod
     def find(cls, layer: nn.Module) -> Managed | None:
@@ -53,7 +54,7 @@ class Managed:
 
     @property
     def generation(self) -> int:
-        """Goes up, on all ranks alike, when FSDP2 takes the shard in anew. Only ranks that pad then get a new tensor."""
+        """Goes up on all ranks when FSDP2 takes the shard in anew, which gives only those that pad a new tensor."""
         if self._storage is not self._record._sharded_param_data:
             self._storage, self._generation = self._record._sharded_param_data, self._generation + 1
         return self._generation

@@ -26,6 +26,7 @@ from .fsdp_private import Managed
 FP8, PRECISE = "fp8", "precise"
 # Where the probe holds the amax, and a value that underflows if a shard's values do. The guard samples both places.
 PROBE_AMAX, PROBE_SMALL, PROBE_WIDTH = 0, 4, 8
+SMALL = 2.0**-20
 
 
 @functools.cache
@@ -60,13 +61,15 @@ class Gatherer:
             return
         if (managed := Managed.find(layer)) is None:
             raise StateError("This model's weights are not sharded yet; call fully_shard after enable_fp8_all_gather.")
+        if managed.reshards_partly:
+            raise StateError("FSDP2 cannot gather in FP8 with an integer reshard_after_forward; pass True or False.")
         self.managed, self.is_attached = managed, True
         with bookkeeping():
             # The stored scale that all ranks agree on, as a table of one slot, and the whole weight in miniature.
             self.table = torch.zeros(1, 1, L.SLOT_WIDTH, dtype=torch.float32, device=managed.device)
             self.probe = self.table.new_zeros(1, PROBE_WIDTH)
             self.first_row = self.table.new_zeros(1, dtype=torch.int32)
-        self.target = E4M3.max  # under which the shards were measured
+        self.target = self.measured_target = E4M3.max  # of the last block, and of the last measurement
         self.measured_for: Any = None
         self.precomputed_for: Any = None
         self.info: Tensor | None = None
@@ -90,13 +93,13 @@ class Gatherer:
             self.backward_needs.add(form)
 
     def _choose_scale(self, layer: Any, shard: Tensor, rule: Rule, dtype: torch.dtype) -> None:
+        self.target = rule.target
         if self.precomputed_for != self.contents():
-            self.target = rule.target
             measure([(layer, shard)])
         probe = self.probe.clone()
         probe[:, PROBE_AMAX] = probe[:, PROBE_AMAX].to(dtype)
-        if self.target != rule.target:  # underflow was counted under another margin
-            probe[:, PROBE_SMALL], self.target = probe[:, PROBE_AMAX] * 2.0**-20, rule.target
+        if self.measured_target != rule.target:  # underflow was counted under another margin
+            probe[:, PROBE_SMALL] = probe[:, PROBE_AMAX] * SMALL
         # The amax is known before the cast, so the guard is free, and always on.
         stored = (self.table, self.first_row) if rule.policy < L.CURRENT else (None, None)
         policy = L.GUARDED if rule.policy < L.CURRENT else rule.policy
@@ -178,7 +181,7 @@ def _measure_shard(layer: Any, shard: Tensor) -> Tensor:
     if gatherer.measured_for != now:
         gatherer.table.copy_(site.bank.forward.slots[site.row, L.WEIGHT])
         gatherer.measured_for = now
-    stored = gatherer.table, gatherer.first_row, 0
+    gatherer.measured_target, stored = gatherer.target, (gatherer.table, gatherer.first_row, 0)
     shard = shard.to(gatherer.managed.device)
     return ops.cast_tensor([shard], L.ROWS, 0, 0, E4M3.code, L.GUARDED, gatherer.target, *stored)[2]
 
@@ -199,6 +202,6 @@ def measure(shards: Sequence[tuple[Any, Tensor]]) -> None:
     slots[:, 0, L.SCALE], slots[:, 0, L.TARGET] = lowest, target
     probes = slots.new_zeros(len(shards), PROBE_WIDTH)
     probes[:, PROBE_AMAX] = amax
-    probes[:, PROBE_SMALL] = torch.where((underflows > 0) | (highest != lowest), amax * 2.0**-20, 0.0)
+    probes[:, PROBE_SMALL] = torch.where((underflows > 0) | (highest != lowest), amax * SMALL, 0.0)
     torch._foreach_copy_([one.table for one in gatherers], slots.split(1))
     torch._foreach_copy_([one.probe for one in gatherers], probes.split(1))
