@@ -20,6 +20,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ import corpus
 from convergence_report import VARIANTS, draw, table
 
 SHOCKED = "bf16", "delayed", "unguarded"
-SECONDS_BESIDE_STEPS = 1.2  # of one run: evaluation, and waiting for its set-up
+SECONDS_BETWEEN_RUNS = 0.3
 TIME_USED = 0.9
 FEWEST_STEPS = 10
 
@@ -57,11 +58,32 @@ def in_worker(function: str, *arguments: Any) -> Any:
     return getattr(importlib.import_module("convergence_worker"), function)(*arguments)
 
 
+class Worker:
+    """One process. If it dies, its answers raise at once; it can be stopped in the middle of a call."""
+
+    def __init__(self) -> None:
+        others = set(multiprocessing.active_children())
+        self._pool = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pool.submit(int)  # starts it
+        (self._process,) = set(multiprocessing.active_children()) - others
+
+    def send(self, *call: Any) -> futures.Future[Any]:
+        try:
+            return self._pool.submit(in_worker, *call)
+        except futures.BrokenExecutor as error:
+            failed: futures.Future[Any] = futures.Future()
+            failed.set_exception(error)
+            return failed
+
+    def close(self) -> None:
+        self._process.kill()
+        self._pool.shutdown()
+
+
 class Study:
     def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         self.args, self.started = args, time.monotonic()
-        spawn = multiprocessing.get_context("spawn")
-        self.workers = {variant: stack.enter_context(spawn.Pool(1)) for variant in args.variants}
+        self.workers = {variant: stack.enter_context(contextlib.closing(Worker())) for variant in args.variants}
         self.jobs = [(variant, seed, False) for seed in range(args.seeds) for variant in args.variants]
         # After the first seed, so that running out of time costs a repeat and not the only run of its kind.
         first = len(args.variants)
@@ -74,7 +96,7 @@ class Study:
         return self.args.seconds - (time.monotonic() - self.started)
 
     def send(self, variant: str, *call: Any) -> Any:
-        return self.workers[variant].apply_async(in_worker, call)
+        return self.workers[variant].send(*call)
 
     def log(self, message: str) -> None:
         print(f"[{time.monotonic() - self.started:5.1f} s] {message}", flush=True)
@@ -86,19 +108,19 @@ class Study:
 
     def leave_out(self, variant: str, error: Exception) -> None:
         """The variant's process may be hung or broken, so its other runs go too."""
-        reason = "out of time" if isinstance(error, multiprocessing.TimeoutError) else repr(error)
+        reason = "out of time" if isinstance(error, futures.TimeoutError) else repr(error)
         self.log(f"{variant} stops here: {reason} {error.__cause__ or ''}")
         self.results["missing"] += [{"variant": variant, "seed": seed, "shocks": shocks, "reason": reason}
                                     for name, seed, shocks in self.jobs if name == variant]  # fmt: skip
         self.jobs = [job for job in self.jobs if job[0] != variant]
-        self.workers.pop(variant).terminate()
+        self.workers.pop(variant).close()
         self.save()
 
     def collect(self, pending: dict[str, Any]) -> dict[str, Any]:
         answers = {}
         for variant, answer in pending.items():
             try:
-                answers[variant] = answer.get(max(self.left(), 0))
+                answers[variant] = answer.result(max(self.left(), 0))
             except Exception as error:
                 self.leave_out(variant, error)
         return answers
@@ -112,13 +134,13 @@ class Study:
         self.collect({variant: self.send(variant, "start", folder, settings, variant) for variant in self.workers})
 
     def choose_steps(self) -> int:
-        timings: dict[str, float] = {}
+        timings: dict[str, tuple[float, float]] = {}
         for variant in list(self.workers):
-            timings |= self.collect({variant: self.send(variant, "time_steps")})
-        self.results["step_seconds"] = timings
-        self.log("a step takes " + ", ".join(f"{name} {1e3 * one:.2f} ms" for name, one in timings.items()))
-        usable = TIME_USED * self.left() - SECONDS_BESIDE_STEPS * len(self.jobs)
-        in_time = int(usable / sum(timings[variant] for variant, _, _ in self.jobs)) if self.jobs else 0
+            timings |= self.collect({variant: self.send(variant, "time_parts")})
+        self.results["seconds_of_step_and_evaluations"] = timings
+        self.log("a step takes " + ", ".join(f"{name} {1e3 * one[0]:.2f} ms" for name, one in timings.items()))
+        usable = TIME_USED * self.left() - sum(timings[job[0]][1] + SECONDS_BETWEEN_RUNS for job in self.jobs)
+        in_time = int(usable / sum(timings[job[0]][0] for job in self.jobs)) if self.jobs else 0
         one_pass = self.results["text"]["code"]["train"] // (self.args.context + 1) // self.args.batch
         return max(FEWEST_STEPS, min(in_time, one_pass))
 

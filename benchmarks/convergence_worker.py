@@ -23,7 +23,8 @@ RECIPES = {
 }
 # As shares of the run: the learning rate is multiplied for a while, and later the text turns from code to prose.
 JUMP_FROM, JUMP_TO, JUMP_FACTOR, SWITCH_AT = 0.4, 0.45, 20, 0.7
-EVALUATIONS = 10
+EVALUATIONS = 10  # along the way, each on one of PARTS parts of the held-out text
+PARTS = 8
 CURVE_POINTS = 400
 EVALUATION_TOKENS = 1 << 16  # in one forward pass
 SLOTS = {"input": ("scaling_fwd", 0), "weight": ("scaling_fwd", 1), "grad_output": ("scaling_bwd", 0)}
@@ -87,7 +88,7 @@ class Run:
         in_warm_up, held_out = count_casts(self.trainer.model), []
         for number in range(1, EVALUATIONS + 1):
             self.advance(self.steps * number // EVALUATIONS)
-            held_out.append((len(self.losses), self.held_out_loss(part=8)))
+            held_out.append((len(self.losses), self.held_out_loss(PARTS)))
         counts: dict[str, dict[str, int]] = {}
         for (tensor, counter), count in count_casts(self.trainer.model).items():
             counts.setdefault(tensor, {})[counter] = count - in_warm_up[tensor, counter]
@@ -121,18 +122,22 @@ def describe(device_name: str) -> dict[str, str]:
 
 
 def start(folder: Path, settings: dict[str, Any], variant: str) -> None:
-    """With a run to throw away, which loads the kernels and serves `time_steps`."""
+    """With a run to throw away, which loads the kernels and serves `time_parts`."""
     global _bench
     _bench = Bench(folder, settings, variant)
     prepare(0, False, 1000)
-    _run.losses[-1].item()
+    _run.held_out_loss(PARTS, in_fp8=variant != "bf16")
+    _run.held_out_loss(PARTS)
 
 
-def time_steps() -> float:
+def time_parts() -> tuple[float, float]:
+    """The seconds of one step, and of all the evaluations in a run."""
     count, began = 60 if _bench.device.type == "cuda" else 2, time.perf_counter()
     _run.advance(len(_run.losses) + count)
     _run.losses[-1].item()
-    return (time.perf_counter() - began) / count
+    stepped = time.perf_counter()
+    _run.held_out_loss(PARTS)
+    return (stepped - began) / count, (time.perf_counter() - stepped) * (EVALUATIONS + 2 * PARTS)
 
 
 def prepare(seed: int, shocks: bool, steps: int) -> None:

@@ -83,14 +83,15 @@ def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _walk(root: Path, wanted: Callable[[str], bool]) -> Iterator[tuple[bytes, Path]]:
+def _walk(root: Path, wanted: Callable[[str], bool]) -> Iterator[tuple[bytes, str]]:
     for folder, inner, names in os.walk(root):
         inner[:] = [name for name in inner if name not in ("__pycache__", "site-packages", "dist-packages")]
-        for path in (Path(folder, name) for name in names if wanted(name)):
-            yield _digest(os.fsencode(path.relative_to(root))), path
+        for path in (os.path.join(folder, name) for name in names if wanted(name)):
+            yield _digest(os.fsencode(path.removeprefix(str(root)))), path
 
 
-def _read_installed(path: Path) -> bytes:
+def _read_installed(name: str) -> bytes:
+    path = Path(name)
     try:
         return path.read_text("utf-8").encode() if path.stat().st_size <= MAX_INSTALLED_FILE else b""
     except (OSError, UnicodeError):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
 
 import fp8autocast as fp8
@@ -96,11 +98,12 @@ class Trainer:
             weight.data, master.grad = master.bfloat16(), torch.zeros_like(master)
         if recipe is not None:
             fp8.convert(model, low_memory=low_memory)
-        if checkpointing:
-            # Nothing here is random, and a graph cannot capture saving the generator's state.
-            model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
-        for layer in model.model.layers if compile else ():
-            layer.compile(fullgraph=True)
+        for layer in model.model.layers:
+            if compile:
+                layer.forward = torch.compile(layer.forward, fullgraph=True)
+            if checkpointing:
+                # Nothing here is random, and a graph cannot capture saving the generator's state.
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         if cuda_graph:
             fp8.FP8State.enable_cudagraph()
             self._stream = torch.cuda.Stream()

@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+from concurrent.futures import BrokenExecutor
 
 import pytest
 from layer_steps import ROOT
@@ -41,6 +42,14 @@ def test_a_seed_starts_every_variant_alike(tmp_path, device):
 def test_runs_that_do_not_fit_are_left_out_and_listed(tmp_path, capsys):
     assert convergence.main([*TINY, "--variants=bf16", "--seconds=0.001", f"--out={tmp_path / 'out.json'}"]) == 1
     assert capsys.readouterr().out.count("Missing: bf16") == 4
+
+
+def test_a_worker_that_dies_fails_its_calls_at_once():
+    worker = convergence.Worker()
+    worker._process.kill()
+    for _ in range(2):
+        assert isinstance(worker.send("finish").exception(60), BrokenExecutor)
+    worker.close()
 
 
 def test_the_report_compares_only_seeds_that_both_finished(tmp_path, capsys):

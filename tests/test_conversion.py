@@ -281,7 +281,8 @@ def test_lora_before_or_after_conversion(device, convert_first, kind, targets):
     assert set(reasons(model).values()) == {"LoRA adapter", "language-model head"}
     assert all((weight.grad is not None) == ("lora_" in name) for name, weight in model.named_parameters())
     model.merge_adapter()
-    results = got, logits(model), logits(model.merge_and_unload())
+    merged = logits(model)
+    results = got, merged, logits(model.unload())
     assert all(1e-3 < error(result, want) < error(without_adapters, want) / 3 for result in results)
 
 
