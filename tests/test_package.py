@@ -1,0 +1,62 @@
+"""What importing the package costs, and the build's switches. .ci/check_packages.py checks the installs."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from layer_steps import ROOT
+
+HEAVY = [
+    "transformers",
+    "accelerate",
+    "peft",
+    "lightning",
+    "safetensors",
+    "torchao",
+    "torchtitan",
+    "transformer_engine",
+    "matplotlib",
+]
+IMPORT = """
+import sys, torch
+before = set(sys.modules)
+import fp8autocast
+print(torch.cuda.is_initialized(), *set(sys.modules) - before)
+"""
+
+
+def test_importing_loads_nothing_optional_and_leaves_cuda_alone():
+    child = subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, capture_output=True, text=True, check=True)
+    initialised, *modules = child.stdout.split()
+    assert initialised == "False" and "fp8autocast.autocast" in modules
+    assert not {*HEAVY, "torch._dynamo", "torch.distributed.tensor"} & set(modules)
+
+
+OLD_NVCC = "#!/bin/sh\necho 'TOP=/nowhere\n-D__CUDACC_VER_MAJOR__=12 -D__CUDACC_VER_MINOR__=4' >&2\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the extension builds only on Linux")
+@pytest.mark.parametrize(
+    ("nvcc", "variables", "status", "message"),
+    [
+        (None, {}, 0, "without the CUDA extension: nvcc is not on PATH"),
+        (OLD_NVCC, {}, 0, "without the CUDA extension: nvcc is 12.4"),
+        ("#!/bin/sh\necho no gcc >&2; exit 1\n", {}, 0, "does not run: no gcc"),
+        (None, {"FP8AUTOCAST_CUDA": "1"}, 1, "cannot build"),
+        (None, {"FP8AUTOCAST_CUDA": "no"}, 1, "'no' is not valid"),
+        (None, {"FP8AUTOCAST_ARCHS": "8.0;9.0"}, 1, "from 89 on"),
+    ],
+    ids=["no nvcc", "old nvcc", "broken nvcc", "required", "wrong switch", "wrong architecture"],
+)
+def test_the_build_says_what_is_wrong_with_the_toolchain(tmp_path, nvcc, variables, status, message):
+    pytest.importorskip("setuptools", minversion="77")
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    if nvcc:
+        (tmp_path / "nvcc").write_text(nvcc)
+        (tmp_path / "nvcc").chmod(0o755)
+    variables = {name: value for name, value in os.environ.items() if "CUDA" not in name} | variables
+    command, variables["PATH"] = [sys.executable, "setup.py", "build_ext"], str(tmp_path)
+    child = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert child.returncode == status and message in child.stdout + child.stderr
