@@ -16,19 +16,26 @@ from ..functional.stage import Stage, is_delayed
 from ..state import local
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight
-from ..torch_private import has_pre_hooks
+from ..torch_private import has_pre_hooks, run_while_tracing
 from . import linear
 from .origin import norm_source
 
 
+@run_while_tracing  # Dynamo's own hasattr is wrong for a subclass's instance, and in torch 2.11 refuses its type
+def _has(kind: type, name: str) -> bool:
+    return hasattr(kind, name)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """A collective's pending result counts, since it waits for itself in the first op that reads it."""
-    kind = type(tensor)  # asked of the instance, Dynamo denies the attribute
-    return kind is Tensor or not hasattr(kind, "__tensor_flatten__") or kind.__name__ == "AsyncCollectiveTensor"
+    kind = type(tensor)
+    if kind is Tensor or kind is torch.nn.Parameter:
+        return True
+    return not _has(kind, "__tensor_flatten__") or _has(kind, "trigger_wait")
 
 
 def _is_distributed(tensor: Tensor) -> bool:
-    return hasattr(type(tensor), "redistribute")
+    return not is_plain(tensor) and _has(type(tensor), "redistribute")
 
 
 def _stage_keeping_nothing(layer: Any, device: torch.device) -> Stage:

@@ -18,7 +18,7 @@ from .float8 import Float8Tensor, dense
 from .table import implements
 from .views import on_bytes
 
-PER_TENSOR_CASTS = ops.cast_tensor, ops.cast_and_record, ops.cast_fixed
+PER_TENSOR_CASTS = ops.cast_tensor, ops.cast_and_record, ops.cast_gradient, ops.cast_fixed
 
 
 def padded(data: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def hand_over(op: Any, data: Tensor, info: Tensor, args: Sequence[Any]) -> tuple
     col = ops.transpose(row, data.shape[1], after) if wants & L.WANT_COL else L.nothing(info)
     if op is ops.cast_fixed:
         return row, col
-    if op is ops.cast_and_record:
+    if op in (ops.cast_and_record, ops.cast_gradient):
         ops.record(args[-3], [args[-2]], [args[-1]], [info])
     sums = data.float().sum(0) * info[L.INFO_SCALE_INV] if wants & L.WANT_SUMS else L.nothing(info)
     return row, col, info, sums, L.nothing(info)

@@ -74,7 +74,7 @@ def _unsqueeze(op: Any, x: Float8Tensor, dim: int) -> Tensor:
 
 
 @implements(aten.permute.default)
-def _permute(op: Any, x: Float8Tensor, dims: Sequence[int]) -> Tensor:
+def _permute(op: Any, x: Float8Tensor, dims: list[int]) -> Tensor:
     data = x.fp8_data.permute(dims)
     if x.axis is None:
         return x._with(data, x.scale_inv)
