@@ -295,5 +295,11 @@ def test_the_summary_folds_repeated_layers_and_keeps_names_as_text():
     assert "layers.* (12)" in text and "skip pattern 'out_proj'" in text and "odd\\x1b[2J" in text
 
 
+def test_layers_frozen_for_inference_count_as_fp8():
+    model = Stack(3)
+    fp8.quantize_model_fp8(model, skip="out_proj")
+    assert set(reasons(model)) == {"out_proj"} and fp8.summary(model).coverage == 0.75
+
+
 def test_a_model_without_matrices_has_an_empty_summary():
     assert str(fp8.summary(fp8.convert(nn.ReLU()))).startswith("0 of 0 layers")

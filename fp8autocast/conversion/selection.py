@@ -76,7 +76,7 @@ def _obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
         return f"{type(module).__name__} has its own forward"
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"
-    if nn.parameter.is_lazy(module.weight):
+    if isinstance(module.weight, nn.UninitializedParameter):
         return "it is lazy and has not run yet"
     return None
 

@@ -98,7 +98,7 @@ def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> Layer
         small = cost.is_small(stacks.get(layer._fp8_site.stack) or [layer])
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, small)
     reason = layer.__dict__.get("_fp8_reason") or candidate.reason or "not converted"
-    shape = () if nn.parameter.is_lazy(layer.weight) else tuple(weight_of(layer).shape)
+    shape = () if isinstance(layer.weight, nn.UninitializedParameter) else tuple(weight_of(layer).shape)
     return LayerSummary(candidate.name, shape, False, reason, len(shape) == 2 and cost.is_small([layer]))
 
 
