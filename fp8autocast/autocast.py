@@ -107,8 +107,8 @@ class fp8_autocast(contextlib.ContextDecorator):
         level = self._level_within(outer, block)
         block.expected_fp8 |= level.enabled or level.calibrating
         records = level.recording and local.replay is None
-        if records and level.group is not None and level.updating.reduce_amax and level.group not in block.groups:
-            block.groups.append(level.group)
+        if records and level.group is not None and level.updating.reduce_amax:
+            block.groups.setdefault(level.group, level.updating)
         earlier = block.forward_amaxes() if records and block.uses else {}
         local.level = level
         try:
@@ -137,8 +137,8 @@ class fp8_autocast(contextlib.ContextDecorator):
     def _finish(self, block: Block) -> None:
         block.update()
         if block.expected_fp8 and not block.saw_fp8 and not block.uses:
-            message = "No FP8 layer ran in this fp8_autocast block; call fp8autocast.convert(model) first."
-            warnings.warn(message, FP8Warning, stacklevel=5)
+            message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
+            warnings.warn(message, FP8Warning, stacklevel=3)
 
 
 def _open_block() -> Block:

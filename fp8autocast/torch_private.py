@@ -58,6 +58,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor shares its storage. The tensor and the storage's Python object count one each."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
 def static_shape(tensor: Tensor) -> Tensor:
     """Keeps `dynamic=True` from taking one of its sizes for a token count that happens to be equal."""
     tensor._dynamo_static_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, error, gradients, loss_of, net, train
 
 import fp8autocast as fp8
+from fp8autocast.state import local
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
 saving = functools.partial(checkpoint, use_reentrant=False)
@@ -28,7 +29,9 @@ def by_block(model, backend, **options):
 
 def assert_trains_alike(eager, compiled, data, run=None, **options):
     initial = torch.cat([weight.detach().flatten() for weight in eager.parameters()])
-    torch.testing.assert_close(train(compiled, data, run=run, **options), train(eager, data, **options), rtol=1e-2, atol=0)
+    torch.testing.assert_close(
+        train(compiled, data, run=run, **options), train(eager, data, **options), rtol=1e-2, atol=0
+    )
     moved = [torch.cat([one.detach().flatten() for one in model.parameters()]) - initial for model in (compiled, eager)]
     assert error(*moved) < 0.02
     assert_state_alike(eager, compiled, rtol=0.2)
@@ -65,7 +68,9 @@ def run_outstanding(run, data, grad):
 @pytest.mark.parametrize("where", ["none", "inside", "outside", "outside_reentrant"])
 def test_gradients_are_exact_after_the_scales_have_moved(device, inductor, where):
     eager, model = plain_stack(device), plain_stack(device)
-    compiled = torch.compile((lambda x: saving(model, x)) if where == "inside" else model, backend=inductor, fullgraph=True)
+    compiled = torch.compile(
+        (lambda x: saving(model, x)) if where == "inside" else model, backend=inductor, fullgraph=True
+    )
     run = compiled
     if where.startswith("outside"):
         run = functools.partial(checkpoint, compiled, use_reentrant=where != "outside")
@@ -85,10 +90,49 @@ def test_with_checkpointing(device, inductor, whole):
     assert inductor.frame_count == 1
 
 
+def test_dropout_in_a_checkpoint_in_each_compiled_block(device, inductor):
+    class Dropping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = torch.nn.Sequential(torch.nn.Dropout(1e-9), torch.nn.Linear(WIDTH, WIDTH))
+
+        def forward(self, x):
+            return saving(self.body, x)
+
+    def model(low_memory):
+        torch.manual_seed(1)
+        return fp8.convert(
+            torch.nn.Sequential(Dropping(), Dropping()).to(device, torch.bfloat16), low_memory=low_memory
+        )
+
+    for low_memory in (False, True):
+        compiled, data = model(low_memory), batches(device, 3, dtype=torch.bfloat16).requires_grad_()
+        for block in compiled:
+            block.compile(backend=inductor, fullgraph=True)
+        assert_trains_alike(model(low_memory), compiled, data)
+
+
+def test_snapshots_share_an_address_unless_one_is_still_needed(device):
+    layer = fp8.Linear(16, 16, device=device)
+
+    def forward():
+        with fp8.fp8_autocast():
+            y = saving(layer, torch.ones(4, 16, device=device))
+            return y, local.level.block.frozen[layer._fp8_site.bank].data_ptr()
+
+    forward()
+    assert len({forward()[1] for _ in range(5)}) <= 2
+    outstanding = [forward() for _ in range(7)]
+    assert len({address for _, address in outstanding}) == 7
+
+
 def test_dynamic_token_counts(device, inductor):
     data = [torch.randn(2, tokens, WIDTH, device=device) for tokens in (9, 16, 33, 128, 7)]
-    assert_trains_alike(net(device), by_block(net(device), inductor, dynamic=True), data)
-    assert inductor.frame_count == 1
+    eager, compiled = net(device), by_block(net(device), inductor, dynamic=True)
+    assert_trains_alike(eager, compiled, data[:1])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(train(compiled, data[1:]), train(eager, data[1:]), rtol=1e-2, atol=0)
+    assert_state_alike(eager, compiled, rtol=0.2)
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES[1:], fp8.MixedRecipe("delayed", "rowwise")], ids=str)
@@ -143,7 +187,12 @@ def test_a_model_that_did_not_run_is_left_alone(device, inductor):
 def test_hugging_face_layers_share_one_graph(device, inductor):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=32, hidden_size=64, intermediate_size=128, num_attention_heads=2, num_hidden_layers=3, use_cache=False
+        vocab_size=32,
+        hidden_size=64,
+        intermediate_size=128,
+        num_attention_heads=2,
+        num_hidden_layers=3,
+        use_cache=False,
     )
     results = []
     for compiled in (False, True):

@@ -106,7 +106,12 @@ def check_tensor_cast(inputs, producer, wants, encoding, policy, table):
 def test_tensor_cast(shape, dtype):
     x, statuses = heavy_tailed(*shape, dtype), set()
     for encoding, policy in itertools.product(ENCODINGS, (L.GUARDED, L.UNGUARDED, L.CURRENT, L.CURRENT_POW2)):
-        for scale, wants in ((None, BOTH), (1.0, BOTH | L.WANT_SUMS), (1e6, L.WANT_ROW | L.WANT_SUMS), (1e-6, L.WANT_COL)):
+        for scale, wants in (
+            (None, BOTH),
+            (1.0, BOTH | L.WANT_SUMS),
+            (1e6, L.WANT_ROW | L.WANT_SUMS),
+            (1e-6, L.WANT_COL),
+        ):
             statuses.add(check_tensor_cast([x], L.ROWS, wants, encoding, policy, table_with(scale)))
     assert x.numel() < 100 or statuses == {L.CLEAN, L.FIRST, L.OVERFLOW, L.UNDERFLOW}
 
@@ -197,7 +202,9 @@ def test_transpose(shape):
 def test_keep_weight_casts_only_when_told_or_empty(device):
     def kept_after(value, refresh):
         flag = torch.tensor([refresh], dtype=torch.int32, device=device)
-        ops.keep_weight([torch.full((16, 32), value, device=device)], L.CURRENT, 448.0, None, None, 1, flag, row, col, info)
+        ops.keep_weight(
+            [torch.full((16, 32), value, device=device)], L.CURRENT, 448.0, None, None, 1, flag, row, col, info
+        )
         assert torch.equal(row.view(torch.uint8).t(), col.view(torch.uint8))
         return (row.float() * info[L.INFO_SCALE_INV]).mean().item()
 
@@ -210,7 +217,9 @@ def test_keep_weight_casts_only_when_told_or_empty(device):
 @pytest.mark.parametrize("shape", [(1, 8), (37, 576), (700, 128), (300, 4104), (5, 8192)], ids=str)
 @pytest.mark.parametrize("centered", [False, True])
 def test_norm_against_float64(device, shape, dtype, tolerance, centered):
-    x, dy, weight, bias = (torch.randn(size, device=device).add(0.5).to(dtype) for size in (shape, shape, shape[1], shape[1]))
+    x, dy, weight, bias = (
+        torch.randn(size, device=device).add(0.5).to(dtype) for size in (shape, shape, shape[1], shape[1])
+    )
     y, stats = ops.norm(x, weight, bias, 1e-3, centered, not centered, True)
     grads = ops.norm_backward(dy, x, stats, weight, centered, not centered, True, True)
     leaves = x64, weight64, bias64 = [one.double().requires_grad_() for one in (x, weight, bias)]
@@ -224,7 +233,9 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
 
 @gpu
 @pytest.mark.parametrize("length", [1, 2, 3, 1024, 2500])
-@pytest.mark.parametrize("most_recent, calibrating, layers", [(False, False, None), (True, True, None), (False, True, INDEX)])
+@pytest.mark.parametrize(
+    "most_recent, calibrating, layers", [(False, False, None), (True, True, None), (False, True, INDEX)]
+)
 def test_update(length, most_recent, calibrating, layers):
     state = []
     for count in (3, 2):
@@ -251,9 +262,16 @@ PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]
 
 
 @pytest.mark.parametrize("granularities", PAIRS, ids=str)
-@pytest.mark.parametrize("m, n, k", [(0, 16, 16), (16, 16, 0), (1, 50, 712), (17, 32, 7), (256, 384, 640), (130, 272, 300)])
+@pytest.mark.parametrize(
+    "m, n, k", [(0, 16, 16), (16, 16, 0), (1, 50, 712), (17, 32, 7), (256, 384, 640), (130, 272, 300)]
+)
 def test_product_against_float64(device, granularities, m, n, k):
-    for dtype, encoding, biased in ((DTYPES[0], 0, True), (DTYPES[1], 1, False), (DTYPES[2], 1, True), (DTYPES[0], 1, False)):
+    for dtype, encoding, biased in (
+        (DTYPES[0], 0, True),
+        (DTYPES[1], 1, False),
+        (DTYPES[2], 1, True),
+        (DTYPES[0], 1, False),
+    ):
         a, a64 = quantized(heavy_tailed(m, k, dtype).to(device), granularities[0], encoding)
         b, b64 = quantized(heavy_tailed(n, k, dtype).to(device), granularities[1], 0)
         assert not a64.numel() or a64.abs().max() > 0
@@ -295,6 +313,7 @@ def samples(device):
     return {
         "cast_tensor": ([x, hidden_grad, info], L.ACTIVATION_GRAD, L.GATED, 15, 1, L.GUARDED, 448.0, table, index, 0),
         "cast_and_record": ([x, w], L.ROWS, 0, L.WANT_COL, 0, L.GUARDED, 448.0, table, index, 1),
+        "cast_gradient": ([x], L.ROWS, 0, BOTH, 1, L.GUARDED, 448.0, table, index[:0], 0),
         "record": (table, [index], [1], [torch.tensor([1.0, 1, 5, L.OVERFLOW], device=device)]),
         "cast_fixed": ([x, stats], L.NORM, 0, L.WANT_COL, 0, info, x),
         "keep_weight": ([w], L.GUARDED, 448.0, table, index, 1, index[:1], w8, w_t, info),
@@ -304,7 +323,7 @@ def samples(device):
         "portable_product": (x8, info, L.TENSOR, w8, info, L.TENSOR, None, bf16, False),
         "linear_forward": ([x], L.ROWS, 0, [w, w], [bias, bias], True, *delayed, True, False, bf16, True),
         "linear_forward_and_record": ([x, stats], L.NORM, 0, [w, w], [], False, *delayed, False, True, bf16, True),
-        "linear_backward": ([hidden_grad], 0, 0, 6, x_t, info, w_t, info, *delayed, True, 1, bf16, bf16, False, False),
+        "linear_backward": ([hidden_grad], 0, 0, 6, x_t, info, w_t, info, *delayed, False, 1, bf16, bf16, False, False),
         "norm": (x, x[0], None, 1e-5, True, False, True),
         "norm_backward": (x, x, stats, x[0], True, False, True, False),
         "update": (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
@@ -313,6 +332,7 @@ def samples(device):
 
 @pytest.mark.parametrize("name", [name for name, op in vars(ops).items() if isinstance(op, torch._ops.OpOverload)])
 def test_opcheck(device, name, monkeypatch):
+    # The two backward ops record nothing here; ops.py says why their schemas leave that out.
     # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))

@@ -160,6 +160,7 @@ CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Produc
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("cast_tensor", TORCH_BOX(+cast_only));
   m.impl("cast_and_record", TORCH_BOX(+cast_and_record));
+  m.impl("cast_gradient", TORCH_BOX(+cast_and_record));
   m.impl("cast_fixed", TORCH_BOX(&cast_fixed));
   m.impl("cast_lines", TORCH_BOX(&cast_lines));
   m.impl("keep_weight", TORCH_BOX(&keep_weight));

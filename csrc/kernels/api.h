@@ -53,7 +53,6 @@ struct Source {
   float weight_offset = 0;
   Activation activation = Activation::Silu;
   bool gated = false;
-  bool ahead = true;  // TUNING
   const Info* quantized_pre = nullptr;
 };
 

@@ -29,10 +29,6 @@ struct Vec {
     for (int i = 0; i < kQuads; ++i) quads[i] = inside ? __ldg(at + i) : uint4{};
   }
 
-  __device__ static void prefetch(const void* base, int64_t offset) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(base) + offset));
-  }
-
   __device__ void unpack(float (&v)[8]) const {
     auto words = reinterpret_cast<const uint32_t*>(quads);
 #pragma unroll

@@ -1,6 +1,5 @@
 // Producers compute the values that a cast quantises, eight columns at a time.
 // load() only issues reads, so that a kernel can have many in flight before it calls compute().
-// prefetch() starts those that registers have no room for yet.
 #pragma once
 
 #include "common.cuh"
@@ -39,8 +38,6 @@ struct Stacked {
     }
     return raw;
   }
-
-  __device__ static void prefetch(const Source&, int64_t, int64_t) {}
 
   __device__ void compute(const Source&, const Raw& raw, bool, float (&v)[1][8]) const { raw.unpack(v[0]); }
 };
@@ -84,8 +81,6 @@ struct Normalized {
     raw.stats = inside ? __ldg(s.stats + row) : float2{};
     return raw;
   }
-
-  __device__ static void prefetch(const Source& s, int64_t row, int64_t col) { Vec<T>::prefetch(s.parts[0], row * s.strides[0] + col); }
 
   __device__ void compute(const Source&, const Raw& raw, bool inside, float (&v)[1][8]) const {
     raw.x.unpack(v[0]);
@@ -143,11 +138,6 @@ struct Activated {
     return raw;
   }
 
-  __device__ static void prefetch(const Source& s, int64_t row, int64_t col) {
-    Vec<T>::prefetch(s.parts[0], row * s.strides[0] + col);
-    if (s.gated) Vec<T>::prefetch(s.parts[0], row * s.strides[0] + s.cols + col);
-  }
-
   __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[1][8]) const {
     float gate[8], up[8], slope[8];
     raw.gate.unpack(gate), raw.up.unpack(up);
@@ -191,11 +181,6 @@ struct ActivatedGrad {
     load_pre(s, raw.up, row * s.strides[0] + s.cols + col, inside && s.gated);
     raw.grad.load(s.parts[1], row * s.strides[1] + col, inside);
     return raw;
-  }
-
-  __device__ static void prefetch(const Source& s, int64_t row, int64_t col) {
-    if (!s.quantized_pre) Activated<T>::prefetch(s, row, col);
-    Vec<T>::prefetch(s.parts[1], row * s.strides[1] + col);
   }
 
   __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[3][8]) const {

@@ -1,7 +1,6 @@
 // Casts with one scale per tensor. One kernel serves both launches: the cast, then the guard,
 // which returns at once or casts again. Current scaling is a first launch that only measures.
 #include <algorithm>
-#include <cstdlib>
 
 #include "guard.cuh"
 #include "tile.cuh"
@@ -107,9 +106,7 @@ __global__ void fp8_record(const __grid_constant__ Reports reports) {
 
 }  // namespace
 
-void tensor_cast(const Source& given, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
-  Source source = given;
-  source.ahead = !getenv("FP8_NO_AHEAD");  // TUNING
+void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
   with_producer(source, [&](auto tag) {
     using P = typename decltype(tag)::type;
     constexpr int kBytes = Collector<P::kOutputs>::kBytes;
@@ -130,7 +127,7 @@ void tensor_cast(const Source& given, const Outputs& out, const TensorCast& cast
     if (!current) second.hidden.col = nullptr;
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t launch{static_cast<unsigned>(guards), kTileThreads, kBytes, stream, &early, has_dependent_launch() && !getenv("FP8_NO_PDL")};
+    const cudaLaunchConfig_t launch{static_cast<unsigned>(guards), kTileThreads, kBytes, stream, &early, has_dependent_launch()};
     check(cudaLaunchKernelEx(&launch, fp8_tensor_cast<P>, source, second, cast, blocks));
   });
   check(cudaGetLastError());

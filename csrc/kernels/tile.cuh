@@ -37,7 +37,6 @@ __device__ inline bool produces(const Source& s, const Outputs& out, int output)
 template <class P, class OnRow, class OnPatch>
 __device__ inline void walk(const Source& s, const Tile& tile, OnRow on_row, OnPatch on_patch) {
   const int64_t col = tile.col();
-  if (const int64_t ahead = tile.row0 + Tile::local_row(1) + threadIdx.x % 4; s.ahead && ahead < s.rows && col < s.cols) P::prefetch(s, ahead, col);
   const P producer(s, col);
 #pragma unroll 1
   for (int first = 0; first < 2; first += P::kDepth / 4) {

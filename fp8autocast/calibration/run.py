@@ -67,7 +67,7 @@ def _afresh(contents: Contents) -> Contents:
 def _recipe_in_use(model: nn.Module) -> DelayedScaling:
     """So that the block leaves a trained model's history length and gradient format alone."""
     site = next(iter(fp8_layers(model).values()))._fp8_site
-    return dataclasses.replace(site.store.recipe, amax_history_len=site.bank.forward.length)
+    return dataclasses.replace(site.store.recipe or DelayedScaling(), amax_history_len=site.bank.forward.length)
 
 
 def _watch_inputs(model: nn.Module, hooks: contextlib.ExitStack) -> dict[str, Tensor]:

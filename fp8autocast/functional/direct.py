@@ -19,7 +19,12 @@ from .stage import Stage
 
 def fits(stage: Stage, weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> bool:
     """Whether the call needs no padding, no kept or recast operand, and no bias outside the product."""
-    if stage.recompute or stage.kept is not None or stage.scheme.grad.policy >= L.CURRENT or len(weights) > L.MAX_OUTPUTS:
+    if (
+        stage.recompute
+        or stage.kept is not None
+        or stage.scheme.grad.policy >= L.CURRENT
+        or len(weights) > L.MAX_OUTPUTS
+    ):
         return False
     for weight, bias in zip(weights, biases, strict=True):
         outputs, inputs = weight.shape
@@ -63,7 +68,9 @@ class Projection(torch.autograd.Function):
     def forward(ctx: Any, call: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         (stage, needs, dtype, origin), count = call, len(parameters) // 2
         source, weights = ([x], L.ROWS, 0) if origin is None else origin, list(parameters[:count])
-        outputs, held = _forward(source, weights, list(parameters[count:]), True, stage, needs.weight, needs.input, dtype)
+        outputs, held = _forward(
+            source, weights, list(parameters[count:]), True, stage, needs.weight, needs.input, dtype
+        )
         ctx.save_for_backward(*held)
         ctx.call = stage.scheme, stage.backward, needs, [weight.shape[0] for weight in weights]
         return tuple(outputs)

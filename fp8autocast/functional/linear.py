@@ -51,11 +51,15 @@ class _Projection(torch.autograd.Function):
         dy = quantize(source, scheme.grad, wants, ctx.stage.backward, L.GRAD_OUTPUT)
         dx = dw = None
         if needs.input:
-            dx = multiply(dy.row, transposed(held_w, scheme.weight_t, dy.row.data), needs.input_dtype, scheme.fast_accum[1])
+            dx = multiply(
+                dy.row, transposed(held_w, scheme.weight_t, dy.row.data), needs.input_dtype, scheme.fast_accum[1]
+            )
         if held_x.form == UNQUANTIZED:
             dw = (grads[0].t() @ held_x.tensors[0].to(grads[0].dtype)).to(needs.weight_dtype)
         elif needs.weight:
-            dw = multiply(dy.col, transposed(held_x, scheme.input_t, dy.col.data), needs.weight_dtype, scheme.fast_accum[2])
+            dw = multiply(
+                dy.col, transposed(held_x, scheme.input_t, dy.col.data), needs.weight_dtype, scheme.fast_accum[2]
+            )
         db = bias_grads(dy.sums if needs.bias else None, ctx.sizes, ctx.bias_dtypes)
         return None, None, None, None, dx, *split_rows(dw, ctx.sizes), *db
 

@@ -51,7 +51,9 @@ def _for_backward(stage: Stage) -> Stage:
 
 class _FeedForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, origin: Source | None, x: Tensor, down: Tensor, down_bias: Any, *ups: Any) -> Tensor:
+    def forward(
+        ctx: Any, call: _Call, origin: Source | None, x: Tensor, down: Tensor, down_bias: Any, *ups: Any
+    ) -> Tensor:
         weights, biases = ups[: len(ups) // 2], ups[len(ups) // 2 :]
         scheme = call.up.scheme
         x8, held_x = cast_input(Source([x]) if origin is None else origin, call.up, call.up_needs.weight)

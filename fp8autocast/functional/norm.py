@@ -23,7 +23,9 @@ class NormKind(NamedTuple):
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind
+    ) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_dynamo_compiling():
             # Inductor fuses this with the addition before it, and drops y if only casts read it.
             stats = norm_stats(x, kind.eps, kind.centered)

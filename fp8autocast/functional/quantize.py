@@ -53,7 +53,9 @@ def quantize(
         parts = ops.cast_tensor(*arguments, slots.scales, slots.layers, role)
         report(slots, role, parts[2])
     else:
-        parts = ops.cast_and_record(*arguments, slots.sink, slots.layers, role)
+        # Compiled code gets here only in backward.
+        op = ops.cast_gradient if torch.compiler.is_dynamo_compiling() else ops.cast_and_record
+        parts = op(*arguments, slots.sink, slots.layers, role)
     info = parts[2]
     hidden = Operand(parts[4], source.inputs[-1] if wants & L.WANT_HIDDEN else info, granularity)
     return Cast(Operand(parts[0], info, granularity), Operand(parts[1], info, granularity), parts[3], hidden)
@@ -106,7 +108,9 @@ def cast_input(source: Source, stage: Stage, hold: bool) -> tuple[Operand, Held]
 def cast_weights(weights: Sequence[Tensor], stage: Stage, hold: bool) -> tuple[Operand, Held]:
     rule, slots, kept = stage.scheme.weight, stage.forward, stage.kept
     if kept is None:
-        return _cast_and_hold(Source(list(weights)), rule, stage.scheme.weight_t, slots, L.WEIGHT, hold, stage.recompute)
+        return _cast_and_hold(
+            Source(list(weights)), rule, stage.scheme.weight_t, slots, L.WEIGHT, hold, stage.recompute
+        )
     if stage.refresh is not None:
         table, layers = (None, None) if slots is None else (slots.scales, slots.layers)
         ops.keep_weight(list(weights), rule.policy, rule.target, table, layers, L.WEIGHT, stage.refresh, *kept)
@@ -122,7 +126,9 @@ def transposed(held: Held, rule: Rule, after: Tensor) -> Operand:
     if held.form == RECAST:
         return quantize(Source(held.tensors, held.producer, held.variant), rule, L.WANT_COL, after=after).col
     *inputs, info = held.tensors
-    return Operand(ops.cast_fixed(inputs, held.producer, held.variant, L.WANT_COL, rule.encoding, info, after)[1], info, L.TENSOR)
+    return Operand(
+        ops.cast_fixed(inputs, held.producer, held.variant, L.WANT_COL, rule.encoding, info, after)[1], info, L.TENSOR
+    )
 
 
 def save(ctx: Any, *held: Held) -> None:

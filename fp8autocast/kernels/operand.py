@@ -54,7 +54,9 @@ def _per_row(operand: Operand) -> Operand:
     return Operand(operand.data, operand.scale.flatten()[:1].repeat(operand.data.shape[0]), L.ROW)
 
 
-def multiply(a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False, bias: Tensor | None = None) -> Tensor:
+def multiply(
+    a: Operand, b: Operand, dtype: torch.dtype, fast_accum: bool = False, bias: Tensor | None = None
+) -> Tensor:
     """`a @ b.T + bias`, padded and cut back where the hardware needs it."""
     m, n = a.data.shape[0], b.data.shape[0]
     if a.granularity == L.ROW or b.granularity == L.ROW:

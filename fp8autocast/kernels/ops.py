@@ -59,6 +59,14 @@ cast_and_record = _define(
     tensor_cast.cast_and_record,
     fakes.cast_tensor,
 )
+# This and linear_backward add to the table's amaxes and counters, which no graph reads, without declaring it.
+# Declared, each compiled call bumps the table's version, and torch then refuses it in the backward pass of any block
+# whose checkpoint recomputes a random op, attention included.
+cast_gradient = _define(
+    f"cast_gradient({_SOURCE}, int policy, float target, Tensor table, Tensor layers, int role) -> {_CAST}",
+    tensor_cast.cast_and_record,
+    fakes.cast_tensor,
+)
 record = _define(
     "record(Tensor(a!) table, Tensor[] layers, int[] roles, Tensor[] infos) -> ()", tensor_cast.record, fakes.in_place
 )
@@ -97,7 +105,7 @@ linear_forward_and_record = _define(
 # `wants` may ask for db, and for one of WANT_COL and WANT_HIDDEN as `extra`.
 linear_backward = _define(
     "linear_backward(Tensor[] inputs, int producer, int variant, int wants, Tensor? x_t, Tensor x_info,"
-    " Tensor? weight_t, Tensor weight_info, Tensor(a!) table, Tensor layers, bool guard, float target, bool record,"
+    " Tensor? weight_t, Tensor weight_info, Tensor table, Tensor layers, bool guard, float target, bool record,"
     " int encoding, ScalarType input_dtype, ScalarType weight_dtype, bool fast_input, bool fast_weight)"
     " -> (Tensor dx, Tensor dw, Tensor db, Tensor extra, Tensor info)",
     products.linear_backward,

@@ -115,7 +115,7 @@ def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: in
 
 
 def _our_work(call: _Arguments, element: int | None) -> list[Work]:
-    if call.op in ("cast_tensor", "cast_and_record", "cast_fixed", "cast_lines"):
+    if call.op in ("cast_tensor", "cast_and_record", "cast_gradient", "cast_fixed", "cast_lines"):
         return [_cast(call, "inputs", call.number("wants"), element)]
     if call.op == "keep_weight":
         return [_cast(call, "weights", L.WANT_ROW | L.WANT_COL, element)]

@@ -39,7 +39,7 @@ class Block:
         self.recording = recording
         self.expected_fp8 = self.saw_fp8 = False
         self.uses: dict[Bank, Use] = {}
-        self.groups: list[Any] = []  # of the recording levels, in order of entry
+        self.groups: dict[Any, DelayedScaling] = {}  # of the recording levels in order of entry, with their recipes
         # What recomputation needs once the scales have moved on.
         self.frozen: dict[Bank, Tensor] = {}
         self.kept: dict[Group, KeptWeight] = {}
@@ -68,6 +68,7 @@ class Block:
                 if bank not in self.watched:
                     if capturing:
                         _read_by_graphs[id(bank.forward.slots)] = bank.forward.slots
+                    bank.traced.scales = bank.traced.discard  # lets go of the last snapshot
                     bank.traced.scales = self.freeze(bank)
                     self.watched[bank] = store, version(bank.traced.recorded), version(bank.traced.ran)
 
@@ -95,13 +96,13 @@ class Block:
     def update(self) -> None:
         Pinning.on |= is_capturing()
         with bookkeeping():
-            for group in self.groups:
+            for group, recipe in self.groups.items():
                 stores = dict.fromkeys(use.store for use in self.uses.values() if use.group is group)
                 reduction.bind(list(stores), group)
                 for store in reduction.reduce_bound(group):
                     for bank in store.banks:
                         if bank not in self.uses:
-                            self.use(store, bank, store.recipe, ())
+                            self.use(store, bank, store.recipe or recipe, ())
             for bank, use in self.uses.items():
                 update_bank(bank, use.recipes, use.calibrating)
                 use.store.recipe = use.recipes[0][0]

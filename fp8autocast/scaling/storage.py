@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,9 @@ from ..formats import E4M3
 from ..hardware import is_capturing
 from ..kernels import layout as L
 from ..recipe import DelayedScaling, Scheme
-from ..torch_private import bookkeeping, static_address, static_shape, version
+from ..torch_private import bookkeeping, has_aliases, static_address, static_shape, version
 
+MAX_SPARES = 4
 DEFAULT_HISTORY = DelayedScaling().amax_history_len
 
 
@@ -60,19 +61,33 @@ class Table:
             self.history = self.slots.new_zeros(layers, slots, length)
         self.is_sized = False  # the default length stands only until a recipe or a file names one
         self.last_snapshot: tuple[int, Tensor] | None = None
+        self._spares: list[Tensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"last_snapshot": None}
+        return self.__dict__ | {"last_snapshot": None, "_spares": []}
 
     def snapshot(self) -> Tensor:
         """A copy whose scales stay as they are now. The update forgets it; a replayed graph could not."""
-        last = self.last_snapshot
-        if last is not None and last[0] == version(self.slots) and not (Pinning.on or is_capturing()):
-            return last[1]
+        capturing = is_capturing()
+        reusable = not (Pinning.on or capturing)
+        if reusable and self.last_snapshot is not None and self.last_snapshot[0] == version(self.slots):
+            return self.last_snapshot[1]
+        self.last_snapshot = None
         with bookkeeping():
-            copy = static_shape(self.slots.clone())
-        self.last_snapshot = None if Pinning.on or is_capturing() else (version(self.slots), copy)
+            copy = static_shape(self.slots.clone() if capturing else self._free_spare().copy_(self.slots))
+        if reusable:
+            self.last_snapshot = version(self.slots), copy
         return copy
+
+    def _free_spare(self) -> Tensor:
+        """Snapshots keep to a few addresses, because mode="reduce-overhead" records a graph for each."""
+        for spare in self._spares:
+            if not has_aliases(spare):
+                return spare.data
+        spare = torch.empty_like(self.slots)
+        if len(self._spares) < MAX_SPARES:
+            self._spares.append(spare)
+        return spare.data
 
     @property
     def length(self) -> int:
@@ -187,13 +202,13 @@ def drop_kept(groups: Iterable[Group]) -> None:
 
 
 class Store:
-    live: weakref.WeakSet[Store] = weakref.WeakSet()
+    live: ClassVar[weakref.WeakSet[Store]] = weakref.WeakSet()
 
     def __init__(self, layout: list[tuple[str, int, int]]) -> None:
         self.layout = layout  # each layer's name and weight shape
         self.banks: list[Bank] = []
         self.groups: list[Group] = []
-        self.recipe = DelayedScaling()  # of the last update
+        self.recipe: DelayedScaling | None = None  # of the last update
         self.ran_in_foreign_function = False
         self.from_convert = False
         Store.live.add(self)
@@ -211,7 +226,7 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         # A recipe's callables need not pickle.
-        return self.__dict__ | {"recipe": DelayedScaling(amax_history_len=self.recipe.amax_history_len)}
+        return self.__dict__ | {"recipe": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

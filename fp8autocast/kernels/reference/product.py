@@ -71,7 +71,9 @@ def linear_forward(
     fast_accum: bool,
 ) -> tuple[Tensor, ...]:
     delayed = E4M3.code, L.GUARDED if guard else L.UNGUARDED, target, table, layers
-    x8, x_t, x_info, *_ = cast_tensor(inputs, producer, variant, L.WANT_ROW | L.WANT_COL * keep_input, *delayed, L.INPUT)
+    x8, x_t, x_info, *_ = cast_tensor(
+        inputs, producer, variant, L.WANT_ROW | L.WANT_COL * keep_input, *delayed, L.INPUT
+    )
     w8, w_t, w_info, *_ = cast_tensor(weights, L.ROWS, 0, L.WANT_ROW | L.WANT_COL * keep_weight, *delayed, L.WEIGHT)
     results = [L.nothing(x8) for _ in range(L.MAX_OUTPUTS)]
     for at, part in enumerate(w8.split([weight.shape[0] for weight in weights]) if separate else [w8]):

@@ -30,6 +30,8 @@ def _orientations(values: Tensor, scale: Tensor, encoding: Encoding, wants: int)
 
 def _stored_scale(slots: Tensor, target: float) -> tuple[Tensor, Tensor]:
     """The smallest scale of the layers that share the cast, moved to today's margin and format; and if it is set."""
+    if not len(slots):
+        return slots.new_ones(()), slots.new_zeros((), dtype=torch.bool)
     scales, targets = slots[:, L.SCALE], slots[:, L.TARGET]
     moved = torch.where(targets > 0, scales * torch.div(torch.full_like(targets, target), targets), scales)
     return moved.clamp(MIN_SCALE, MAX_SCALE).min(), (targets != 0).all()
@@ -54,7 +56,9 @@ def _judge(values: Tensor, encoding: Encoding, policy: int, target: float, slots
         stored, is_set = _stored_scale(slots, target)
         too_low = (right > 1.25 * stored) & _underflows(magnitudes, stored, encoding)
         clipped = amax * stored > 17 / 16 * encoding.max
-        status = torch.where(is_set, torch.where(clipped, L.OVERFLOW, torch.where(too_low, L.UNDERFLOW, L.CLEAN)), status)
+        status = torch.where(
+            is_set, torch.where(clipped, L.OVERFLOW, torch.where(too_low, L.UNDERFLOW, L.CLEAN)), status
+        )
     status = torch.where(amax.isfinite(), torch.where(amax == 0, L.CLEAN, status), L.NONFINITE)
     if policy == L.GUARDED:
         scale = torch.where((status == L.CLEAN) | (status == L.NONFINITE), stored, right)
