@@ -289,7 +289,7 @@ def test_all_layers_compile_to_one_graph_with_two_casts_of_its_own(scheme):
 
     for layer in model.model.layers:
         layer.compile(backend=backend, fullgraph=True)
-    assert torch.equal(logits(model, ids), expected)
+    torch.testing.assert_close(logits(model, ids), expected, rtol=0, atol=1e-4)
     (graph,) = graphs
     targets = [str(node.target) for node in graph.graph.nodes if str(node.target).startswith("fp8autocast.")]
     assert [sum(word in target for target in targets) for word in (".cast", "product")] == [2, 4]

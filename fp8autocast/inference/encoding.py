@@ -11,9 +11,10 @@ from ..formats import E4M3, encode, inverse_for, scale_for
 from ..functional.quantize import Source
 from ..kernels import layout as L
 from ..kernels import ops
-from ..kernels.operand import Operand
+from ..kernels.operand import Operand, multiply
 
 STATIC, ROWWISE = SCHEMES = "static", "rowwise"
+FEW_TOKENS = 64
 
 
 class Encoded(NamedTuple):
@@ -54,6 +55,16 @@ def cast(source: Source, info: Tensor | None) -> Operand:
         return Operand(ops.cast_fixed(*source, L.WANT_ROW, E4M3.code, info, None)[0], info, L.TENSOR)
     data, scale, *_ = ops.cast_lines(*source, L.WANT_ROW, E4M3.code, L.ROW, False, None)
     return Operand(data, scale, L.ROW)
+
+
+def forward_product(x: Operand, weight: Operand, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    if not (torch.compiler.is_dynamo_compiling() and x.granularity == L.ROW and x.data.shape[0] <= FEW_TOKENS):
+        return multiply(x, weight, dtype, True, bias)
+    # cuBLASLt has narrow tiles only for per-tensor scales, and Inductor folds the row scales into what follows.
+    one = x.scale.new_ones(1)
+    y = multiply(Operand(x.data, one, L.TENSOR), Operand(weight.data, one, L.TENSOR), torch.float32, True)
+    y = y * weight.scale * x.scale[:, None]
+    return (y if bias is None else y + bias).to(dtype)
 
 
 def traced_cast(x: Tensor, info: Tensor | None) -> Operand:

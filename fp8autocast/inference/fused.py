@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from ..conversion.fusion import Fusions, plan_fusions
 from ..functional.quantize import Source
 from ..kernels import layout as L
-from ..kernels.operand import multiply
 from ..nn.adoption import adopt, set_class
 from ..nn.fused import FeedForwardPlan, FusedFeedForward, SharedInput, share_input
 from ..nn.linear import as_matrix, shaped_like
 from ..torch_private import has_hooks
-from .encoding import cast, weight_operand
+from .encoding import cast, forward_product, weight_operand
 from .linear import FrozenLinear, needs_gradient
 from .stack import restack, stack_of
 
@@ -56,7 +55,7 @@ class FrozenFeedForward(_Stacking):
         dtype = ups[0].output_dtype(x)
         pre = stack.multiply(ups, as_matrix(x), dtype)
         hidden = cast(Source([pre], L.ACTIVATION, plan.activation), down.input_info)
-        y = shaped_like(multiply(hidden, weight_operand(down.weight, down.weight_scale), dtype, True, down.bias), x)
+        y = shaped_like(forward_product(hidden, weight_operand(down.weight, down.weight_scale), dtype, down.bias), x)
         return y if plan.dropout is None else getattr(self, plan.dropout)(y)
 
 

@@ -17,7 +17,7 @@ from ..nn.linear import FP8Layer, as_matrix, shaped_like
 from ..nn.origin import origin_of
 from ..nn.subclasses import is_plain
 from ..torch_private import bookkeeping, has_pre_hooks
-from .encoding import ROWWISE, STATIC, Encoded, cast, info_for, weight_operand
+from .encoding import ROWWISE, STATIC, Encoded, cast, forward_product, info_for, weight_operand
 
 
 def needs_gradient(x: Tensor) -> bool:
@@ -76,7 +76,7 @@ class FrozenLinear(nn.Linear):
         y = None if stack is None or has_pre_hooks(self) else stack.collect(self, x, origin_of(input), dtype)
         if y is None:
             weight = weight_operand(self.weight, self.weight_scale)
-            y = multiply(cast(Source([x]), self.input_info), weight, dtype, True, bias)
+            y = forward_product(cast(Source([x]), self.input_info), weight, dtype, bias)
         return shaped_like(y, input)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

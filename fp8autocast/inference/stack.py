@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..functional.quantize import Source
 from ..hardware import is_emulating
-from ..kernels.operand import Operand, multiply
+from ..kernels.operand import Operand
 from ..nn.origin import Origin
 from ..torch_private import bookkeeping, has_pre_hooks, run_while_tracing, static_address
-from .encoding import cast, traced_cast, weight_operand
+from .encoding import cast, forward_product, traced_cast, weight_operand
 from .linear import FrozenLinear
 
 
@@ -72,7 +72,7 @@ class Stack:
         if len(layers) > 1 and any([layer.bias is not None for layer in layers]):
             bias = torch.cat([x.new_zeros(one.out_features) if one.bias is None else one.bias for one in layers])
         weight = weight_operand(self.weight, self.scale)
-        return multiply(_cast_module_input(x, layers[0].input_info), weight, dtype, True, bias)
+        return forward_product(_cast_module_input(x, layers[0].input_info), weight, dtype, bias)
 
     def collect(self, layer: FrozenLinear, x: Tensor, origin: Origin | None, dtype: torch.dtype) -> Tensor | None:
         """The first sibling to be called computes for all; each then takes its own output, once."""
@@ -97,8 +97,9 @@ def stack_of(layers: Sequence[Any]) -> Stack | None:
     stack: Any = getattr(layers[0], "_fp8_stack", None)
     if stack is None or len(stack.parts) != len(layers):
         return None
+    parts = stack.parts
     for position, layer in enumerate(layers):
-        if getattr(layer, "_fp8_stack", None) is not stack or layer.weight is not stack.parts[position]:
+        if getattr(layer, "_fp8_stack", None) is not stack or layer.weight is not parts[position]:
             return None
         if has_pre_hooks(layer) or (layer.bias is not None and layer.bias.requires_grad):
             return None
