@@ -1,6 +1,6 @@
 """Fits the constants of fp8autocast/conversion/cost.py to this GPU, and compares the present ones with it.
 
-    python benchmarks/cost_model.py
+python benchmarks/cost_model.py
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ def main() -> None:
     print(f"bf16: {1 / per_flop:.3g} FLOP/s, overhead {overhead:.3g} s")
     per_flop, per_byte, overhead = fit(terms, ours)
     print(f"FP8: {1 / per_flop:.3g} FLOP/s, {1 / per_byte:.3g} bytes/s, overhead {overhead:.3g} s")
-    rows = [(shape, f"{a / b:.2f}", f"{cost.expected_speedup(*shape):.2f}") for shape, a, b in zip(shapes, plain, ours, strict=True)]
+    rows = [
+        (shape, f"{a / b:.2f}", f"{cost.expected_speedup(*shape):.2f}")
+        for shape, a, b in zip(shapes, plain, ours, strict=True)
+    ]
     print(table(("weight", "measured speed-up", "expected"), rows, (1, 2)))
 
 

@@ -1,6 +1,6 @@
 """The casts against the card's streaming bandwidth, the scale update, and the host's time per layer.
 
-    python benchmarks/kernel_times.py
+python benchmarks/kernel_times.py
 """
 
 from __future__ import annotations
@@ -80,7 +80,11 @@ def report_casts() -> None:
     for name, size, work in casts():
         seconds = device_seconds(work)
         rows.append((name, f"{seconds * 1e6:.0f}", f"{size / seconds / 1e12:.2f}", f"{size / seconds / rate:.0%}"))
-    print(f"An elementwise kernel streams {rate / 1e12:.2f} TB/s.", table(("kernel", "us", "TB/s", "of that"), rows, (1, 2, 3)), sep="\n")
+    print(
+        f"An elementwise kernel streams {rate / 1e12:.2f} TB/s.",
+        table(("kernel", "us", "TB/s", "of that"), rows, (1, 2, 3)),
+        sep="\n",
+    )
 
 
 def report_update() -> None:
@@ -115,7 +119,9 @@ def report_host_time(layers: int = 64) -> None:
             y.backward(grad)
             samples[name].append((time.perf_counter() - start) / layers * 1e6)
     plain, ours = map(statistics.median, samples.values())
-    print(f"Host time per layer, forward and backward: nn.Linear {plain:.0f} us, ours {ours:.0f} us ({ours / plain:.2f}x)")
+    print(
+        f"Host time per layer, forward and backward: nn.Linear {plain:.0f} us, ours {ours:.0f} us ({ours / plain:.2f}x)"
+    )
 
 
 if __name__ == "__main__":

@@ -1,14 +1,24 @@
 """FP8 training and inference for PyTorch, with guarded delayed scaling."""
 
 from .autocast import fp8_autocast
+from .calibration import calibrate, rank_sensitivity
+from .checkpoints import export, load
+from .checkpoints.layout import CheckpointError
 from .conversion.convert import convert, set_recipe
 from .conversion.summary import summary
+from .diagnostics import health
+from .distributed import precompute_fp8_scales_for_fsdp, sync_meta
 from .errors import ConversionError, FP8Error, FP8Warning, HardwareError, InputError, MetaError, RecipeError, StateError
 from .formats import Format
+from .graphs import make_graphed_callables
 from .hardware import is_fp8_available
+from .inference import quantize_model_fp8
+from .inference.plan import CalibrationError
+from .integrations import always_fp8
 from .kernels.ops import PRODUCT_OPS
 from .nn.linear import Linear
 from .nn.modules import MLP, NormLinear
+from .profiler import profile
 from .recipe import (
     BlockwiseScaling,
     DelayedScaling,
@@ -22,27 +32,55 @@ from .recipe import (
 from .saving import load_meta, save_meta
 from .scaling.meta import FP8TensorMeta, amax_and_scale_update
 from .state import FP8State, get_global_fp8_state
+from .tensor import Float8Tensor
 
 __version__ = "0.1.0"
 
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    homes = {
-        "Float8Tensor": "tensor",
-        "sync_meta": "distributed",
-        "precompute_fp8_scales_for_fsdp": "distributed",
-        "make_graphed_callables": "graphs",
-        "calibrate": "calibration",
-        "rank_sensitivity": "calibration",
-        "export": "checkpoints",
-        "load": "checkpoints",
-        "quantize_model_fp8": "inference",
-        "health": "diagnostics",
-        "always_fp8": "integrations",
-        "profile": "profiler",
-    }
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f".{homes[name]}", __name__), name)
+__all__ = [
+    "MLP",
+    "PRODUCT_OPS",
+    "BlockwiseScaling",
+    "CalibrationError",
+    "CheckpointError",
+    "ConversionError",
+    "DelayedScaling",
+    "FP8Error",
+    "FP8State",
+    "FP8TensorMeta",
+    "FP8Warning",
+    "Float8Tensor",
+    "Format",
+    "HardwareError",
+    "InputError",
+    "Linear",
+    "MXFP8Scaling",
+    "MetaError",
+    "MixedRecipe",
+    "NormLinear",
+    "Recipe",
+    "RecipeError",
+    "RowwiseScaling",
+    "StateError",
+    "TensorwiseScaling",
+    "always_fp8",
+    "amax_and_scale_update",
+    "calibrate",
+    "convert",
+    "export",
+    "fp8_autocast",
+    "get_global_fp8_state",
+    "health",
+    "is_fp8_available",
+    "load",
+    "load_meta",
+    "make_graphed_callables",
+    "precompute_fp8_scales_for_fsdp",
+    "profile",
+    "quantize_model_fp8",
+    "rank_sensitivity",
+    "recipe_from_name",
+    "save_meta",
+    "set_recipe",
+    "summary",
+    "sync_meta",
+]

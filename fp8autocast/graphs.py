@@ -173,7 +173,9 @@ def make_graphed_callables(
     _check(listed, samples)
     # The graphs' inputs are overwritten on every call, so they must not be the caller's.
     statics = tuple(
-        tuple(one.detach().clone().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one for one in sample)
+        tuple(
+            one.detach().clone().requires_grad_(one.requires_grad) if isinstance(one, Tensor) else one for one in sample
+        )
         for sample in samples
     )
     flags = [next(one.parameters()).new_ones(1, dtype=torch.int32) if cache_weights else None for one in listed]

@@ -14,5 +14,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterab
     """Aligned columns; those whose numbers are in `right` to the right."""
     lines, right = [[printable(str(cell)) for cell in row] for row in (header, *rows)], set(right)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligned = ([cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(line)] for line in lines)
+    aligned = (
+        [cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(line)]
+        for line in lines
+    )
     return "\n".join("  ".join(line).rstrip() for line in aligned)

@@ -139,7 +139,9 @@ def test_feed_forwards_are_known_by_what_they_compute(device, name):
 def test_sequential_with_dropout(device):
     model = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH), nn.Dropout(0.5)).to(device).eval()
     assert assert_fusing_is_harmless(model, tokens(device)) == {"": "GELU feed-forward of 0, 2"}
-    assert (results(model.train(), tokens(device), "delayed")["y"] == 0).float().mean() == pytest.approx(0.5, abs=0.05)
+    assert (results(model.train(), tokens(device), "delayed")["y"] == 0).float().mean().item() == pytest.approx(
+        0.5, abs=0.05
+    )
 
 
 class Scaler(nn.Module):

@@ -24,7 +24,11 @@ def on_side_stream(work):
 def train_by_replay(model, data, recipe="delayed", run=None, warm_up=2):
     """As zoo.train, with all but the first steps replayed from one graph."""
     fp8.FP8State.enable_cudagraph()
-    losses, x, graph = [*on_side_stream(lambda: train(model, data[:warm_up], recipe, run))], data[0].clone(), torch.cuda.CUDAGraph()
+    losses, x, graph = (
+        [*on_side_stream(lambda: train(model, data[:warm_up], recipe, run))],
+        data[0].clone(),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(graph):
         loss = train(model, [x], recipe, run)[0]
     for batch in data[warm_up:]:

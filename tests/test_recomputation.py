@@ -54,12 +54,19 @@ def test_selective_policies(device, saves):
 def test_hugging_face_switch(device, reentrant):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=32, hidden_size=64, intermediate_size=128, num_attention_heads=2, num_hidden_layers=2, use_cache=False
+        vocab_size=32,
+        hidden_size=64,
+        intermediate_size=128,
+        num_attention_heads=2,
+        num_hidden_layers=2,
+        use_cache=False,
     )
     models = []
     for switch in (False, True):
         torch.manual_seed(0)
-        model = fp8.convert(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device))
+        model = fp8.convert(
+            transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device)
+        )
         if switch:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         for ids in torch.randint(32, (3, 2, 8)).to(device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -36,5 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except FP8Error as error:
         print(f"fp8autocast: {printable(str(error))}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as under `| head`; the last flush must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -102,7 +102,9 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
     converted = [one for one in select_layers(model) if isinstance(one.module, FP8Layer)]
     if not converted:
         raise ConversionError("The model has no FP8 layer; call fp8autocast.convert(model) first.")
-    matched: list[Any] = [one.module for name in as_patterns(layers, "layers") for one in matching(converted, name, "layers")]
+    matched: list[Any] = [
+        one.module for name in as_patterns(layers, "layers") for one in matching(converted, name, "layers")
+    ]
     for layer in matched:
         layer._fp8_site.scheme = None if chosen is None else chosen.scheme
     return model

@@ -10,9 +10,9 @@ from ..nn.linear import weight_of
 
 # Fitted on an H100 by benchmarks/cost_model.py, for forward and backward at this many tokens.
 TOKENS = 8192
-BF16_FLOPS, FP8_FLOPS = 680e12, 1250e12
-BYTES_PER_SECOND = 2.4e12
-BF16_OVERHEAD, FP8_OVERHEAD = 12e-6, 40e-6
+BF16_FLOPS, FP8_FLOPS = 7.78e14, 1.85e15
+BYTES_PER_SECOND = 1.73e12
+BF16_OVERHEAD, FP8_OVERHEAD = 1.9e-5, 3.25e-5
 
 # Below this many weights, holding their FP8 copies for backward costs less than casting them again.
 RECOMPUTE_FROM_WEIGHTS = 2**29

@@ -32,7 +32,8 @@ class Fusions:
         for layers in self.stacks():
             stack(layers)
         feed_forwards = {module: plan._replace(low_memory=low_memory) for module, plan in self.feed_forwards.items()}
-        for mixin, plans in zip(MIXINS, (self.norms, feed_forwards, self.shared_inputs), strict=True):
+        planned: tuple[dict[nn.Module, Any], ...] = self.norms, feed_forwards, self.shared_inputs
+        for mixin, plans in zip(MIXINS, planned, strict=True):
             for module, plan in plans.items():
                 module.__dict__["_fp8_plan"] = plan
                 adopt(module, mixin)

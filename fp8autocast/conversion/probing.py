@@ -43,7 +43,9 @@ class Stub(nn.Module):
 class Twin:
     """A shallow copy with other children and parameters and no hooks, which notes the attributes that forward reads."""
 
-    def __init__(self, original: nn.Module, stubs: dict[str, Stub], parameters: dict[str, Tensor] | None = None) -> None:
+    def __init__(
+        self, original: nn.Module, stubs: dict[str, Stub], parameters: dict[str, Tensor] | None = None
+    ) -> None:
         self.original = original
         read = self.read = set[str]()
 
@@ -56,7 +58,9 @@ class Twin:
         self.module: Any = object.__new__(type(type(original).__name__, (type(original),), {"__getattribute__": note}))
         own = {name: value for name, value in original.__dict__.items() if name != "forward"}
         self.module.__dict__.update(own | nn.Module().__dict__)
-        self.module._modules.update(original._modules | stubs | {name: one.module for name, one in self.children.items()})
+        self.module._modules.update(
+            original._modules | stubs | {name: one.module for name, one in self.children.items()}
+        )
         self.module._parameters.update(original._parameters | (parameters or {}))
         self.module._buffers.update(original._buffers)
 
@@ -68,7 +72,9 @@ class Twin:
         if any(isinstance(value, (Tensor, list, dict)) for value in values.values()):
             return None
         children = tuple((name, kind, found) for name, kind, found in below if found is not None)
-        watched = tuple((name, value) for name, value in values.items() if isinstance(value, _SIMPLE) or callable(value))
+        watched = tuple(
+            (name, value) for name, value in values.items() if isinstance(value, _SIMPLE) or callable(value)
+        )
         return Assumptions(watched, children) if len(children) == len(below) else None
 
 

@@ -31,7 +31,9 @@ def _estimate_eps(twin: Twin, width: int) -> float:
 
 
 def _norm_plan(module: nn.Module, width: int, weight: str | None, bias: str | None) -> NormPlan | None:
-    neutral = {name: torch.full((width,), float(name == weight), dtype=torch.float32) for name in (weight, bias) if name}
+    neutral = {
+        name: torch.full((width,), float(name == weight), dtype=torch.float32) for name in (weight, bias) if name
+    }
     eps = _estimate_eps(Twin(module, {}, neutral), width)
     parameters = {name: sample(width) for name in neutral}
     sizes = torch.tensor([eps**0.5, 0.03, 1.0, 30.0, 1e3, 3 * eps**0.5], dtype=torch.float32).view(2, 3, 1)
@@ -101,7 +103,11 @@ def _feed_forward_plan(module: nn.Module, layers: dict[str, nn.Module], dropout:
             return None
         found.add((activation, downs[0]))
     ((ups_in_order, variant), down), *others = found
-    return None if others or not assumptions else FeedForwardPlan((*ups_in_order, down), variant, dropout, False, assumptions)
+    return (
+        None
+        if others or not assumptions
+        else FeedForwardPlan((*ups_in_order, down), variant, dropout, False, assumptions)
+    )
 
 
 def _activation_of(hidden: Tensor, answers: dict[str, Tensor]) -> tuple[tuple[str, ...], int] | None:
@@ -137,7 +143,9 @@ class Flow:
         self.readers: dict[str, list[str]] = {}  # by the norm's name, or "" for the input
         self._sources: list[tuple[str, Tensor]] = []
         children = {name: child for name, child in module._modules.items() if child is not None}
-        stubs = {name: Stub(child, self._answer(name, layers.get(name), name in norms)) for name, child in children.items()}
+        stubs = {
+            name: Stub(child, self._answer(name, layers.get(name), name in norms)) for name, child in children.items()
+        }
         # A batch of two also unpacks, where the parent expects a child to return a pair.
         x = torch.randn(2, 2, width, dtype=torch.float32)
         self._sources.append(("", x))

@@ -37,7 +37,8 @@ def set_class(module: nn.Module, kind: type) -> None:
 
 def adopt(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, mixin):
-        set_class(module, adopted_class(mixin, type(module)))
+        base: type = type(module)
+        set_class(module, adopted_class(mixin, base))
 
 
 def overrides_forward(module: nn.Module) -> bool:

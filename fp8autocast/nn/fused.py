@@ -90,7 +90,9 @@ class FusedNorm(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fp8_plan
         # Inductor does better on short rows, such as an attention head's, which it fuses with their neighbours.
-        if not _fusing(args, kwargs) or (torch.compiler.is_dynamo_compiling() and not plan.feeds_fp8 and plan.width < 512):
+        if not _fusing(args, kwargs) or (
+            torch.compiler.is_dynamo_compiling() and not plan.feeds_fp8 and plan.width < 512
+        ):
             return super().forward(*args, **kwargs)
         x = args[0]
         weight, bias = (None if name is None else getattr(self, name) for name in (plan.weight, plan.bias))

@@ -29,7 +29,9 @@ def weight_of(layer: nn.Module) -> Tensor:
 def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
     """Checks the input as nn.Linear would."""
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise InputError(f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {weight.shape[1]}.")
+        raise InputError(
+            f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {weight.shape[1]}."
+        )
     if x.device != weight.device:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
     if x.dtype not in HIGH_PRECISION or weight.dtype not in HIGH_PRECISION:
@@ -92,7 +94,7 @@ class FP8Layer(nn.Module):
     """What every converted layer is, whichever class it had."""
 
     _fp8_site: Site
-    bias: Tensor | None
+    bias: Any
 
     @property
     def fp8_meta(self) -> dict[str, FP8TensorMeta]:
