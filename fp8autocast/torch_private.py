@@ -23,6 +23,11 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def in_forward_mode() -> bool:
+    """Whether `torch.func.jvp` or a dual level is under way."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 class bookkeeping:
     """Hides ops from autograd and from dispatch modes; selective checkpointing counts the ops it sees."""
 
@@ -79,6 +84,41 @@ def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_traced_version = [""]
+
+
+def _note_traced_version(context: Any) -> None:
+    fake = context.get_local("tensor").as_fake()
+    _traced_version[0] = f"{torch._guards.CompileContext.current_compile_id()}:{fake.is_inference() or fake._version}"
+
+
+@run_while_tracing
+def _noted_version() -> str:
+    return _traced_version[0]
+
+
+def traced_version(tensor: Tensor) -> str:
+    """While Dynamo traces: a constant that changes if the tensor does, or with the graph. It adds no op or guard."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_traced_version)
+    return _noted_version()
+
+
+def versioned_view(tensor: Tensor) -> Tensor:
+    """A new tensor over the same memory that counts its changes, which inference mode's own do not."""
+    if torch.compiler.is_dynamo_compiling() or type(tensor) is not Tensor or not tensor.is_inference():
+        return tensor.view_as(tensor)
+    with torch._C._InferenceMode(False):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor)  # type: ignore[call-overload]
+
+
+def autocast_depth() -> int:
+    """How many `torch.autocast` contexts are open, for any device and whether enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def never_traced(function: F) -> F:

@@ -103,3 +103,19 @@ def test_both_passes_of_a_checkpoint_are_seen():
 
         checkpoint(body, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
         assert passes == [(1, False), (0, True)]
+
+
+def test_autocast_depth_counts_disabled_contexts_too():
+    outside = private.autocast_depth()
+    with torch.autocast("cpu", enabled=False):
+        assert private.autocast_depth() == outside + 1
+    assert private.autocast_depth() == outside
+
+
+def test_a_versioned_view_counts_changes_in_inference_mode():
+    with torch.inference_mode():
+        x = torch.ones(4, 6)[1:, ::2]
+        view = private.versioned_view(x)
+        before = private.version(view)
+        view[0].mul_(2)
+    assert private.version(view) > before and torch.equal(view, x) and x[0, 0] == 2

@@ -18,7 +18,7 @@ from ..functional.norm import NormKind, normalize
 from ..functional.stage import refuse_foreign_recomputation, scheme_of
 from ..kernels import layout as L
 from ..state import local
-from ..torch_private import has_hooks, has_pre_hooks
+from ..torch_private import has_hooks, has_pre_hooks, versioned_view
 from .linear import FP8Layer, as_matrix, output_dtype, shaped_like, stage_of, weight_of
 from .origin import attach, norm_source
 from .subclasses import is_plain
@@ -138,7 +138,7 @@ def share_input(module: nn.Module, layers: tuple[Any, ...], args: tuple[Any, ...
         return args, kwargs
     x = inputs[0]
     # A new view, so that nothing stays attached to the caller's tensor.
-    shared = attach(x.view_as(x), None if has_pre_hooks(module) else norm_source(x), layers)
+    shared = attach(versioned_view(x), None if has_pre_hooks(module) else norm_source(x), layers)
     args = tuple([shared if value is x else value for value in args])
     return args, {name: shared if value is x else value for name, value in kwargs.items()}
 
