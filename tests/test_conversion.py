@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
 from layer_steps import assert_same, error, input_history, peaked, state_of, step
 from torch import nn
+from zoo import Gated
 
 import fp8autocast as fp8
 
@@ -303,3 +305,64 @@ def test_layers_frozen_for_inference_count_as_fp8():
 
 def test_a_model_without_matrices_has_an_empty_summary():
     assert str(fp8.summary(fp8.convert(nn.ReLU()))).startswith("0 of 0 layers")
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("padded", [False, True])
+def test_torchs_encoder_leaves_its_fast_path_only_inside_a_block(device, padded):
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).to(device).eval()
+    model, x = copy.deepcopy(fp8.convert(copy.deepcopy(plain))), torch.randn(2, 5, 32, device=device)
+    mask = (torch.arange(5) >= torch.tensor([[3], [5]])).to(device) if padded else None
+    with torch.no_grad():
+        exact = plain(x, src_key_padding_mask=mask)
+        with fp8.fp8_autocast():
+            assert 1e-3 < error(model(x, src_key_padding_mask=mask), exact) < 0.05
+        assert torch.equal(model(x, src_key_padding_mask=mask), exact)
+
+
+class TwoReaders(nn.TransformerEncoderLayer):
+    def forward(self, x):
+        return self.linear1(x) + self.linear2(x)
+
+
+def test_a_module_changed_twice_pickles():
+    model, x = fp8.convert(TwoReaders(16, 2, 16)), torch.randn(4, 16)
+    loaded = pickle.loads(pickle.dumps(model))
+    assert type(loaded) is type(model) and torch.equal(loaded(x), model(x))
+
+
+def test_the_class_of_a_converted_module_builds_an_ordinary_one():
+    model = fp8.convert(nn.Sequential(nn.LayerNorm(16), Gated(16, 32)))
+    norm, ffn = type(model[0])(16), type(model[1])(16, hidden=48)
+    assert type(norm) is nn.LayerNorm and type(ffn) is Gated and ffn(norm(torch.ones(16))).shape == (16,)
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("position", torch.zeros(()))
+
+    def advance(self):
+        self.position += 1
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.cache, self.seen = nn.Linear(16, 16), nn.Linear(16, 16), Cache(), []
+        self.gain = nn.Parameter(torch.ones(16))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x):
+        self.steps += 1
+        self.gain.data.mul_(0.5)
+        self.seen.append(x)
+        self.cache.advance()
+        return self.a(x) + self.b(x)
+
+
+def test_conversion_does_not_advance_a_modules_state():
+    model = Counting()
+    before = copy.deepcopy(model.state_dict())
+    assert fp8.summary(fp8.convert(model)).fused == {"": "one cast for a, b"} and not model.seen
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

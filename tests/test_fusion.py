@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from zoo import RECIPES, WIDTH, Gated, Layer, Net, assert_same, batches, error, gradients, net, saved_bytes, train
 
 import fp8autocast as fp8
@@ -119,6 +120,7 @@ FEED_FORWARDS = {
     "spelled out": (lambda m, x: m.r(m.p(x) * (lambda g: g * g.sigmoid())(m.q(x))), "SwiGLU feed-forward of q, p, r"),
     "geglu": (lambda m, x: m.r(F.gelu(m.p(x)) * m.q(x)), "GeGLU feed-forward of p, q, r"),
     "tanh": (lambda m, x: m.r(F.gelu(m.p(x), approximate="tanh") * m.q(x)), "tanh GeGLU feed-forward of p, q, r"),
+    "reads a type": (lambda m, x: m.r(F.gelu(m.p(x)).to(m.r.weight.dtype) * m.q(x)), "GeGLU feed-forward of p, q, r"),
     "relu": (lambda m, x: m.r(F.relu(m.p(x)) * m.q(x)), None),
     "clamped": (lambda m, x: m.r(F.silu(m.p(x)) * m.q(x).clamp(-1e4, 1e4)), None),
     "detached": (lambda m, x: m.r(F.silu(m.p(x)) * (lambda u: u / 2 + u.detach() / 2)(m.q(x))), None),
@@ -134,6 +136,31 @@ def test_feed_forwards_are_known_by_what_they_compute(device, name):
     formula, expected = FEED_FORWARDS[name]
     found = assert_fusing_is_harmless(Custom(formula).to(device), tokens(device)).get("", "")
     assert found == expected if expected else "feed-forward" not in found
+
+
+def swiglu(m, x):
+    return m.r(F.silu(m.p(x)) * m.q(x))
+
+
+def keeping_hidden(m, x):
+    m.hidden = F.silu(m.p(x)) * m.q(x)
+    return m.r(m.hidden)
+
+
+MORE_THAN_ARITHMETIC = {
+    "opts out of FP8": fp8.fp8_autocast(enabled=False)(swiglu),
+    "opts out of autocast": torch.autocast("cpu", enabled=False)(swiglu),
+    "checkpoints itself": lambda m, x: checkpoint(swiglu, m, x, use_reentrant=False),
+    "widens its input": lambda m, x: swiglu(m, x.float()).to(x.dtype),
+    "widens its output": lambda m, x: swiglu(m, x).float(),
+    "keeps a value": keeping_hidden,
+}
+
+
+@pytest.mark.parametrize("name", MORE_THAN_ARITHMETIC)
+def test_a_forward_that_does_more_than_arithmetic_still_runs(name):
+    model = fp8.convert(Custom(lambda m, x: MORE_THAN_ARITHMETIC[name](m, x)))
+    assert "feed-forward" not in str(fp8.summary(model))
 
 
 def test_sequential_with_dropout(device):

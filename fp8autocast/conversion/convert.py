@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import ConversionError, RecipeError
+from ..nn.encoder import close_fast_paths
 from ..nn.layers import fp8_layers, house_together
 from ..nn.linear import FP8Layer
 from ..recipe import as_recipe
@@ -88,6 +89,7 @@ def convert(
             layer._fp8_site.store.from_convert = True
             layer._fp8_site.recompute |= recompute
         expose_to_compiled()
+    close_fast_paths(model)
     return model
 
 

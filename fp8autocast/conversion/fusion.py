@@ -59,12 +59,17 @@ def _siblings(module: nn.Module, children: dict[str, nn.Module]) -> tuple[str, .
 
 def _link_norms(module: nn.Module, layers: set[nn.Module], fusions: Fusions) -> None:
     norms = {name: child for name, child in module.named_children() if child in fusions.norms}
+    overwritten: set[nn.Module] = set()
     for width in {fusions.norms[norm].width for norm in norms.values()}:
-        readers = Flow(module, _children_among(module, layers), set(norms), width).readers
+        flow = Flow(module, _children_among(module, layers), set(norms), width)
+        overwritten |= {norms[name] for name in flow.overwritten_norms()}
         for name, norm in norms.items():
-            fed = [module._modules[reader] for reader in readers.get(name, ())]
+            fed = [module._modules[reader] for reader in flow.readers.get(name, ())]
             if any(one in layers or one in fusions.feed_forwards or one in fusions.shared_inputs for one in fed):
                 fusions.norms[norm] = fusions.norms[norm]._replace(feeds_fp8=True)
+    # A fused norm keeps its input for backward, where the module's own forward may keep a copy.
+    for norm in overwritten:
+        del fusions.norms[norm]
 
 
 def plan_fusions(model: nn.Module, layers: set[nn.Module]) -> Fusions:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from ..autocast import fp8_autocast
 from ..nn.fused import Assumptions
+from ..state import local
+from ..torch_private import autocast_depth
 
 _BARE = nn.Module().__dict__.keys()
+_CONTAINERS = (list, dict, set, collections.deque)
+_MAX_COPIED = 1 << 16
 _SIMPLE = (bool, int, float, str, type(None), tuple, torch.dtype)
 # Smooth, deterministic and blind to the batch: for these, agreeing on a probe means agreeing everywhere.
 _HARMLESS = frozenset(
@@ -24,6 +30,26 @@ _HARMLESS = frozenset(
 )
 
 
+def conditions() -> tuple[Any, ...]:
+    """What a forward can change for its children with a context manager or a checkpoint."""
+    return local.level.depth, local.scope, autocast_depth(), torch.is_grad_enabled()
+
+
+def _stand_in(value: Any) -> Any:
+    """Something like an attribute's value that a forward may change freely."""
+    if type(value) in (list, tuple):
+        return type(value)(_stand_in(one) if isinstance(one, Tensor) else one for one in value)
+    if type(value) is dict:
+        return {key: _stand_in(one) if isinstance(one, Tensor) else one for key, one in value.items()}
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return copy.copy(value) if type(value) in _CONTAINERS else value
+    dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    # Sharding wrappers leave tensors whose storage is freed.
+    if dense and value.numel() <= _MAX_COPIED and value.untyped_storage().size():
+        return value.detach().clone()
+    return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
+
+
 class Stub(nn.Module):
     """Stands in for a child: notes what it is given, and returns what it is told to."""
 
@@ -31,17 +57,25 @@ class Stub(nn.Module):
         super().__init__()
         self.__dict__.update(original=original, answer=answer)
         self.calls: list[tuple[Any, ...]] = []
+        self.conditions: set[tuple[Any, ...]] = set()
+
+    def stand_in(self) -> nn.Module:
+        """Answers for the child's attributes and other methods."""
+        if "_twin" not in self.__dict__:
+            self.__dict__["_twin"] = Twin(self.__dict__["original"], {}).module
+        return self.__dict__["_twin"]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["original"], name)
+        return getattr(self.stand_in(), name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.calls.append((*args, *kwargs.values()))
+        self.conditions.add(conditions())
         return self.answer(*args, **kwargs)
 
 
 class Twin:
-    """A shallow copy with other children and parameters and no hooks, which notes the attributes that forward reads."""
+    """A copy with other children and parameters and no hooks, which notes the attributes that forward reads."""
 
     def __init__(
         self, original: nn.Module, stubs: dict[str, Stub], parameters: dict[str, Tensor] | None = None
@@ -56,20 +90,25 @@ class Twin:
         others = {name: child for name, child in original._modules.items() if name not in stubs and child is not None}
         self.children = {name: Twin(child, {}) for name, child in others.items()}
         self.module: Any = object.__new__(type(type(original).__name__, (type(original),), {"__getattribute__": note}))
-        own = {name: value for name, value in original.__dict__.items() if name != "forward"}
-        self.module.__dict__.update(own | nn.Module().__dict__)
+        own = {name: value for name, value in original.__dict__.items() if name != "forward" and name not in _BARE}
+        self.attributes = {name: _stand_in(value) for name, value in own.items()}
+        self.module.__dict__.update(self.attributes | nn.Module().__dict__)
         self.module._modules.update(
             original._modules | stubs | {name: one.module for name, one in self.children.items()}
         )
-        self.module._parameters.update(original._parameters | (parameters or {}))
-        self.module._buffers.update(original._buffers)
+        self.module._parameters.update(_stand_in(dict(original._parameters)) | (parameters or {}))
+        self.module._buffers.update(_stand_in(dict(original._buffers)))
+
+    def _was_written(self) -> bool:
+        now = {name: id(value) for name, value in self.module.__dict__.items() if name not in _BARE}
+        return now != {name: id(value) for name, value in self.attributes.items()}
 
     def assumptions(self) -> Assumptions | None:
-        """None if forward read a tensor or a container, which could change unnoticed."""
+        """None if forward set an attribute, or read a tensor or a container, which could change unnoticed."""
         values = {name: value for name, value in self.original.__dict__.items() if name in self.read - _BARE}
         values.pop("forward", None)
         below = [(name, type(one.original), one.assumptions()) for name, one in self.children.items()]
-        if any(isinstance(value, (Tensor, list, dict)) for value in values.values()):
+        if self._was_written() or any(isinstance(value, (Tensor, *_CONTAINERS)) for value in values.values()):
             return None
         children = tuple((name, kind, found) for name, kind, found in below if found is not None)
         watched = tuple(

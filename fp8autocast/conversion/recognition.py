@@ -19,7 +19,7 @@ from ..kernels.reference.producers import activate, norm_stats, normalized
 from ..nn.fused import FeedForwardPlan, NormPlan
 from ..nn.linear import weight_of
 from ..torch_private import version
-from .probing import Stub, Twin, Watch, same_function, sample
+from .probing import Stub, Twin, Watch, conditions, same_function, sample
 
 
 def _estimate_eps(twin: Twin, width: int) -> float:
@@ -78,7 +78,9 @@ def recognise_norm(module: nn.Module) -> NormPlan | None:
 
 def _fixed_answer(layer: nn.Module, answer: Tensor) -> Stub:
     # A copy, in case the module changes it in place.
-    return Stub(layer, lambda *_, **__: answer.clone())
+    stub = Stub(layer, lambda *_, **__: answer.clone())
+    stub.stand_in()  # now, so that a Watch does not see its tensors being made
+    return stub
 
 
 def _feed_forward_plan(module: nn.Module, layers: dict[str, nn.Module], dropout: str | None) -> FeedForwardPlan | None:
@@ -94,6 +96,8 @@ def _feed_forward_plan(module: nn.Module, layers: dict[str, nn.Module], dropout:
             y = twin.module.forward(x)
         if not watch.harmless or any(len(stub.calls) != 1 for stub in stubs.values()) or version(x):
             return None
+        if any(stub.conditions != {conditions()} for stub in (stubs | tail).values()):
+            return None
         ups = [name for name, stub in stubs.items() if stub.calls[0][0] is x]
         downs = [name for name in stubs if name not in ups]
         if len(downs) != 1 or not same_function(y, answers[downs[0]] * (2 if dropout else 1), [answers[downs[0]]]):
@@ -103,11 +107,18 @@ def _feed_forward_plan(module: nn.Module, layers: dict[str, nn.Module], dropout:
             return None
         found.add((activation, downs[0]))
     ((ups_in_order, variant), down), *others = found
-    return (
-        None
-        if others or not assumptions
-        else FeedForwardPlan((*ups_in_order, down), variant, dropout, False, assumptions)
-    )
+    if others or not assumptions or not _keeps_types(module, layers, ups_in_order):
+        return None
+    return FeedForwardPlan((*ups_in_order, down), variant, dropout, False, assumptions)
+
+
+def _keeps_types(module: nn.Module, layers: dict[str, nn.Module], ups: tuple[str, ...]) -> bool:
+    """A cast of the input or the output to float32 does not show in a float32 probe."""
+    answers = {name: sample(2, 3, weight_of(layer).shape[0]).bfloat16() for name, layer in layers.items()}
+    stubs = {name: _fixed_answer(layer, answers[name]) for name, layer in layers.items()}
+    x = sample(2, 3, weight_of(layers[ups[0]]).shape[1]).bfloat16()
+    y = Twin(module, stubs).module.forward(x)
+    return y.dtype == x.dtype and all(stubs[name].calls[0][0] is x for name in ups)
 
 
 def _activation_of(hidden: Tensor, answers: dict[str, Tensor]) -> tuple[tuple[str, ...], int] | None:
@@ -142,9 +153,11 @@ class Flow:
     def __init__(self, module: nn.Module, layers: dict[str, nn.Module], norms: set[str], width: int) -> None:
         self.readers: dict[str, list[str]] = {}  # by the norm's name, or "" for the input
         self._sources: list[tuple[str, Tensor]] = []
-        children = {name: child for name, child in module._modules.items() if child is not None}
+        self._norm_inputs: list[tuple[str, Tensor, int]] = []
         stubs = {
-            name: Stub(child, self._answer(name, layers.get(name), name in norms)) for name, child in children.items()
+            name: Stub(child, self._answer(name, child, name in layers, name in norms))
+            for name, child in module._modules.items()
+            if child is not None
         }
         # A batch of two also unpacks, where the parent expects a child to return a pair.
         x = torch.randn(2, 2, width, dtype=torch.float32)
@@ -156,15 +169,20 @@ class Flow:
             required = [one for one in signature if one.default is one.empty and one.kind == one.POSITIONAL_OR_KEYWORD]
             forward(x, *[x if one.name in ("key", "value", "k", "v") else None for one in required[1:]])
 
-    def _answer(self, name: str, layer: nn.Module | None, is_norm: bool) -> Any:
+    def overwritten_norms(self) -> set[str]:
+        """Those whose input was changed in place afterwards."""
+        return {name for name, x, before in self._norm_inputs if version(x) != before}
+
+    def _answer(self, name: str, child: nn.Module, is_layer: bool, is_norm: bool) -> Any:
         def answer(*args: Any, **kwargs: Any) -> Tensor:
             x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             for source, tensor in self._sources:
                 if tensor is x and not version(x):
                     self.readers.setdefault(source, []).append(name)
-            y = x.new_ones(x.shape if layer is None else (*x.shape[:-1], weight_of(layer).shape[0]))
+            y = x.new_ones((*x.shape[:-1], weight_of(child).shape[0]) if is_layer else x.shape)
             if is_norm:
                 self._sources.append((name, y))
+                self._norm_inputs.append((name, x, version(x)))
             return y
 
         return answer

@@ -8,8 +8,15 @@ from typing import Any
 from torch import nn
 
 
-def _new(mixin: type, base: type) -> nn.Module:
-    return object.__new__(adopted_class(mixin, base))
+def _new(mixin: type, base: type, *outer: type) -> nn.Module:
+    kind = adopted_class(mixin, base)
+    return _new(outer[0], kind, *outer[1:]) if outer else object.__new__(kind)
+
+
+def _ancestry(mixin: type, base: type) -> tuple[type, ...]:
+    """The arguments of `_new`, none of them an adopted class, which pickle could not find by its name."""
+    inner = vars(base).get("_fp8_bases")
+    return (mixin, base) if inner is None else (*_ancestry(*inner), mixin)
 
 
 @functools.cache
@@ -20,13 +27,21 @@ def adopted_class(mixin: Any, base: Any) -> Any:
         return mixin.forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> Any:
-        return _new, (mixin, base), self.__getstate__()
+        return _new, _ancestry(mixin, base), self.__getstate__()
+
+    @functools.wraps(base.__init__)
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        # `type(module)(...)` makes a module that was never converted.
+        if type(self) is kind:
+            self.__class__ = base
+        base.__init__(self, *args, **kwargs)
 
     # Compiled graphs are cached by code object, and trainers read the signature.
     forward.__code__ = forward.__code__.replace()
     forward.__wrapped__ = base.forward  # type: ignore[attr-defined]
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, "_fp8_bases": (mixin, base)}
-    return type(base.__name__, (mixin, base), members)
+    methods = {"forward": forward, "__init__": init, "__reduce_ex__": reduce}
+    kind = type(base.__name__, (mixin, base), methods | {"__module__": base.__module__, "_fp8_bases": (mixin, base)})
+    return kind
 
 
 def set_class(module: nn.Module, kind: type) -> None:
