@@ -49,6 +49,10 @@ class _Captured(nn.Module):
             return self.run(*args)
 
 
+def _ungraphed(forward: Any) -> Any:
+    return forward
+
+
 class _Replay:
     """A graphed module's forward."""
 
@@ -61,6 +65,10 @@ class _Replay:
         self.replays = 0
         self.own_gradients: dict[Tensor, int] = {}  # the address at which the graph leaves each parameter's
         self.hooks: dict[Tensor, Any] = {}
+
+    def __reduce__(self) -> Any:
+        # A copy of the module runs eagerly, because the graphs read the original's weights.
+        return _ungraphed, (self.graphed.run,)
 
     def _protect_gradients(self) -> None:
         """Autograd adopts the graph's buffer as a first `.grad`, which the next replay would overwrite, not add to."""

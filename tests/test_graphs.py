@@ -1,4 +1,6 @@
+import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -132,6 +134,22 @@ def test_graphed_modules_refuse_what_they_cannot_replay():
         earlier, _ = graphed(x), graphed(x * 2)
     with pytest.raises(fp8.StateError, match="ran again"):
         earlier.sum().backward()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_graphed_module_uses_its_own_weights(device, duplicate, monkeypatch):
+    model, x = net(device, layers=0), batches(device)[0]
+    if device.type == "cpu":
+
+        def bind_to_original(modules, *_):
+            modules[0].forward = lambda x, run=modules[0].forward: run(x)
+
+        monkeypatch.setattr("fp8autocast.graphs._check", lambda *_: None)
+        monkeypatch.setattr(torch.cuda, "make_graphed_callables", bind_to_original)
+    other = duplicate(fp8.make_graphed_callables(model, (x,)))
+    other.stem.weight.data.zero_()
+    with fp8.fp8_autocast():
+        assert model(x).any() and not other(x).any()
 
 
 def test_graphing_needs_a_gpu_and_a_converted_module():
