@@ -78,3 +78,17 @@ def test_a_tensor_flag_equals_the_bool(device):
 def test_other_flags_are_refused(flag):
     with pytest.raises(fp8.RecipeError, match="is_first_microbatch"):
         fp8.fp8_autocast(is_first_microbatch=flag)
+
+
+@pytest.mark.parametrize("flags", [(True, False), (True, True)])
+def test_several_forwards_before_their_backwards(device, flags):
+    """As a pipeline schedule runs them, here with each layer called twice."""
+    models = net(device, layers=1), net(device, layers=1)
+    for model, firsts in zip(models, ((None, None), flags), strict=True):
+        losses = []
+        for x, first in zip(batches(device, 2), firsts, strict=True):
+            with fp8.fp8_autocast("tensorwise", is_first_microbatch=first):
+                losses.append(loss_of(model(model(x))))
+        for loss in losses:
+            loss.backward()
+    assert_same(*models)

@@ -286,3 +286,10 @@ def test_a_deleted_model_frees_its_state_and_kept_weights(device):
     del model
     gc.collect()
     assert [one() for one in storages] == [None] * len(storages)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_forward_mode_derivatives_are_refused(device, mode):
+    layer, x = fp8.Linear(16, 16, device=device).requires_grad_(False), torch.randn(4, 16, device=device)
+    with pytest.raises(fp8.StateError, match="forward-mode"), mode(), fp8.fp8_autocast():
+        torch.func.jvp(layer, (x,), (x,))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import StateError
 from ..kernels import layout as L
-from ..torch_private import apply_function
+from ..torch_private import apply_function, in_forward_mode
 
 
 class Needs(NamedTuple):
@@ -40,7 +40,11 @@ class _NoBackward:
 
 def run(function: Any, differentiable: bool, *arguments: Any) -> Any:
     """`function.apply`. Without gradients Dynamo miscounts a forward's *args, and eager mode can save the time."""
-    return apply_function(function, *arguments) if differentiable else function.forward(_NoBackward(), *arguments)
+    if differentiable:
+        return apply_function(function, *arguments)
+    if in_forward_mode():  # which `apply` refuses, and the bare ops would answer with zeros
+        raise StateError("FP8 layers have no forward-mode derivative; run jvp outside the block.")
+    return function.forward(_NoBackward(), *arguments)
 
 
 def refuse_double_backward() -> None:

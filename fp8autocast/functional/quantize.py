@@ -113,7 +113,9 @@ def cast_weights(weights: Sequence[Tensor], stage: Stage, hold: bool) -> tuple[O
         )
     if stage.refresh is not None:
         table, layers = (None, None) if slots is None else (slots.scales, slots.layers)
-        ops.keep_weight(list(weights), rule.policy, rule.target, table, layers, L.WEIGHT, stage.refresh, *kept)
+        # An earlier call's backward may still hold these, and only a changed weight makes them stale for it.
+        buffers = kept if torch.compiler.is_dynamo_compiling() else [one.data for one in kept]
+        ops.keep_weight(list(weights), rule.policy, rule.target, table, layers, L.WEIGHT, stage.refresh, *buffers)
         if rule.policy <= L.UNGUARDED:
             report(slots, L.WEIGHT, kept.info)
     return Operand(kept.row, kept.info, L.TENSOR), Held([kept.col, kept.info], READY) if hold else Held([], ABSENT)
