@@ -82,7 +82,8 @@ def settle_compiled() -> None:
     level = local.level
     if level.block is not None and local.replay is None:
         for store, bank in level.block.compiled_since_last_asked():
-            level.note_use(level.block, store, bank, ())
+            if level.recording:  # otherwise it was another thread's
+                level.note_use(level.block, store, bank, ())
 
 
 def expose_to_compiled() -> None:

@@ -312,3 +312,24 @@ def test_availability_comes_with_a_reason(device):
     available, reason = fp8.is_fp8_available(device)
     assert (available, bool(reason)) == (device.type == "cuda", device.type != "cuda")
     assert fp8.is_fp8_available("cuda:99")[0] is False
+
+
+def test_an_evaluating_thread_does_not_update_a_compiled_model(layer, device):
+    def evaluate():
+        with torch.no_grad(), fp8.fp8_autocast():
+            entered.set()
+            ran.wait(60)
+
+    torch._dynamo.reset()
+    run, x = torch.compile(layer, backend="aot_eager"), torch.ones(4, layer.in_features, device=device)
+    with fp8.fp8_autocast():
+        run(x)
+    entered, ran, thread = threading.Event(), threading.Event(), threading.Thread(target=evaluate)
+    thread.start()
+    entered.wait(60)
+    with fp8.fp8_autocast():
+        run(x * 2)
+        ran.set()
+        thread.join()
+        run(x * 8)
+    assert layer.fp8_meta["scaling_fwd"].amax_history[-3:, 0].tolist() == [0, 1, 8]
