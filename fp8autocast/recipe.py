@@ -25,11 +25,16 @@ class Rule(NamedTuple):
     granularity: int
     encoding: int
     policy: int
-    target: float  # what the amax is scaled to
+    margin: int = 0
+
+    @property
+    def target(self) -> float:
+        """What the amax is scaled to. From literals: `dynamic=True` makes a stored float symbolic, and then fails."""
+        return (448.0, 57344.0)[self.encoding] / (1 << int(self.margin))
 
 
 def _current(granularity: int, encoding: Encoding = E4M3, pow2: bool = True) -> Rule:
-    return Rule(granularity, encoding.code, L.CURRENT_POW2 if pow2 else L.CURRENT, encoding.max)
+    return Rule(granularity, encoding.code, L.CURRENT_POW2 if pow2 else L.CURRENT)
 
 
 class Scheme(NamedTuple):
@@ -120,7 +125,7 @@ class DelayedScaling(_Accumulating):
     @cached_property
     def scheme(self) -> Scheme:
         forward, backward = (
-            Rule(L.TENSOR, encoding.code, L.GUARDED if self.guard else L.UNGUARDED, encoding.max / 2**self.margin)
+            Rule(L.TENSOR, encoding.code, L.GUARDED if self.guard else L.UNGUARDED, self.margin)
             for encoding in (E4M3, self.fp8_format.gradients)
         )
         return _scheme(forward, forward, backward, self._fast_accum)

@@ -81,15 +81,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_backward(
     Tensor weight_info, Tensor table, Tensor layers, bool guard, double target, bool record, int64_t encoding, ScalarType input_dtype,
     ScalarType weight_dtype, bool fast_input, bool fast_weight) {
   Call call(inputs.at(0));
-  const CastResult dy = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
-                                        wants | kRow * weight_t.has_value() | kCol * x_t.has_value(), static_cast<Encoding>(encoding),
-                                        delayed(call, table, layers, 0, guard, target, record), true);
+  CastResult dy = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
+                                  wants | kRow * weight_t.has_value() | kCol * x_t.has_value(), static_cast<Encoding>(encoding),
+                                  delayed(call, table, layers, 0, guard, target, record), true);
   const auto times = [&](const OptionalTensor& a, const OptionalTensor& b, const Tensor& b_info, ScalarType dtype, bool fast_accum) {
     if (!b) return or_empty(call, b);
     return product_of(call, *a, *dy.info, Granularity::Tensor, *b, b_info, Granularity::Tensor, std::nullopt, dtype, fast_accum);
   };
-  return {times(dy.row, weight_t, weight_info, input_dtype, fast_input), times(dy.col, x_t, x_info, weight_dtype, fast_weight),
-          or_empty(call, dy.sums), or_empty(call, wants & kCol ? dy.col : dy.hidden), *dy.info};
+  const Tensor dx = times(dy.row, weight_t, weight_info, input_dtype, fast_input);
+  dy.row.reset();  // memory peaks with the weight gradient
+  return {dx, times(dy.col, x_t, x_info, weight_dtype, fast_weight), or_empty(call, dy.sums),
+          or_empty(call, wants & kCol ? dy.col : dy.hidden), *dy.info};
 }
 
 constexpr auto forward_only = linear_forward<false>, forward_and_record = linear_forward<true>;
