@@ -41,3 +41,13 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def writing(path: PathLike, error_type: type[Exception]) -> Iterator[BinaryIO]:
+    """`replacing`, with any failure of the file system raised as the caller's own error."""
+    try:
+        with replacing(path) as file:
+            yield file
+    except OSError as error:
+        raise error_type(f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged.") from error

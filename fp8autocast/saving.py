@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from .errors import MetaError
@@ -42,6 +45,18 @@ def meta_of(model: nn.Module) -> Contents:
             for key, table in _tables(layer).items()
         }
         for name, layer in layers.items()
+    }
+
+
+def as_tensors(contents: Contents) -> dict[str, Any]:
+    """In types that `torch.load(weights_only=True)` reads."""
+
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
+
+    return {
+        layer: {key: {field: tensor(array) for field, array in arrays.items()} for key, arrays in metas.items()}
+        for layer, metas in contents.items()
     }
 
 

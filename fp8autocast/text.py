@@ -10,6 +10,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def some(names: Iterable[str]) -> str:
+    """The first few, quoted, for an error message."""
+    listed = list(names)
+    return ", ".join(map(repr, listed[:3])) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> str:
     """Aligned columns; those whose numbers are in `right` to the right."""
     lines, right = [[printable(str(cell)) for cell in row] for row in (header, *rows)], set(right)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import FP8Error, MetaError, StateError
-from ..files import PathLike, replacing
+from ..files import PathLike, writing
 from ..hardware import is_capturing
 from ..saving import meta_of
 from ..scaling.archive import read_archive
@@ -30,11 +30,8 @@ class ReportError(FP8Error, ValueError):
 def write_text(path: PathLike, text: str) -> None:
     if not isinstance(path, (str, os.PathLike)):
         raise ReportError(f"path={path!r} is not valid; pass a file name.")
-    try:
-        with replacing(path) as file:
-            file.write(text.encode())
-    except OSError as error:
-        raise ReportError(f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged.") from error
+    with writing(path, ReportError) as file:
+        file.write(text.encode())
 
 
 class Health:

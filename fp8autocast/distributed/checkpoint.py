@@ -8,7 +8,6 @@ import pickle
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,7 +15,7 @@ from torch import nn
 from ..autocast import _process_group
 from ..errors import FP8Warning, MetaError
 from ..nn.layers import fp8_layers
-from ..saving import install_meta, meta_of
+from ..saving import as_tensors, install_meta, meta_of
 from ..scaling.archive import DIRECTIONS, FORMAT_VERSION, Contents
 from ..scaling.meta import COUNTERS, validated
 from ..scaling.reduction import from_every_rank
@@ -62,14 +61,8 @@ def _of_all_ranks(mine: Contents) -> tuple[list[Contents], list[int]]:
 
 
 def _pack(states: list[Contents], ranks: list[int]) -> bytes:
-    def tensors(fields: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
-        return {
-            name: torch.from_numpy(one.astype(np.int64) if name in COUNTERS else one) for name, one in fields.items()
-        }
-
-    saved = [{name: {key: tensors(layer[key]) for key in DIRECTIONS} for name, layer in one.items()} for one in states]
     file = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, "states": saved, "ranks": ranks}, file)
+    torch.save({"format_version": FORMAT_VERSION, "states": [as_tensors(one) for one in states], "ranks": ranks}, file)
     return file.getvalue()
 
 

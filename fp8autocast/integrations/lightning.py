@@ -14,9 +14,9 @@ from lightning.pytorch import plugins as trainer_plugins
 from torch import nn
 
 from ..errors import FP8Warning, MetaError, RecipeError
-from ..saving import install_meta
+from ..saving import as_tensors, install_meta, meta_of
 from .always import ensure_converted, outermost_block, recipe_or_default
-from .resuming import as_tensors, from_tensors, synchronize, warn_of_fresh_state, world_size
+from .resuming import from_tensors, synchronize, warn_of_fresh_state, world_size
 
 __all__ = ["FP8FabricPrecision", "FP8Precision"]
 
@@ -81,7 +81,7 @@ class _FP8Plugin:
             return {}
         for module in self._modules:
             synchronize(module, self.recipe, self._group)
-        return {str(index): as_tensors(module) for index, module in enumerate(self._modules)}
+        return {str(index): as_tensors(meta_of(module)) for index, module in enumerate(self._modules)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.recipe.delayed is None:

@@ -7,15 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
+from ..distributed import sync_meta
 from ..errors import FP8Warning, MetaError
 from ..files import PathLike
 from ..recipe import Recipe
-from ..saving import converted_layers, load_meta, meta_of, save_meta
+from ..saving import converted_layers, load_meta, save_meta
 from ..scaling.archive import DIRECTIONS, Contents
 from ..scaling.meta import validated
 
@@ -33,8 +32,6 @@ def synchronize(model: nn.Module, recipe: Recipe, group: Any) -> bool:
     """Makes the state equal across the group, if the recipe reduces. Returns whether all ranks now hold the same."""
     if group is None or recipe.delayed is None or not recipe.delayed.reduce_amax:
         return world_size() == 1
-    from ..distributed import sync_meta
-
     group = group.get_group() if hasattr(group, "get_group") else group
     sync_meta(model, group)
     return dist.get_world_size(group) == world_size()
@@ -72,20 +69,8 @@ class StateFiles:
             warn_of_fresh_state(f"The checkpoint has no {first}.")
 
 
-def as_tensors(model: nn.Module) -> dict[str, Any]:
-    """The model's state in types that `torch.load(weights_only=True)` reads."""
-
-    def tensor(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
-
-    return {
-        layer: {key: {field: tensor(array) for field, array in arrays.items()} for key, arrays in metas.items()}
-        for layer, metas in meta_of(model).items()
-    }
-
-
 def from_tensors(model: nn.Module, saved: Any) -> Contents:
-    """What `as_tensors` gave, checked against the model and ready to install."""
+    """What `saving.as_tensors` gave, checked against the model and ready to install."""
     layers = converted_layers(model)
     if odd := set(layers) ^ set(saved if isinstance(saved, Mapping) else ()):
         raise MetaError(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from ..files import PathLike, replacing
+from ..files import PathLike, writing
 from .options import ProfileError
 from .timing import synchronize
 
@@ -62,8 +62,5 @@ def attach_source(trace: Trace) -> None:
 
 
 def write_file(path: PathLike, data: bytes) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(data)
-    except OSError as error:
-        raise ProfileError(f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged.") from error
+    with writing(path, ProfileError) as file:
+        file.write(data)
