@@ -233,3 +233,12 @@ def test_ranked_names_match_exactly():
 def test_a_ranking_that_would_mislead_is_refused(batches, forward, message):
     with pytest.raises(CalibrationError, match=message):
         fp8.rank_sensitivity(chain(16, 16, 16), batches, forward=forward, progress=False)
+
+
+def test_batches_with_labels_get_the_remedy():
+    model, pairs = chain(16, 16), [(torch.randn(4, 16), torch.zeros(4))]
+    with pytest.raises(CalibrationError, match=r"does not fit the model's forward.*labels"):
+        fp8.calibrate(model, pairs, progress=False)
+    with pytest.raises(TypeError, match="not callable"):  # the model's own fault stays its own
+        model[0].forward = lambda x: x()
+        fp8.calibrate(model, [pairs[0][0]], progress=False)

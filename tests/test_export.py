@@ -288,3 +288,10 @@ def test_nothing_is_unpickled_and_no_code_in_the_folder_runs(tmp_path, monkeypat
     edit_config(tmp_path, architectures=["Model"])
     with pytest.raises(CheckpointError, match="no remote code"):
         fp8.load(tmp_path)
+
+
+def test_a_mount_point_is_refused_with_a_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.path.ismount", lambda path: path == tmp_path.resolve())
+    with pytest.raises(CheckpointError, match="mount point; name a folder inside it"):
+        fp8.export(chain(16, 16), tmp_path, "rowwise")
+    assert fp8.export(chain(16, 16), tmp_path / "model", "rowwise") == 1

@@ -333,3 +333,29 @@ def test_a_cuda_graph_replays_on_new_input(scheme, rows):
         graph.replay()
         assert torch.equal(y, model(x))
         assert error(y.cpu(), model.cpu()(x.cpu())) < 0.03
+
+
+class ReadsWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.inner = nn.ModuleDict({"read": nn.Linear(32, 32)})
+        nn.init.normal_(self.called.weight, std=0.2)
+
+    def _project(self, x):
+        return x @ self.inner.read.weight.float().t()
+
+    @torch.no_grad()
+    def forward(self, x):
+        x = self.called(x.to(self.called.weight.device))
+        return self._project(nn.functional.linear(x, self.read.weight.to(x.dtype)))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_layer_whose_weight_is_read_from_above_is_kept(scheme):
+    model, x = ReadsWeights(), torch.randn(8, 32)
+    exact = model(x)
+    fp8.calibrate(model, [x], progress=False)
+    count = fp8.quantize_model_fp8(model, scheme)
+    assert count == 1 and set(count.kept) == {"read", "inner.read"} and "ReadsWeights" in count.kept["read"]
+    assert 0 < error(model(x), exact) < 0.08

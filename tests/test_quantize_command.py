@@ -110,6 +110,21 @@ def test_unusable_models_are_refused(changes, message, source, tmp_path, capsys)
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def test_an_architecture_that_cannot_be_exported_is_refused_before_calibrating(source, tmp_path, capsys):
+    folder = shutil.copytree(source, tmp_path / "model")
+    llama("Mixtral", num_local_experts=2).save_pretrained(folder)
+    assert quantize(folder, TEXT, tmp_path / "out") == 1
+    printed = capsys.readouterr().err
+    assert "renames or splits" in printed and "calibrating" not in printed
+
+
+@pytest.mark.parametrize("kind", ["Qwen2", "Gemma2"])
+def test_a_folder_without_a_tokenizer_is_not_blamed_on_the_text(kind, tmp_path, capsys):
+    llama(kind).save_pretrained(tmp_path / "model")
+    assert quantize(tmp_path / "model", TEXT, tmp_path / "out") == 1
+    assert "tokenizer" in capsys.readouterr().err.replace(str(tmp_path), "")
+
+
 def test_a_full_output_folder_is_refused_before_any_work(source, capsys):
     assert quantize(source / "absent", TEXT, source) == 1
     assert "not an empty folder" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -29,11 +30,27 @@ def call(model: nn.Module, batch: Any) -> Any:
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, Tensor) else value
 
-    if isinstance(batch, Mapping):
-        return model(**{name: moved(value) for name, value in batch.items()})
     if isinstance(batch, (str, bytes)):
         raise CalibrationError("A batch is text; tokenise it first, or pass forward=lambda model, batch: ...")
-    return model(*map(moved, batch)) if isinstance(batch, (list, tuple)) else model(moved(batch))
+    if isinstance(batch, Mapping):
+        args, kwargs = [], {name: moved(value) for name, value in batch.items()}
+    else:
+        args, kwargs = [moved(value) for value in (batch if isinstance(batch, (list, tuple)) else [batch])], {}
+    try:
+        return model(*args, **kwargs)
+    except TypeError:
+        _require_fitting(model, args, kwargs)
+        raise
+
+
+def _require_fitting(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise CalibrationError(
+            f"A batch does not fit the model's forward ({error}). If batches hold labels or other extras, "
+            "pick the inputs, as with forward=lambda model, batch: model(batch[0])."
+        ) from None
 
 
 def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -8,7 +8,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..inference.plan import CalibrationError, some
+from ..inference.plan import CalibrationError
+from ..text import some
 
 MAX_LINE = 1 << 24  # characters in one JSON record; plain lines may be of any length
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -18,7 +18,7 @@ from ..conversion.convert import convert
 from ..errors import RecipeError, StateError
 from ..formats import scale_for
 from ..inference.linear import FrozenLinear
-from ..inference.plan import CalibrationError, some, unwrapped
+from ..inference.plan import CalibrationError, unwrapped
 from ..kernels import layout as L
 from ..nn.layers import fp8_layers, stores_of
 from ..recipe import DelayedScaling
@@ -26,6 +26,7 @@ from ..saving import install_meta, meta_of
 from ..scaling import reduction
 from ..scaling.archive import Contents
 from ..state import local
+from ..text import some
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 from .kv_cache import attention_layers, watch_caches
 from .observers import BINS, MAX, OBSERVERS, choose_amax, histogram

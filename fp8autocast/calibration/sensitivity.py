@@ -20,10 +20,10 @@ from ..errors import RecipeError
 from ..functional.quantize import Source
 from ..inference.encoding import ROWWISE, cast, info_for, weight_operand
 from ..inference.linear import FrozenLinear
-from ..inference.plan import CalibrationError, LayerName, Plan, make_plan, some, unwrapped
+from ..inference.plan import CalibrationError, LayerName, Plan, make_plan, unwrapped
 from ..kernels.operand import multiply
 from ..nn.linear import as_matrix, weight_of
-from ..text import table
+from ..text import some, table
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,48 +20,10 @@ from ..kernels import layout as L
 from ..nn.layers import fp8_layers
 from ..nn.subclasses import is_plain
 from . import huggingface, layout
+from .folder import appearing_whole, require_vacant
 from .layout import CheckpointError, Spec
 from .reader import Checkpoint, require_safetensors
 from .shards import Entry, write_json, write_shards
-
-
-def require_vacant(folder: PathLike) -> Path:
-    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
-        raise CheckpointError(f"folder={folder!r} is not valid; pass the path of a new or empty folder.")
-    try:
-        target = Path(folder).resolve()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise CheckpointError(f"{folder} exists and is not an empty folder; remove it, or name another.")
-        above = _nearest_above(target)
-    except (OSError, RuntimeError) as error:
-        raise CheckpointError(f"Cannot write {folder}: {error}.") from error
-    if not above.is_dir() or not os.access(above, os.W_OK | os.X_OK):
-        raise CheckpointError(f"Cannot write {folder}: {above} is not a writable folder.")
-    return target
-
-
-def _nearest_above(target: Path) -> Path:
-    return next(parent for parent in target.parents if parent.exists())
-
-
-@contextlib.contextmanager
-def _appearing_whole(target: Path) -> Iterator[Path]:
-    staging = _nearest_above(target) / f".{target.name[:50]}.{secrets.token_hex(4)}.tmp"
-    try:
-        staging.mkdir()
-        yield staging
-        for path in filter(Path.is_file, staging.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        target.parent.mkdir(parents=True, exist_ok=True)
-        was_current = target.exists() and target.samefile(".")
-        staging.rename(target)  # fails if someone has filled it meanwhile
-        if was_current:
-            os.chdir(target)
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {target}: {error.strerror or error}. Nothing was written.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _cache_scales(model: nn.Module) -> dict[str, Tensor]:
@@ -125,7 +83,6 @@ def _validate(folder: Path, model: nn.Module) -> None:
         checkpoint = Checkpoint(folder)
         if huggingface.stock_class(model) is not None:
             model = huggingface.build(checkpoint)
-            huggingface.require_names_on_disk(model)
         checkpoint.match(model)
     except CheckpointError as error:
         raise CheckpointError(f"Nothing was written, because the export would not load: {error}") from None
@@ -158,7 +115,7 @@ def export(
     entries = _entries(model, plan, scheme, cache_scales)
     config = huggingface.config_of(model) if huggingface.is_pretrained(model) else {}
     config["quantization_config"] = layout.quantization_config(scheme, kept, bool(cache_scales))
-    with _appearing_whole(target) as staging:
+    with appearing_whole(target) as staging:
         if tokenizer is not None:
             tokenizer.save_pretrained(str(staging))
         if huggingface.is_pretrained(model):

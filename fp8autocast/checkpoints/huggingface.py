@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from ..conversion.selection import select_layers
-from ..inference.plan import Plan, some
+from ..inference.plan import Plan
+from ..text import some
 from .layout import CONFIG, CheckpointError
 from .reader import Checkpoint, read_json
 
@@ -45,12 +46,16 @@ def require_expressible(model: nn.Module, plan: Plan) -> None:
                 f"The compressed-tensors layout cannot express {what}, such as {some(names)}. "
                 "Use quantize_model_fp8 on the loaded model instead."
             )
+    if (kind := stock_class(model)) is not None:
+        _require_names_on_disk(kind, model.config)
 
 
-def require_names_on_disk(model: Any) -> None:
+def _require_names_on_disk(kind: Any, config: Any) -> None:
     """Engines read the names that `save_pretrained` writes, which for some architectures are not the modules'."""
     from transformers.core_model_loading import revert_weight_conversion
 
+    # A fresh model: a loaded one remembers the names of the very files that it came from.
+    model = _on_meta(kind, json.loads(config.to_json_string()))
     state = model.state_dict()
     if renamed := sorted(state.keys() - revert_weight_conversion(model, state).keys()):
         raise CheckpointError(
@@ -72,10 +77,10 @@ def write_generation_config(model: Any, folder: Path) -> None:
         (folder / GENERATION_CONFIG).write_text(model.generation_config.to_json_string(), encoding="utf-8")
 
 
-def without_code(settings: Any) -> Any:
+def _without_code(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: without_code(value) for key, value in settings.items() if not _NAMES_CODE.fullmatch(key)}
+    return {key: _without_code(value) for key, value in settings.items() if not _NAMES_CODE.fullmatch(key)}
 
 
 def _require_plausible_counts(settings: dict[str, Any], limit: int) -> None:
@@ -84,6 +89,17 @@ def _require_plausible_counts(settings: dict[str, Any], limit: int) -> None:
             _require_plausible_counts(value, limit)
         elif isinstance(value, int) and value > limit and _COUNTS_MODULES.fullmatch(key):
             raise CheckpointError(f"{CONFIG} declares {key}={value}, far more than its tensors could fill.")
+
+
+def _on_meta(kind: Any, config: dict[str, Any]) -> Any:
+    settings = {key: value for key, value in _without_code(config).items() if key != "quantization_config"}
+    try:
+        with torch.device("meta"):
+            model = kind._from_config(kind.config_class.from_dict(settings))
+        model.tie_weights()
+    except Exception as error:  # a model's constructor may raise anything on a wrong value
+        raise CheckpointError(f"{CONFIG} does not build a {kind.__name__} ({error!r}).") from error
+    return model
 
 
 def build(checkpoint: Checkpoint) -> Any:
@@ -103,19 +119,14 @@ def build(checkpoint: Checkpoint) -> Any:
                 "Upgrade it, or build the model and call load(folder, model)."
             )
         _require_plausible_counts(checkpoint.config, max(len(checkpoint.specs), 1024))
-        settings = {
-            key: value for key, value in without_code(checkpoint.config).items() if key != "quantization_config"
-        }
-        with torch.device("meta"):
-            model = kind._from_config(kind.config_class.from_dict(settings))  # type: ignore[attr-defined]
-        model.tie_weights()
+        model = _on_meta(kind, checkpoint.config)
         if (checkpoint.folder / GENERATION_CONFIG).exists():
             model.generation_config = transformers.GenerationConfig.from_dict(
                 read_json(checkpoint.folder / GENERATION_CONFIG)
             )
     except CheckpointError:
         raise
-    except Exception as error:  # a model's constructor may raise anything on a wrong value
+    except Exception as error:  # importing the class, or reading the generation config
         raise CheckpointError(f"its config does not build a {names[0]} ({error!r}).") from error
     return model.eval()
 

@@ -13,9 +13,9 @@ from ..errors import HardwareError
 from ..files import PathLike
 from ..inference.encoding import Encoded
 from ..inference.fused import find_fusions
-from ..inference.plan import some
 from ..inference.quantize import install
 from ..kernels import extension
+from ..text import some
 from ..torch_private import bookkeeping
 from . import huggingface, layout
 from .layout import CheckpointError

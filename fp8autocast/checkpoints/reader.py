@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..conversion.selection import is_linear
 from ..errors import FP8Warning
 from ..inference.encoding import SCHEMES
-from ..inference.plan import some
 from ..nn.layers import named_modules
+from ..text import some
 from . import layout
 from .layout import CheckpointError, Spec
 

@@ -18,15 +18,15 @@ from ..calibration import calibrate, rank_sensitivity
 from ..calibration.corpus import first_tokens, read_pieces
 from ..calibration.observers import MAX, OBSERVERS
 from ..checkpoints import export, huggingface, load
-from ..checkpoints.exporting import require_vacant
+from ..checkpoints.folder import require_vacant
 from ..checkpoints.layout import CheckpointError, plain_tensors
 from ..errors import HardwareError
 from ..hardware import is_fp8_available
 from ..inference.encoding import ROWWISE, SCHEMES, STATIC
-from ..inference.plan import CalibrationError, make_plan, some
+from ..inference.plan import CalibrationError, make_plan
 from ..inference.quantize import LayerCount
 from ..kernels import extension
-from ..text import printable, table
+from ..text import printable, some, table
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 10_000_000
 HELD_OUT = 4  # the last quarter of the tokens
@@ -90,6 +90,14 @@ def _config(name: str) -> Any:
         raise CheckpointError(f"{name} is already quantised; start from the unquantised original.")
     config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
     return config
+
+
+def _tokenizer(name: str) -> Any:
+    tokenizer = _pretrained("AutoTokenizer", name)
+    # Where its files are missing, transformers makes one that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise CheckpointError(f"{name} has no tokenizer files; save them there with tokenizer.save_pretrained.")
+    return tokenizer
 
 
 def _model(name: str, config: Any) -> Any:
@@ -170,7 +178,7 @@ def run(args: argparse.Namespace) -> int:
     # The quick checks come before the weights are fetched.
     require_vacant(args.out)
     device = _device(args.device)
-    config, tokenizer = _config(args.model), _pretrained("AutoTokenizer", args.model)
+    config, tokenizer = _config(args.model), _tokenizer(args.model)
     batches, held_out = _sequences(args, tokenizer, config)
     model = _model(args.model, config).to(device)
     huggingface.require_expressible(model, make_plan(model, ROWWISE, args.skip, for_engines=True))

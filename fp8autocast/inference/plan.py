@@ -19,9 +19,11 @@ from ..nn.linear import weight_of
 from ..nn.subclasses import is_plain
 from ..saving import meta_of
 from ..scaling.meta import Arrays
+from ..text import some
 from .encoding import SCHEMES, STATIC, Encoded, encode_weight
 from .fused import find_fusions
 from .linear import FrozenLinear
+from .readers import weight_readers
 
 # Siblings that serving engines load into one matrix, whatever the model's own code does with them.
 ENGINE_GROUPS = (
@@ -56,11 +58,6 @@ class Plan:
         return encode_weight(weight_of(layer), self.amaxes.get(name))
 
 
-def some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(map(repr, listed[:3])) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
-
-
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside torch.compile and data-parallel wrappers."""
     return [module for name, module in named_modules(model) if not name][-1]
@@ -74,6 +71,7 @@ def _candidates(model: nn.Module, skip: str | Iterable[str]) -> list[Candidate]:
         raise ConversionError(f"skip names {some(sorted(unknown))}, which this model lacks; rank this very model.")
     # Hugging Face models cast activations to these layers' weight type.
     in_float32 = set(getattr(unwrapped(model), "_keep_in_fp32_modules", None) or ())
+    readers = weight_readers(model)
     for one in candidates:
         if isinstance(one.module, FrozenLinear):
             one.reason = None
@@ -82,6 +80,8 @@ def _candidates(model: nn.Module, skip: str | Iterable[str]) -> list[Candidate]:
         one.reason = one.reason or one.module.__dict__.get("_fp8_reason")
         if one.reason is None and in_float32 & set(one.name.split(".")):
             one.reason = "the model asks to keep it in float32"
+        if one.reason is None and one.module in readers:
+            one.reason = f"{readers[one.module]} may use its weight without calling it"
         if one.reason is None:
             require_usable_weight(one)
             outputs, inputs = weight_of(one.module).shape
