@@ -35,13 +35,16 @@ def main() -> None:
     parser.add_argument("--held-out", type=int, default=16, help="sequences to measure perplexity on")
     parser.add_argument("--length", type=int, default=512)
     args = parser.parse_args()
+    try:
+        text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
 
     # Most CPUs are far faster in float32. An export keeps the model's type for all that stays unquantised.
     device, dtype = ("cuda", torch.bfloat16) if fp8.is_fp8_available()[0] else ("cpu", torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, use_safetensors=True).to(device)
 
-    text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
     needed = (args.calibration + args.held_out) * args.length
     ids = tokenizer(text, truncation=True, max_length=needed, return_tensors="pt").input_ids.to(device)
     if ids.shape[1] < needed:

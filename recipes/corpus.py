@@ -48,14 +48,14 @@ def _guess_encoding(data: bytes) -> str | None:
     return None
 
 
-def read_text(path: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYTES) -> bytes:
-    """UTF-8 with plain newlines, however the file was saved."""
-    name = repr(str(path))
+def read_text(path: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYTES, used: int = 0) -> bytes:
+    """UTF-8 with plain newlines, however the file was saved. Earlier files have `used` part of the limit."""
+    name, room = repr(str(path)), limit - used
     try:
         with path.open("rb") as file:
-            too_long = path.stat().st_size > limit or len(data := file.read(limit + 1)) > limit
+            too_long = path.stat().st_size > room or len(data := file.read(room + 1)) > room
         if too_long:
-            raise Refusal(f"With {name} the text is over the limit of {MAX_TEXT_BYTES:,} bytes; pass a part of it.")
+            raise Refusal(f"With {name} the text is over the limit of {limit:,} bytes; pass a part of it.")
         encoding = encoding or _guess_encoding(data)
         text = data.decode(encoding) if encoding else data.decode("utf-8", "surrogateescape")
     except OSError as error:
@@ -75,7 +75,7 @@ def read_text(path: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYT
 def read_texts(paths: Iterable[Path], encoding: str | None = None) -> list[bytes]:
     documents: list[bytes] = []
     for path in paths:
-        documents.append(read_text(path, encoding, MAX_TEXT_BYTES - sum(map(len, documents))))
+        documents.append(read_text(path, encoding, MAX_TEXT_BYTES, sum(map(len, documents))))
     return documents
 
 

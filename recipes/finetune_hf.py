@@ -19,11 +19,13 @@ from typing import Any
 
 import torch
 import transformers
+from corpus import Refusal, read_text
 from transformers.trainer_utils import get_last_checkpoint
 
 import fp8autocast as fp8
 from fp8autocast.integrations.huggingface import FP8Callback
 from fp8autocast.recipe import RECIPES
+from fp8autocast.text import printable
 
 MAX_DATA_BYTES = 256 << 20  # the file is tokenised in memory
 
@@ -39,7 +41,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--output", type=Path, required=True, help="folder for checkpoints and the final model")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--data", type=Path, help='UTF-8 text, or .jsonl with "text" or chat "messages" on each line')
+    add("--data", type=Path, help='plain text, or .jsonl with "text" or chat "messages" on each line')
+    add("--encoding", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
     add("--recipe", default="delayed", choices=[*RECIPES, "none"], help="none trains without FP8, for comparison")
     add("--lora", action="store_true", help="train rank-16 adapters over frozen FP8 layers")
     add("--resume", action="store_true", help="go on from the last checkpoint in --output")
@@ -65,15 +68,13 @@ def date_examples(count: int = 4000) -> list[Any]:
     ]
 
 
-def read_examples(path: Path) -> list[Any]:
+def read_examples(path: Path, encoding: str | None) -> list[Any]:
     """Each is a text, or a list of chat messages."""
     try:
-        if path.stat().st_size > MAX_DATA_BYTES:
-            raise SystemExit(f"{path} is larger than {MAX_DATA_BYTES >> 20} MiB; use a part of it.")
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
-    if path.suffix.lower() != ".jsonl":
+        text = read_text(path, encoding, MAX_DATA_BYTES).decode()
+    except Refusal as refusal:
+        raise SystemExit(printable(str(refusal))) from None
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return [text]
     return [parse_line(line, f"{path}, line {i}") for i, line in enumerate(text.split("\n"), 1) if line.strip()]
 
@@ -82,7 +83,7 @@ def parse_line(line: str, where: str) -> Any:
     try:
         record = json.loads(line)
     except ValueError as error:
-        raise SystemExit(f"{where} is not JSON: {error}") from None
+        raise SystemExit(f"{where} is not JSON ({error}); JSON Lines has one object on each line.") from None
     match record:
         case {"text": str(text)}:
             return text
@@ -156,7 +157,7 @@ def training_arguments(options: argparse.Namespace) -> Any:
 def main(argv: list[str] | None = None) -> dict[str, float]:
     options = parse_arguments(argv)
     checkpoint = checkpoint_to_resume(options)
-    examples = date_examples() if options.data is None else read_examples(options.data)
+    examples = date_examples() if options.data is None else read_examples(options.data, options.encoding)
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     sequences = pack(examples, tokenizer, options.seq_len)

@@ -42,6 +42,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, count = parser.add_argument, ranged(int, 1, 10**9)
     add("--text", nargs="+", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
+    add("--encoding", help="of those files (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
     add("--device", choices=list(DEFAULTS), help="default: cuda if it has FP8 tensor cores")
     add("--recipe", default="delayed", choices=[*RECIPES, "none"], help="none trains in bf16, for comparison")
     add("--gather", choices=["fp8", "bf16"], help="how weights travel (default: fp8 where the recipe allows it)")
@@ -104,7 +105,8 @@ def build_sharded(args: argparse.Namespace, device: torch.device) -> nn.Module:
 
 
 def read_batches(args: argparse.Namespace, device: torch.device) -> Batches:
-    rows = windows(split(read_texts(args.text) if args.text else standard_library()).train, args.context, device)
+    documents = read_texts(args.text, args.encoding) if args.text else standard_library()
+    rows = windows(split(documents).train, args.context, device)
     if len(rows) < (needed := args.batch * dist.get_world_size()):
         raise Refusal(f"The text gives {len(rows)} sequences and a step takes {needed}; lower --batch or --context.")
     return Batches(rows, needed, args.seed)

@@ -130,8 +130,9 @@ def test_a_trainer_that_bypasses_the_forward_is_told(tmp_path):
         trained(tmp_path, kind=Bypassing, max_steps=1)
 
 
-@pytest.fixture(scope="module")
-def finetune():
+@pytest.fixture
+def finetune(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "recipes")
     spec = importlib.util.spec_from_file_location("finetune_hf", Path(__file__).parents[1] / "recipes/finetune_hf.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
@@ -170,7 +171,7 @@ def test_recipe_learns_and_resumes(finetune, tiny_pretrained, tmp_path, lora):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"{", "line 1 is not JSON"), (b'\n{"text": 3}', "line 2 needs"), (b"\xff", "UTF-8"), (b"", "0 tokens")],
+    [(b"{", "line 1 is not JSON"), (b'\n{"text": 3}', "line 2 needs"), (b"PK\0", "not plain text"), (b"", "is empty")],
 )
 def test_recipe_names_bad_data(finetune, tiny_pretrained, tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
@@ -178,6 +179,12 @@ def test_recipe_names_bad_data(finetune, tiny_pretrained, tmp_path, content, mes
         finetune.main(
             [f"--model={tiny_pretrained}", f"--data={tmp_path / 'data.jsonl'}", f"--output={tmp_path / 'run'}"]
         )
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.jsonl", "utf-16"), ("a.ndjson", "cp1252"), ("a.json", "utf-8")])
+def test_recipe_reads_records_however_they_were_saved(finetune, tmp_path, name, encoding):
+    (tmp_path / name).write_bytes('{"text": "café"}\r\n{"text": "thé"}\r\n'.encode(encoding))
+    assert finetune.read_examples(tmp_path / name, None) == ["café", "thé"]
 
 
 @pytest.mark.hub
