@@ -33,7 +33,7 @@ def _flag(name: str, value: object, remedy: str = "pass True or False") -> bool:
     return bool(value)
 
 
-def _process_group(group: Any) -> Any:
+def as_process_group(group: Any) -> Any:
     if hasattr(group, "get_group") and getattr(group, "ndim", 0) == 1:
         return group.get_group()
     if not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
@@ -71,7 +71,7 @@ class fp8_autocast(contextlib.ContextDecorator):
         self._recipe: Recipe | None = None if recipe is None else as_recipe(recipe)
         self._calibrating = _flag("calibrating", calibrating)
         self._enabled = not calibrating if enabled is None else _flag("enabled", enabled)
-        self._group = None if group is None else _process_group(group)
+        self._group = None if group is None else as_process_group(group)
         first = is_first_microbatch
         if first is not None and not (isinstance(first, Tensor) and first.numel() == 1):
             first = _flag("is_first_microbatch", first, "pass True, False, None or a tensor of one element")

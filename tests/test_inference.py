@@ -359,3 +359,10 @@ def test_a_layer_whose_weight_is_read_from_above_is_kept(scheme):
     count = fp8.quantize_model_fp8(model, scheme)
     assert count == 1 and set(count.kept) == {"read", "inner.read"} and "ReadsWeights" in count.kept["read"]
     assert 0 < error(model(x), exact) < 0.08
+
+
+def test_forward_mode_derivatives_are_refused_not_zero():
+    x = torch.randn(9, 64)
+    model = frozen(Gated(), "rowwise", x)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="setup_context|jvp"):
+        torch.func.jvp(model, (x,), (x,))

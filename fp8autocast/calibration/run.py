@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..autocast import _process_group, fp8_autocast
+from ..autocast import as_process_group, fp8_autocast
 from ..conversion.convert import convert
 from ..errors import RecipeError, StateError
 from ..formats import scale_for
@@ -108,7 +108,7 @@ def _combine(seen: Seen, group: Any) -> None:
     operations = torch.distributed.ReduceOp
     for tensor, operation in zip(seen, (operations.MAX, operations.MAX, operations.SUM), strict=True):
         if tensor.numel():
-            on_wire = tensor.to(reduction._wire_device(group))
+            on_wire = tensor.to(reduction.wire_device(group))
             torch.distributed.all_reduce(on_wire, operation, group=group)
             tensor.copy_(on_wire)
 
@@ -149,7 +149,7 @@ def calibrate(
     """
     check_arguments(batches, forward)
     _check_options(model, observer, percentile)
-    root, group = unwrapped(model), None if group is None else _process_group(group)
+    root, group = unwrapped(model), None if group is None else as_process_group(group)
     attention = attention_layers(root) if kv_cache else {}
     remaining = iter(with_progress(batches, "calibrating", progress))
     first = list(itertools.islice(remaining, 1))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..autocast import _process_group
+from ..autocast import as_process_group
 from ..errors import FP8Warning, MetaError
 from ..nn.layers import fp8_layers
 from ..saving import as_tensors, install_meta, meta_of
@@ -90,7 +90,7 @@ class ScalingState:
 
     def __init__(self, model: nn.Module, group: Any = None) -> None:
         fp8_layers(model)
-        self.model, self.group = model, None if group is None else _process_group(group)
+        self.model, self.group = model, None if group is None else as_process_group(group)
 
     def state_dict(self) -> dict[str, Any]:
         mine: Contents = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..autocast import _process_group
+from ..autocast import as_process_group
 from ..nn.layers import stores_of
 from ..saving import converted_layers
 from ..scaling import reduction
@@ -20,7 +20,7 @@ def sync_meta(model: nn.Module, group: Any = None) -> None:
     were none it does nothing, and each rank's state stays its own.
     """
     converted_layers(model)
-    group, stores = None if group is None else _process_group(group), stores_of(model)
+    group, stores = None if group is None else as_process_group(group), stores_of(model)
     if group is None:
         work = [(one, [store]) for store in stores for one in reduction.groups_of(store)]
     else:

@@ -16,12 +16,13 @@ from ..nn.adoption import adopt, set_class
 from ..nn.linear import FP8Layer, as_matrix, shaped_like
 from ..nn.origin import origin_of
 from ..nn.subclasses import is_plain
-from ..torch_private import bookkeeping, has_pre_hooks
+from ..torch_private import bookkeeping, has_pre_hooks, in_forward_mode
 from .encoding import ROWWISE, STATIC, Encoded, cast, forward_product, info_for, weight_operand
 
 
 def needs_gradient(x: Tensor) -> bool:
-    return torch.is_grad_enabled() and x.requires_grad
+    # Forward mode too, so that the autograd function refuses it; the bare ops would answer with zeros.
+    return (torch.is_grad_enabled() and x.requires_grad) or in_forward_mode()
 
 
 class _Differentiable(torch.autograd.Function):

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import MetaError
-from ..files import PathLike, regular, replacing
+from ..files import PathLike, regular, writing
 from ..kernels import layout as L
+from ..text import some
 from .meta import FIELDS, Arrays, check_form, validated
 
 FORMAT_VERSION = 1
@@ -37,11 +38,8 @@ def write_archive(contents: Contents, path: PathLike) -> None:
             arrays |= {f"{layer}/{direction}/{field}": array for field, array in fields.items()}
     if (size := sum(array.nbytes + 128 for array in arrays.values())) > MAX_BYTES:
         raise MetaError(f"Cannot write {path}: {size} bytes are over the limit of {MAX_BYTES}; lower amax_history_len.")
-    try:
-        with replacing(path) as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
-    except OSError as error:
-        raise MetaError(f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged.") from error
+    with writing(path, MetaError) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
@@ -66,10 +64,6 @@ def _read(archive: zipfile.ZipFile, name: str, field: str | None, slots: int) ->
         return array
 
 
-def _some(names: Collection[str]) -> str:
-    return ", ".join(map(repr, sorted(names)[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[str, dict[str, list[str]]]:
     names = archive.namelist()
     if "format_version.npy" not in names:
@@ -79,7 +73,7 @@ def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[s
         remedy = "upgrade fp8autocast" if version > FORMAT_VERSION else "no release wrote that"
         raise MetaError(f"its format version is {version}, and this release reads {FORMAT_VERSION}; {remedy}.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise MetaError(f"it holds {_some(repeated)} twice.")
+        raise MetaError(f"it holds {some(sorted(repeated))} twice.")
     if (size := sum(info.file_size for info in archive.infolist())) > MAX_BYTES:
         raise MetaError(f"it declares {size} bytes of arrays; the limit is {MAX_BYTES}.")
     members: dict[str, dict[str, list[str]]] = {}
@@ -91,9 +85,9 @@ def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[s
             raise MetaError(f"it holds an unknown array, {name!r}.")
     remedy = "convert the model as it was when the file was saved."
     if layers is not None and (missing := set(layers) - set(members)):
-        raise MetaError(f"it has no state for layer {_some(missing)}; {remedy}")
+        raise MetaError(f"it has no state for layer {some(sorted(missing))}; {remedy}")
     if layers is not None and (extra := set(members) - set(layers)):
-        raise MetaError(f"it has state for {_some(extra)}, which the model has not converted; {remedy}")
+        raise MetaError(f"it has state for {some(sorted(extra))}, which the model has not converted; {remedy}")
     return members
 
 

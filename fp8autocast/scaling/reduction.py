@@ -31,7 +31,7 @@ class Binding(NamedTuple):
 _bindings: weakref.WeakKeyDictionary[Any, list[Binding]] = weakref.WeakKeyDictionary()
 
 
-def _wire_device(group: Any) -> torch.device:
+def wire_device(group: Any) -> torch.device:
     on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
@@ -103,7 +103,7 @@ def bind(stores: Sequence[Store], group: Any) -> None:
 
 def reduce_pending(bindings: Sequence[Binding], group: Any) -> None:
     """One MAX all-reduce of every amax gathered since the last update."""
-    buffer = torch.zeros(sum(b.layers for b in bindings), SLOTS, dtype=torch.float32, device=_wire_device(group))
+    buffer = torch.zeros(sum(b.layers for b in bindings), SLOTS, dtype=torch.float32, device=wire_device(group))
     pairs = []
     for binding, rows in zip(bindings, buffer.split([b.layers for b in bindings]), strict=True):
         store = binding.store()
