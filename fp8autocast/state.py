@@ -34,6 +34,9 @@ class Level:
     depth: int = 0
     block: Block | None = None
 
+    def __post_init__(self) -> None:
+        self.plain_training = self.enabled and self.recording and not (self.calibrating or self.keeps_weights)
+
     def note_use(self, block: Block, store: Store, bank: Bank, layers: tuple[int, ...]) -> None:
         use = block.use(store, bank, self.updating, layers)
         use.calibrating |= self.calibrating

@@ -364,5 +364,5 @@ def test_a_layer_whose_weight_is_read_from_above_is_kept(scheme):
 def test_forward_mode_derivatives_are_refused_not_zero():
     x = torch.randn(9, 64)
     model = frozen(Gated(), "rowwise", x)
-    with torch.no_grad(), pytest.raises(RuntimeError, match="setup_context|jvp"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"setup_context|jvp"):
         torch.func.jvp(model, (x,), (x,))

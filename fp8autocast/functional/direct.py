@@ -60,6 +60,8 @@ def _backward(source: Any, wants: int, held: Any, scheme: Any, slots: Any, needs
 
 
 def _hand_out(dw: Tensor, db: Tensor, needs: Needs, sizes: list[int]) -> tuple[Tensor | None, ...]:
+    if len(sizes) == 1:
+        return dw if needs.weight else None, db if needs.bias else None
     return *split_rows(dw if needs.weight else None, sizes), *split_rows(db if needs.bias else None, sizes)
 
 

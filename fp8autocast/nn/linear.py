@@ -16,7 +16,7 @@ from ..scaling.meta import FP8TensorMeta
 from ..scaling.storage import Site, Store, drop_kept
 from ..state import expose_to_compiled, local
 from ..torch_private import has_pre_hooks, never_traced, reshaped
-from . import subclasses
+from . import shortcut, subclasses
 from .origin import Origin, origin_of
 
 
@@ -81,13 +81,16 @@ def _collect(layer: FP8Layer, x: Tensor, origin: Origin, dtype: torch.dtype) -> 
     return y if origin.settings == settings else None
 
 
-def _fp8_forward(layer: FP8Layer, x: Tensor, weight: Tensor) -> Tensor:
+def _fp8_forward(layer: FP8Layer, x: Tensor, weight: Tensor, key: tuple[Any, ...] | None) -> Tensor:
     dtype, origin, norm = output_dtype(x, weight), origin_of(x), None
     if origin is not None and not has_pre_hooks(layer) and scheme_of(layer._fp8_site).symmetric:
         y, norm = _collect(layer, x, origin, dtype) if origin.siblings else None, origin.norm
         if y is not None:
             return shaped_like(y, x)
-    return shaped_like(project(as_matrix(x), (weight,), (layer.bias,), stage_of((layer,), x.device), dtype, norm)[0], x)
+    stage = stage_of((layer,), x.device)
+    if key is not None:
+        shortcut.remember(layer, key, x, stage, dtype)
+    return shaped_like(project(as_matrix(x), (weight,), (layer.bias,), stage, dtype, norm)[0], x)
 
 
 class FP8Layer(nn.Module):
@@ -106,11 +109,14 @@ class FP8Layer(nn.Module):
         refuse_foreign_recomputation(self._fp8_site)
         if not (level.enabled or level.calibrating):
             return super().forward(input)
+        key = None if torch.compiler.is_dynamo_compiling() else shortcut.signature(self, input)
+        if key is not None and (last := self._fp8_site.own.last_call) is not None and last[0] == key:
+            return shaped_like(shortcut.repeat(self, as_matrix(input), last[1]), input)
         weight = weight_of(self)
         if not (subclasses.is_plain(input) and subclasses.is_plain(weight)):
             return subclasses.forward(self, input, weight)
         if level.enabled:
-            y = _fp8_forward(self, input, weight)
+            y = _fp8_forward(self, input, weight, key)
             if not level.calibrating or is_delayed(scheme_of(self._fp8_site)):
                 return y
         else:

@@ -167,12 +167,13 @@ class Group:
     def __init__(self, layers: tuple[int, ...], shape: tuple[int, int], device: torch.device) -> None:
         self.layers, self.size, self.shape = layers, len(layers), shape
         self.kept: KeptWeight | None = None
+        self.last_call: Any = None  # see nn/shortcut.py
         self.move(device)
 
     def move(self, device: torch.device) -> None:
         with bookkeeping():
             self.index = static_address(torch.tensor(self.layers, dtype=torch.int32, device=device))
-        self.kept = None
+        self.kept = self.last_call = None
 
     def allocate_kept(self) -> None:
         require_not_capturing("The first use of is_first_microbatch")
@@ -187,7 +188,7 @@ class Group:
         _keeping.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"kept": None}
+        return self.__dict__ | {"kept": None, "last_call": None}
 
 
 _keeping: weakref.WeakSet[Group] = weakref.WeakSet()
