@@ -1,0 +1,40 @@
+"""Runs each page's ```python blocks in order. A block fenced as ```py needs a GPU, ranks or a download."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import fp8autocast as fp8
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "sample.py"
+    script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_names_and_links_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for block in blocks(page, "py"):
+        compile(block, page.name, "exec")
+    assert not [name for name in re.findall(r"(?<![\w./-])fp8\.(\w+)", text) if not hasattr(fp8, name)]
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert not [link for link in links if not (page.parent / link).exists()]
+
+
+def test_every_public_name_and_page_is_listed():
+    reference, readme = ((ROOT / name).read_text(encoding="utf-8") for name in ("docs/api.md", "README.md"))
+    assert not [name for name in fp8.__all__ if f"`{name}" not in reference]
+    assert not [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme]
