@@ -1,4 +1,6 @@
 import os
+import sys
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -10,6 +12,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    # Whole runs of tests stay with one worker, which then loads a model or starts its ranks only once.
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "worksteal"
 
 
 def pytest_collection_modifyitems(items):
@@ -27,5 +36,8 @@ def device(request):
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
-    yield
+    with mock.patch.dict(os.environ):
+        yield
     fp8.FP8State.disable_cudagraph()
+    if accelerate := sys.modules.get("accelerate.state"):  # it keeps its settings for the whole process
+        accelerate.AcceleratorState._reset_state(reset_partial_state=True)

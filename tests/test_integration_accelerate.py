@@ -1,6 +1,3 @@
-import os
-from unittest import mock
-
 import pytest
 import torch
 from integration_support import assert_same_run, batch, casts, mlp, same_weights
@@ -10,13 +7,6 @@ from fp8autocast.integrations.accelerate import attach
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("error::fp8autocast.FP8Warning")
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    with mock.patch.dict(os.environ):
-        yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def run(folder, *, resume=False, device="cpu", late=False):

@@ -1,9 +1,7 @@
 import importlib.util
 import json
-import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -18,15 +16,6 @@ from fp8autocast.integrations.huggingface import FP8Callback  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("error::fp8autocast.FP8Warning")
 TOKENS = torch.randint(64, (16, 16), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row, "unused": "dropped by signature"} for row in TOKENS]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    from accelerate.state import AcceleratorState
-
-    with mock.patch.dict(os.environ):
-        yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def llama(lora=False):
