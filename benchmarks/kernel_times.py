@@ -52,6 +52,12 @@ def guarded(inputs: list[Tensor], producer: int, variant: int, wants: int, scale
     return partial(ops.cast_and_record, inputs, producer, variant, wants, 0, L.GUARDED, 448.0, slots, layer, 0)
 
 
+def by_lines(
+    inputs: list[Tensor], producer: int, variant: int, wants: int, granularity: int = L.BLOCK_1X128
+) -> Callable[[], Any]:
+    return partial(ops.cast_lines, inputs, producer, variant, wants, 0, granularity, True, None)
+
+
 def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
     """Each with the bytes it must move if it reads its inputs once."""
     big, x, pre, weight = random(TOKENS, HIDDEN), random(TOKENS, WIDTH), random(TOKENS, 2 * HIDDEN), random(WIDTH)
@@ -60,12 +66,16 @@ def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
     yield "guarded cast, one orientation", 3 * size, guarded([big], L.ROWS, 0, L.WANT_ROW)
     yield "guarded cast that is repaired", 4 * size, guarded([big], L.ROWS, 0, BOTH, 1e4)
     yield "tensorwise cast", 4 * size, partial(ops.cast_tensor, [big], 0, 0, BOTH, 0, L.CURRENT, 448.0, None, None, 0)
-    for name, granularity in (("rowwise", L.ROW), ("1 x 128", L.BLOCK_1X128), ("MX", L.MX)):
-        yield f"{name} cast", 4 * size, partial(ops.cast_lines, [big], L.ROWS, 0, BOTH, 0, granularity, True, None)
+    for name, granularity in (("rowwise", L.ROW), ("1 x 128", L.BLOCK_1X128), ("128 x 128", L.BLOCK_128X128)):
+        yield f"{name} cast", 4 * size, by_lines([big], L.ROWS, 0, BOTH, granularity)
+    yield "MX cast", 4 * size, by_lines([big], L.ROWS, 0, BOTH, L.MX)
     forward = guarded([pre], L.ACTIVATION, swiglu, L.WANT_ROW)
     yield "SwiGLU + cast", 5 * size, forward
     inputs = [pre, big, forward()[2]]
     yield "SwiGLU backward + cast", 11 * size, guarded(inputs, L.ACTIVATION_GRAD, swiglu, BOTH | L.WANT_HIDDEN)
+    yield "SwiGLU + 1 x 128 cast", 5 * size, by_lines([pre], L.ACTIVATION, swiglu, L.WANT_ROW)
+    backward = by_lines([pre, big], L.ACTIVATION_GRAD, swiglu, BOTH | L.WANT_HIDDEN)
+    yield "SwiGLU backward + 1 x 128 cast", 11 * size, backward
     norm = partial(ops.norm, x, weight, None, 1e-6, False, False, True)
     dy, stats = norm()
     yield "RMSNorm", 4 * x.numel(), norm

@@ -117,9 +117,10 @@ def test_tensor_cast(shape, dtype):
 
 
 @gpu
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
-def test_non_finite_values(bad):
-    x = heavy_tailed(200, 300, torch.bfloat16)
+def test_non_finite_values(bad, dtype):
+    x = heavy_tailed(200, 300, dtype)
     x[150, 299] = bad
     assert check_tensor_cast([x], L.ROWS, BOTH, E5M2, L.GUARDED, table_with(1.0)) == L.NONFINITE
     for granularity in LINES:
@@ -150,6 +151,18 @@ def test_line_cast(shape, granularity):
         for ours, theirs in zip(got[:4], expected[:4], strict=True):
             assert_same_bits(ours, theirs)
         torch.testing.assert_close(got[4].cpu(), expected[4], rtol=1e-4, atol=1e-3)
+
+
+@gpu
+@pytest.mark.parametrize("granularity", LINES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_line_casts_of_stacks_and_of_extreme_values(granularity, dtype):
+    parts = [heavy_tailed(rows, 200, dtype) for rows in (144, 8, 16, 50)]
+    extremes = every_finite(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype)
+    for inputs, producer in ((parts, L.ROWS), ([part.t() for part in parts], L.COLUMNS), ([extremes], L.ROWS)):
+        got, expected, _ = on_both(ops.cast_lines, inputs, producer, 0, BOTH, 0, granularity, True, None)
+        for ours, theirs in zip(got, expected, strict=True):
+            assert_same_bits(ours, theirs)
 
 
 def fused_sources(rows, cols, dtype):
@@ -183,13 +196,15 @@ def test_fused_tensor_casts(shape, dtype, policy, scale):
 
 
 @gpu
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("granularity", LINES)
-def test_fused_line_casts(granularity):
-    for inputs, producer, variant in fused_sources(150, 400 if granularity == L.ROW else 384, torch.bfloat16):
-        for wants in (wants_of(producer), L.WANT_ROW):
+def test_fused_line_casts(granularity, dtype):
+    for inputs, producer, variant in fused_sources(150, 400 if granularity == L.ROW else 384, dtype):
+        for wants in (wants_of(producer), L.WANT_ROW | L.WANT_SUMS):
             got, expected, _ = on_both(ops.cast_lines, inputs, producer, variant, wants, 0, granularity, True, None)
             for at in (0, 1, 2, 3, 5, 6):
                 assert_nearly_same_bytes(got[at], expected[at])
+            assert error(got[4].cpu(), expected[4]) < 1e-3
 
 
 @gpu

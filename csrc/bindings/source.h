@@ -28,8 +28,8 @@ inline void describe_stack(Call& call, Source& s, const std::vector<Tensor>& inp
   length = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     set_part(call, s, i, inputs[i]);
-    STD_TORCH_CHECK(inputs[i].size(by_rows) == inputs[0].size(by_rows) && (by_rows || length % 8 == 0),
-                    "fp8autocast: matrix ", i, " does not stack with the first");
+    STD_TORCH_CHECK(inputs[i].size(by_rows) == inputs[0].size(by_rows) && length % 8 == 0,
+                    "fp8autocast: matrix ", i, " does not stack with the first, or does not begin at a multiple of 8");
     s.starts[i] = length, length += inputs[i].size(!by_rows);
   }
 }

@@ -17,10 +17,18 @@ constexpr uint32_t kInfinityBits = 0x7f800000u;
 // Within these bounds a scale and its inverse are both normal numbers.
 constexpr float kMinScale = 0x1p-126f, kMaxScale = 0x1p126f;
 
+// The values of one 32-bit word, for the instructions that take them together.
+template <class T>
+using Packed = std::conditional_t<std::is_same_v<T, float>, float, std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
+
+// Eight values in their own type. Producers round to it where the unfused model would, so fusing changes no number.
 template <class T>
 struct Vec {
-  static constexpr int kQuads = sizeof(T) / 2;
+  static constexpr int kQuads = sizeof(T) / 2, kWords = 4 * kQuads;
   uint4 quads[kQuads];
+
+  __device__ uint32_t word(int i) const { return reinterpret_cast<const uint32_t*>(quads)[i]; }
+  __device__ Packed<T>& packed(int i) { return reinterpret_cast<Packed<T>*>(quads)[i]; }
 
   // Reads zeros where there is nothing to read.
   __device__ void load(const void* base, int64_t offset, bool inside = true) {
@@ -29,48 +37,80 @@ struct Vec {
     for (int i = 0; i < kQuads; ++i) quads[i] = inside ? __ldg(at + i) : uint4{};
   }
 
-  __device__ void unpack(float (&v)[8]) const {
-    auto words = reinterpret_cast<const uint32_t*>(quads);
+  __device__ void store(void* base, int64_t offset) const {
+    auto at = reinterpret_cast<uint4*>(static_cast<T*>(base) + offset);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kQuads; ++i) at[i] = quads[i];
+  }
+
+  __device__ static Vec pack(const float (&v)[8]) {
+    Vec result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) result.packed(i) = v[i];
+      else if constexpr (std::is_same_v<T, __half>) result.packed(i) = __floats2half2_rn(v[2 * i], v[2 * i + 1]);
+      else result.packed(i) = __floats2bfloat162_rn(v[2 * i], v[2 * i + 1]);
+    }
+    return result;
+  }
+
+  __device__ void unpack(float (&v)[8]) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const uint32_t bits = word(i);
       if constexpr (std::is_same_v<T, float>) {
-        v[2 * i] = __uint_as_float(words[2 * i]), v[2 * i + 1] = __uint_as_float(words[2 * i + 1]);
+        v[i] = __uint_as_float(bits);
       } else if constexpr (std::is_same_v<T, __half>) {
-        const float2 pair = __half22float2(*reinterpret_cast<const __half2*>(words + i));
+        const float2 pair = __half22float2(*reinterpret_cast<const __half2*>(&bits));
         v[2 * i] = pair.x, v[2 * i + 1] = pair.y;
       } else {
-        v[2 * i] = __uint_as_float(words[i] << 16), v[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000u);
+        v[2 * i] = __uint_as_float(bits << 16), v[2 * i + 1] = __uint_as_float(bits & 0xffff0000u);
       }
     }
   }
 
-  __device__ static void store(void* base, int64_t offset, const float (&v)[8]) {
-    Vec packed;
+  __device__ friend Vec operator*(Vec a, Vec b) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair{v[2 * i], v[2 * i + 1]};
-      if constexpr (std::is_same_v<T, float>) reinterpret_cast<float2*>(packed.quads)[i] = pair;
-      else if constexpr (std::is_same_v<T, __half>) reinterpret_cast<__half2*>(packed.quads)[i] = __float22half2_rn(pair);
-      else reinterpret_cast<__nv_bfloat162*>(packed.quads)[i] = __float22bfloat162_rn(pair);
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) a.packed(i) = __fmul_rn(a.packed(i), b.packed(i));
+      else a.packed(i) = __hmul2_rn(a.packed(i), b.packed(i));
     }
-    auto at = reinterpret_cast<uint4*>(static_cast<T*>(base) + offset);
+    return a;
+  }
+
+  // Saturation would turn an infinity into a plausible number; v * 0 + v turns it into NaN.
+  __device__ Vec without_infinities() const {
+    Vec v = *this;
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) at[i] = packed.quads[i];
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) v.packed(i) = fmaf(v.packed(i), 0.f, v.packed(i));
+      else v.packed(i) = __hfma2(v.packed(i), Packed<T>{}, v.packed(i));
+    }
+    return v;
   }
 };
 
-// Fused producers round where the unfused model would, so that fusing does not change the numbers.
+// A running maximum of magnitudes that keeps a NaN.
 template <class T>
-__device__ inline float round_to(float v) {
-  if constexpr (std::is_same_v<T, float>) {
-    return v;
-  } else if constexpr (std::is_same_v<T, __half>) {
-    return __low2float(__floats2half2_rn(v, 0.f));
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(0.f, v);
-    return __uint_as_float(*reinterpret_cast<const uint32_t*>(&pair));
+struct Amax {
+  uint32_t word = 0;  // its signs mean nothing
+
+  __device__ void add(const Vec<T>& v) {
+#pragma unroll
+    for (int i = 0; i < Vec<T>::kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>) asm("max.NaN.xorsign.abs.f32 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      else if constexpr (std::is_same_v<T, __half>) asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      else asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+    }
   }
-}
+
+  // As float32 bits, which order like unsigned integers, NaN last.
+  __device__ uint32_t bits() const {
+    if constexpr (std::is_same_v<T, float>) return word & 0x7fffffffu;
+    const uint32_t larger = max(word & 0x7fffu, word >> 16 & 0x7fffu);
+    return std::is_same_v<T, __half> ? __float_as_uint(__half2float(__ushort_as_half(larger))) : larger << 16;
+  }
+};
 
 __device__ inline float fp8_max(Encoding e) { return e == Encoding::E4M3 ? 448.f : 57344.f; }
 __device__ inline float fp8_min_normal(Encoding e) { return e == Encoding::E4M3 ? 0x1p-6f : 0x1p-14f; }
@@ -82,32 +122,14 @@ __device__ inline uint32_t encode4(const float* v) {
   return low | high << 16;
 }
 
-__device__ inline uint2 encode(const float (&v)[8], Encoding e) {
+template <class T>
+__device__ inline uint2 encode(const Vec<T>& values, float scale, Encoding e) {
+  float v[8];
+  values.without_infinities().unpack(v);
+#pragma unroll
+  for (int j = 0; j < 8; ++j) v[j] = __fmul_rn(v[j], scale);
   if (e == Encoding::E4M3) return {encode4<__NV_E4M3>(v), encode4<__NV_E4M3>(v + 4)};
   return {encode4<__NV_E5M2>(v), encode4<__NV_E5M2>(v + 4)};
-}
-
-// Saturation would turn an infinity into a plausible number; v * 0 turns it into NaN.
-__device__ inline float scaled(float v, float scale) { return fmaf(v, 0.f, __fmul_rn(v, scale)); }
-
-__device__ inline uint2 encode(const float (&v)[8], float scale, Encoding e) {
-  float s[8];
-#pragma unroll
-  for (int j = 0; j < 8; ++j) s[j] = scaled(v[j], scale);
-  return encode(s, e);
-}
-
-// A running maximum of magnitudes that keeps a NaN. Its bits order like unsigned integers, NaN last.
-__device__ inline float max_abs(float amax, float v) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(amax), "f"(fabsf(v)));
-  return result;
-}
-
-__device__ inline float max_abs(float amax, const float (&v)[8]) {
-#pragma unroll
-  for (int j = 0; j < 8; ++j) amax = max_abs(amax, v[j]);
-  return amax;
 }
 
 __device__ inline float clamp_scale(float scale) { return fminf(fmaxf(scale, kMinScale), kMaxScale); }

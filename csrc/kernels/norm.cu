@@ -39,10 +39,8 @@ __global__ void __launch_bounds__(kForwardThreads) fp8_norm_forward(Norm norm, f
 #pragma unroll
   for (int i = 0; i < kForwardVectors; ++i) {
     if (column(i) >= norm.cols) continue;
-    float x[8];
-    raw[i].unpack(x);
-    Affine<T>(norm.weight, norm.bias, norm.weight_offset, column(i), true).normalize(x, stats);
-    Vec<T>::store(y, start + column(i), x);
+    const Affine<T> affine(norm.weight, norm.bias, norm.weight_offset, column(i), true);
+    affine.normalize(raw[i], stats).store(y, start + column(i));
   }
 }
 
@@ -95,14 +93,14 @@ __global__ void __launch_bounds__(kBackwardThreads)
     for (int i = 0; i < kBackwardVectors; ++i) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) grad[i][j] = (grad[i][j] - mean - unit[i][j] * projection) * now.stats.y;
-      if (column(i) < norm.cols) Vec<T>::store(dx, row * norm.cols + column(i), grad[i]);
+      if (column(i) < norm.cols) Vec<T>::pack(grad[i]).store(dx, row * norm.cols + column(i));
     }
   }
 #pragma unroll
   for (int i = 0; i < kBackwardVectors; ++i) {
     if (column(i) >= norm.cols) continue;
-    if (weight_partials) Vec<float>::store(weight_partials, blockIdx.x * norm.cols + column(i), dweight[i]);
-    if (kBias) Vec<float>::store(bias_partials, blockIdx.x * norm.cols + column(i), dbias[i]);
+    if (weight_partials) Vec<float>::pack(dweight[i]).store(weight_partials, blockIdx.x * norm.cols + column(i));
+    if (kBias) Vec<float>::pack(dbias[i]).store(bias_partials, blockIdx.x * norm.cols + column(i));
   }
 }
 

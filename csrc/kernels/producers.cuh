@@ -1,4 +1,5 @@
 // Producers compute the values that a cast quantises, eight columns at a time.
+// One is made for a column and a row, and serves until the next multiple of eight rows.
 // load() only issues reads, so that a kernel can have many in flight before it calls compute().
 #pragma once
 
@@ -9,37 +10,29 @@ namespace fp8 {
 // kOutputs matrices come from one read. kDepth rows are read ahead. kBlocks blocks share a multiprocessor.
 template <class T>
 struct Stacked {
+  using Value = T;
   static constexpr int kOutputs = 1, kDepth = sizeof(T) == 2 ? 8 : 4, kBlocks = 3;
   using Raw = Vec<T>;
-  const void* base;
+  const T* base;
   int64_t stride;
 
-  __device__ Stacked(const Source& s, int64_t col) : base(s.parts[0]), stride(s.strides[0]) {
-    int64_t start = 0;
-    if (s.producer == Producer::Columns) {
+  __device__ Stacked(const Source& s, int64_t row, int64_t col) {
+    const bool by_rows = s.producer == Producer::Rows;
+    int part = 0;
 #pragma unroll
-      for (int i = 1; i < kMaxParts; ++i)
-        if (s.parts[i] && col >= s.starts[i]) base = s.parts[i], stride = s.strides[i], start = s.starts[i];
-    }
-    base = static_cast<const T*>(base) + (col - start);
+    for (int i = 1; i < kMaxParts; ++i)
+      if (s.parts[i] && (by_rows ? row : col) >= s.starts[i]) part = i;
+    stride = s.strides[part];
+    base = static_cast<const T*>(s.parts[part]) + col - s.starts[part] * (by_rows ? stride : 1);
   }
 
-  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+  __device__ Raw load(const Source&, int64_t row, int64_t, bool inside) const {
     Raw raw;
-    if (s.producer == Producer::Rows && s.parts[1]) {
-      const void* part = s.parts[0];
-      int64_t start = 0;
-#pragma unroll
-      for (int i = 1; i < kMaxParts; ++i)
-        if (s.parts[i] && row >= s.starts[i]) part = s.parts[i], start = s.starts[i];
-      raw.load(part, (row - start) * stride + col, inside);
-    } else {
-      raw.load(base, row * stride, inside);
-    }
+    raw.load(base, row * stride, inside);
     return raw;
   }
 
-  __device__ void compute(const Source&, const Raw& raw, bool, float (&v)[1][8]) const { raw.unpack(v[0]); }
+  __device__ void compute(const Source&, const Raw& raw, bool, Vec<T> (&v)[1]) const { v[0] = raw; }
 };
 
 // A norm's weight and bias for eight columns.
@@ -57,14 +50,18 @@ struct Affine {
     for (int j = 0; j < 8; ++j) weight[j] = weights ? weight[j] + offset : 1.f;
   }
 
-  __device__ void normalize(float (&v)[8], float2 stats) const {
+  __device__ Vec<T> normalize(const Vec<T>& x, float2 stats) const {
+    float v[8];
+    x.unpack(v);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) v[j] = round_to<T>(fmaf(__fmul_rn(v[j] - stats.x, stats.y), weight[j], bias[j]));
+    for (int j = 0; j < 8; ++j) v[j] = fmaf(__fmul_rn(v[j] - stats.x, stats.y), weight[j], bias[j]);
+    return Vec<T>::pack(v);
   }
 };
 
 template <class T>
 struct Normalized {
+  using Value = T;
   static constexpr int kOutputs = 1, kDepth = 4, kBlocks = 3;
   struct Raw {
     Vec<T> x;
@@ -72,7 +69,7 @@ struct Normalized {
   };
   Affine<T> affine;
 
-  __device__ Normalized(const Source& s, int64_t col)
+  __device__ Normalized(const Source& s, int64_t, int64_t col)
       : affine(s.parts[1], s.parts[2], s.weight_offset, col, col < s.cols) {}
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
@@ -82,9 +79,8 @@ struct Normalized {
     return raw;
   }
 
-  __device__ void compute(const Source&, const Raw& raw, bool inside, float (&v)[1][8]) const {
-    raw.x.unpack(v[0]);
-    if (inside) affine.normalize(v[0], raw.stats);
+  __device__ void compute(const Source&, const Raw& raw, bool inside, Vec<T> (&v)[1]) const {
+    v[0] = inside ? affine.normalize(raw.x, raw.stats) : raw.x;
   }
 };
 
@@ -124,12 +120,13 @@ __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)
 // activation(gate) * up, where the pre-activation holds gate and up side by side; or activation(gate) alone.
 template <class T>
 struct Activated {
+  using Value = T;
   static constexpr int kOutputs = 1, kDepth = 4, kBlocks = sizeof(T) == 2 ? 3 : 2;
   struct Raw {
     Vec<T> gate, up;
   };
 
-  __device__ Activated(const Source&, int64_t) {}
+  __device__ Activated(const Source&, int64_t, int64_t) {}
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
     Raw raw;
@@ -138,25 +135,26 @@ struct Activated {
     return raw;
   }
 
-  __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[1][8]) const {
-    float gate[8], up[8], slope[8];
-    raw.gate.unpack(gate), raw.up.unpack(up);
-    activate(s.activation, gate, v[0], slope);
-#pragma unroll
-    for (int j = 0; j < 8; ++j) v[0][j] = round_to<T>(round_to<T>(v[0][j]) * (s.gated ? up[j] : 1.f));
+  __device__ void compute(const Source& s, const Raw& raw, bool, Vec<T> (&v)[1]) const {
+    float gate[8], y[8], slope[8];
+    raw.gate.unpack(gate);
+    activate(s.activation, gate, y, slope);
+    v[0] = Vec<T>::pack(y);
+    if (s.gated) v[0] = v[0] * raw.up;
   }
 };
 
 // The gradients of gate and up, and the activation's output again, from a pre-activation kept in T or E4M3.
 template <class T>
 struct ActivatedGrad {
+  using Value = T;
   static constexpr int kOutputs = 3, kDepth = 4, kBlocks = sizeof(T) == 2 ? 2 : 1;
   struct Raw {
     Vec<T> gate, up, grad;
   };
   float pre_scale_inv;
 
-  __device__ ActivatedGrad(const Source& s, int64_t) : pre_scale_inv(s.quantized_pre ? s.quantized_pre->scale_inv : 1.f) {}
+  __device__ ActivatedGrad(const Source& s, int64_t, int64_t) : pre_scale_inv(s.quantized_pre ? s.quantized_pre->scale_inv : 1.f) {}
 
   __device__ static void load_pre(const Source& s, Vec<T>& into, int64_t offset, bool inside) {
     if (!s.quantized_pre) return into.load(s.parts[0], offset, inside);
@@ -165,14 +163,15 @@ struct ActivatedGrad {
     into = {{{bytes.x, bytes.y, 0, 0}}};
   }
 
-  __device__ void unpack_pre(const Source& s, const Vec<T>& raw, float (&v)[8]) const {
-    if (!s.quantized_pre) return raw.unpack(v);
+  __device__ Vec<T> dequantized(const Vec<T>& raw) const {
+    float v[8];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t word = i < 2 ? raw.quads[0].x : raw.quads[0].y;
       const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(word >> i % 2 * 16, __NV_E4M3));
       v[2 * i] = pair.x * pre_scale_inv, v[2 * i + 1] = pair.y * pre_scale_inv;
     }
+    return Vec<T>::pack(v);
   }
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
@@ -183,17 +182,17 @@ struct ActivatedGrad {
     return raw;
   }
 
-  __device__ void compute(const Source& s, const Raw& raw, bool, float (&v)[3][8]) const {
-    float gate[8], up[8], grad[8], y[8], slope[8];
-    unpack_pre(s, raw.gate, gate), unpack_pre(s, raw.up, up), raw.grad.unpack(grad);
+  __device__ void compute(const Source& s, Raw raw, bool, Vec<T> (&v)[3]) const {
+    if (s.quantized_pre) raw.gate = dequantized(raw.gate), raw.up = dequantized(raw.up);
+    float gate[8], y[8], slope[8], d_gate[8];
+    raw.gate.unpack(gate);
     activate(s.activation, gate, y, slope);
+    v[2] = Vec<T>::pack(y), v[1] = raw.grad * v[2];
+    if (s.gated) v[2] = v[2] * raw.up, raw.grad = raw.grad * raw.up;
+    raw.grad.unpack(d_gate);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const float activated = round_to<T>(y[j]), factor = s.gated ? up[j] : 1.f;
-      v[0][j] = round_to<T>(round_to<T>(grad[j] * factor) * slope[j]);
-      v[1][j] = round_to<T>(grad[j] * activated);
-      v[2][j] = round_to<T>(activated * factor);
-    }
+    for (int j = 0; j < 8; ++j) d_gate[j] *= slope[j];
+    v[0] = Vec<T>::pack(d_gate);
   }
 };
 

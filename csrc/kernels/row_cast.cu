@@ -8,28 +8,30 @@ constexpr int kHeld = 4, kMostThreads = 512;
 
 template <class P>
 __global__ void __launch_bounds__(kMostThreads) fp8_row_cast(const __grid_constant__ Source s, Target target, bool pow2) {
+  using Values = Vec<typename P::Value>;
   const int64_t row = gridDim.x - 1 - blockIdx.x, step = blockDim.x * 8, first = threadIdx.x * 8;
-  const auto produce = [&](int64_t col, float(&values)[1][8]) {
-    const P producer(s, col);
+  const auto produce = [&](int64_t col, Values(&values)[1]) {
+    const P producer(s, row, col);
     producer.compute(s, producer.load(s, row, col, col < s.cols), col < s.cols, values);
   };
 
   typename P::Raw raw[kHeld];
-  float held[kHeld][1][8], rest[1][8], amax = 0;
+  Values held[kHeld][1], rest[1];
+  Amax<typename P::Value> amax;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) raw[i] = P(s, first + i * step).load(s, row, first + i * step, first + i * step < s.cols);
+  for (int i = 0; i < kHeld; ++i) raw[i] = P(s, row, first + i * step).load(s, row, first + i * step, first + i * step < s.cols);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    P(s, first + i * step).compute(s, raw[i], first + i * step < s.cols, held[i]);
-    amax = max_abs(amax, held[i][0]);
+    P(s, row, first + i * step).compute(s, raw[i], first + i * step < s.cols, held[i]);
+    amax.add(held[i][0]);
   }
   // What does not fit in registers is computed twice.
-  for (int64_t col = first + kHeld * step; col < s.cols; col += step) produce(col, rest), amax = max_abs(amax, rest[0]);
+  for (int64_t col = first + kHeld * step; col < s.cols; col += step) produce(col, rest), amax.add(rest[0]);
 
-  const uint32_t bits = block_max(__float_as_uint(amax));
+  const uint32_t bits = block_max(amax.bits());
   const float scale = scale_for(bits, fp8_max(target.encoding), pow2);
   if (threadIdx.x == 0) static_cast<float*>(target.row_scale)[row] = inverse_for(bits, scale);
-  const auto store = [&](int64_t col, const float(&v)[8]) {
+  const auto store = [&](int64_t col, const Values& v) {
     if (col < target.row_stride)
       *reinterpret_cast<uint2*>(target.row + row * target.row_stride + col) = encode(v, scale, target.encoding);
   };

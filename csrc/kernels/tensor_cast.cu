@@ -2,8 +2,8 @@
 // which returns at once or casts again. Current scaling is a first launch that only measures.
 #include <algorithm>
 
+#include "collector.cuh"
 #include "guard.cuh"
-#include "tile.cuh"
 
 namespace fp8 {
 namespace {
@@ -62,26 +62,28 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   const float hidden_scale = cast.hidden_info ? cast.hidden_info->scale : 1.f;
   const float min_normal = fp8_min_normal(out.main.encoding);
 
-  float amax = 0;
+  Amax<typename P::Value> amax;
   Measure seen{};
   Collector<P::kOutputs> collector(s, out, !is_guard, memory);
   // Backwards, because what the previous kernel touched last is still in the cache.
   const int64_t tiles = tile_count(s.rows, s.cols);
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
     const Tile tile(is_guard ? index : tiles - 1 - index, s.cols);
-    const auto on_row = [&](int patch, int i, const float(&values)[P::kOutputs][8]) {
+    const auto on_row = [&](int patch, int i, const Vec<typename P::Value>(&values)[P::kOutputs]) {
 #pragma unroll
       for (int o = 0; o < P::kOutputs; ++o) {
         if (!produces(s, out, o)) continue;
         const Target& target = target_of(out, o);
         if (o < 2) {
-          amax = max_abs(amax, values[o]);
+          amax.add(values[o]);
+          float v[8];
+          values[o].without_infinities().unpack(v);
 #pragma unroll
           for (int j = i; j < 8; j += 4) {
-            const bool nonzero = values[o][j] != 0;
-            seen.nonzero += nonzero, seen.subnormal += nonzero && fabsf(__fmul_rn(values[o][j], scale)) < min_normal;
+            const bool nonzero = v[j] != 0;
+            seen.nonzero += nonzero, seen.subnormal += nonzero && fabsf(__fmul_rn(v[j], scale)) < min_normal;
           }
-          collector.add(o, patch == 0 && i == 0, values[o]);
+          collector.add(o, patch == 0 && i == 0, v);
         }
         const uint2 bytes = encode(values[o], o < 2 ? scale : hidden_scale, target.encoding);
         if (o < 2 && target.row) store_row(s, target, o, tile.row0 + Tile::local_row(patch) + i, tile.col(), bytes);
@@ -93,7 +95,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   }
 
   if (is_guard || cast.policy == Policy::Fixed) return;
-  seen.amax_bits = __float_as_uint(amax);
+  seen.amax_bits = amax.bits();
   seen = block_reduce(seen, merge);
   if (threadIdx.x == 0)
     cast.partials[blockIdx.x] = {seen.amax_bits, __float_as_uint(seen.subnormal), __float_as_uint(seen.nonzero), 0};

@@ -1,5 +1,4 @@
-// A block of 256 threads walks a 128 x 128 tile; each thread takes two patches of 4 rows by 8 columns.
-// Rows go straight to memory. Transposed bytes pass through shared memory, to leave in 128-byte lines.
+// A block of 256 threads walks a 128 x 128 tile; each thread takes 8 rows by 8 columns, in two patches of 4 rows.
 #pragma once
 
 #include "producers.cuh"
@@ -7,8 +6,6 @@
 namespace fp8 {
 
 constexpr int kTileThreads = 256;
-constexpr int kStageWords = kTile * kTile / 4;
-constexpr int kSumWords = kTileThreads / 32 * kTile;
 
 __host__ __device__ inline int64_t tile_count(int64_t rows, int64_t cols) {
   return ceil_div(rows, kTile) * ceil_div(cols, kTile);
@@ -22,7 +19,7 @@ struct Tile {
     row0 = int64_t{index / across} * kTile, col0 = int64_t{index % across} * kTile;
   }
   __device__ static int local_col() { return threadIdx.x % 16 * 8; }
-  __device__ static int local_row(int patch) { return patch * 64 + threadIdx.x / 16 * 4; }
+  __device__ static int local_row(int patch) { return threadIdx.x / 16 * 8 + patch * 4; }
   __device__ int64_t col() const { return col0 + local_col(); }
 };
 
@@ -36,109 +33,23 @@ __device__ inline bool produces(const Source& s, const Outputs& out, int output)
 // Calls on_row(patch, i, values) for the thread's eight rows, and on_patch(patch) after every four.
 template <class P, class OnRow, class OnPatch>
 __device__ inline void walk(const Source& s, const Tile& tile, OnRow on_row, OnPatch on_patch) {
-  const int64_t col = tile.col();
-  const P producer(s, col);
+  const int64_t top = tile.row0 + Tile::local_row(0), col = tile.col();
+  const int rows = col < s.cols ? static_cast<int>(s.rows - top) : 0;
+  const P producer(s, top, col);
 #pragma unroll 1
   for (int first = 0; first < 2; first += P::kDepth / 4) {
-    const auto row = [&](int i) { return tile.row0 + Tile::local_row(first + i / 4) + i % 4; };
     typename P::Raw raw[P::kDepth];
 #pragma unroll
-    for (int i = 0; i < P::kDepth; ++i) raw[i] = producer.load(s, row(i), col, row(i) < s.rows && col < s.cols);
+    for (int i = 0; i < P::kDepth; ++i) raw[i] = producer.load(s, top + first * 4 + i, col, first * 4 + i < rows);
 #pragma unroll
     for (int i = 0; i < P::kDepth; ++i) {
-      float values[P::kOutputs][8];
-      producer.compute(s, raw[i], row(i) < s.rows && col < s.cols, values);
+      Vec<typename P::Value> values[P::kOutputs];
+      producer.compute(s, raw[i], first * 4 + i < rows, values);
       on_row(first + i / 4, i % 4, values);
       if (i % 4 == 3) on_patch(first + i / 4);
     }
   }
 }
-
-__device__ inline void store_row(const Source& s, const Target& t, int output, int64_t row, int64_t col, uint2 bytes) {
-  if (row < s.rows && col < round_up(s.cols, 16))
-    *reinterpret_cast<uint2*>(t.row + row * t.row_stride + offset_of(s, output) + col) = bytes;
-}
-
-// The stage holds 128 columns of 32 words. The swizzle spreads a warp's writes over the banks.
-__device__ inline int stage_index(int col, int word) { return col * 32 + (word ^ col / 8 % 8 * 4); }
-
-__device__ inline void stage_patch(uint32_t* stage, int patch, const uint2 (&rows)[4]) {
-  const int word = Tile::local_row(patch) / 4;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto at = [&](int i) { return half ? rows[i].y : rows[i].x; };
-    const uint32_t left01 = __byte_perm(at(0), at(1), 0x5140), right01 = __byte_perm(at(0), at(1), 0x7362);
-    const uint32_t left23 = __byte_perm(at(2), at(3), 0x5140), right23 = __byte_perm(at(2), at(3), 0x7362);
-    uint32_t* column = stage + stage_index(Tile::local_col(), word) + half * 4 * 32;
-    column[0] = __byte_perm(left01, left23, 0x5410);
-    column[32] = __byte_perm(left01, left23, 0x7632);
-    column[64] = __byte_perm(right01, right23, 0x5410);
-    column[96] = __byte_perm(right01, right23, 0x7632);
-  }
-}
-
-__device__ inline void flush_stage(const uint32_t* stage, const Target& t, const Tile& tile, int64_t cols, int64_t offset) {
-  const int word = threadIdx.x % 8 * 4;
-  const int64_t row = tile.row0 + word * 4;
-#pragma unroll
-  for (int col = threadIdx.x / 8, i = 0; i < 4; ++i, col += 32)
-    if (tile.col0 + col < cols && row < t.col_stride)
-      *reinterpret_cast<uint4*>(t.col + (offset + tile.col0 + col) * t.col_stride + row) =
-          *reinterpret_cast<const uint4*>(stage + stage_index(col, word));
-}
-
-// Collects a tile's transposed bytes and column sums in dynamic shared memory, and writes them out.
-template <int kOutputs>
-struct Collector {
-  static constexpr int kMain = kOutputs == 3 ? 2 : 1;
-  static constexpr int kBytes = (kOutputs * kStageWords + kMain * kSumWords) * 4;
-  const Source& s;
-  const Outputs& out;
-  const bool summing;
-  uint32_t* const stage;
-  uint2 transposed[kOutputs][4];
-
-  __device__ Collector(const Source& s, const Outputs& out, bool summing, uint4* memory)
-      : s(s), out(out), summing(summing && out.tile_sums), stage(reinterpret_cast<uint32_t*>(memory)) {}
-
-  __device__ bool transposes(int output) const { return produces(s, out, output) && target_of(out, output).col; }
-  __device__ float* warp_sums(int output) const {
-    return reinterpret_cast<float*>(stage + kOutputs * kStageWords) + output * kSumWords;
-  }
-
-  // Sums live in shared memory: most layers have no bias, and registers decide how many blocks fit.
-  __device__ void add(int output, bool first, const float (&v)[8]) const {
-    if (!summing || output >= kMain) return;
-    float* sums = warp_sums(output) + threadIdx.x / 32 * kTile + threadIdx.x % 16;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const float both = v[j] + __shfl_xor_sync(kWarp, v[j], 16);
-      if (threadIdx.x % 32 < 16) sums[j * 16] = first ? both : sums[j * 16] + both;
-    }
-  }
-
-  __device__ void end_patch(int patch) const {
-#pragma unroll
-    for (int o = 0; o < kOutputs; ++o)
-      if (transposes(o)) stage_patch(stage + o * kStageWords, patch, transposed[o]);
-  }
-
-  __device__ void end_tile(const Tile& tile) const {
-    if (!summing && !out.main.col && !out.hidden.col) return;
-    __syncthreads();
-#pragma unroll
-    for (int o = 0; o < kOutputs; ++o) {
-      if (transposes(o)) flush_stage(stage + o * kStageWords, target_of(out, o), tile, s.cols, offset_of(s, o));
-      const int col = threadIdx.x;
-      if (summing && o < kMain && produces(s, out, o) && col < kTile && tile.col0 + col < s.cols) {
-        float total = 0;
-        for (int warp = 0; warp < kTileThreads / 32; ++warp) total += warp_sums(o)[warp * kTile + col % 8 * 16 + col / 8];
-        out.tile_sums[tile.row0 / kTile * out.main.cols + offset_of(s, o) + tile.col0 + col] = total;
-      }
-    }
-    __syncthreads();
-  }
-};
 
 template <class Kernel>
 void allow_shared_memory(Kernel kernel, int bytes) {

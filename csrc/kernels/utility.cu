@@ -1,7 +1,7 @@
 // Small shared pieces: error checks, the FP8 transpose and the sum over partial rows.
 #include <string>
 
-#include "tile.cuh"
+#include "collector.cuh"
 
 namespace fp8 {
 namespace {

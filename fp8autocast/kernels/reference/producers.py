@@ -66,12 +66,12 @@ def _activation_backward(grad: Tensor, gate: Tensor, kind: int) -> Tensor:
 def _activation(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor | None]:
     pre, kind = inputs[0].float(), variant % L.GATED
     dtype = inputs[1 if producer == L.ACTIVATION_GRAD else 0].dtype
-    if inputs[0].dtype != dtype:
-        pre = pre * inputs[2][L.INFO_SCALE_INV]
 
     def rounded(values: Tensor) -> Tensor:
         return values.to(dtype).float()
 
+    if inputs[0].dtype != dtype:
+        pre = rounded(pre * inputs[2][L.INFO_SCALE_INV])
     gate, up = pre.chunk(2, 1) if variant & L.GATED else (pre, None)
     activated = rounded(activate(gate, kind))
     hidden = activated if up is None else rounded(activated * up)
