@@ -90,26 +90,43 @@ def test_with_checkpointing(device, inductor, whole):
     assert inductor.frame_count == 1
 
 
-def test_dropout_in_a_checkpoint_in_each_compiled_block(device, inductor):
-    class Dropping(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.body = torch.nn.Sequential(torch.nn.Dropout(1e-9), torch.nn.Linear(WIDTH, WIDTH))
+class GradientInFP8(torch.autograd.Function):
+    """As after the all-gather of a sequence-parallel layer."""
 
-        def forward(self, x):
-            return saving(self.body, x)
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
 
-    def model(low_memory):
+    @staticmethod
+    def backward(ctx, grad):
+        return fp8.Float8Tensor.from_tensor(grad, fp8_dtype=torch.float8_e5m2)
+
+
+class Dropping(torch.nn.Module):
+    def __init__(self, gradient_in_fp8):
+        super().__init__()
+        self.body = torch.nn.Sequential(torch.nn.Dropout(1e-9), torch.nn.Linear(WIDTH, WIDTH))
+        self.gradient_in_fp8 = gradient_in_fp8
+
+    def forward(self, x):
+        y = saving(self.body, x)
+        return GradientInFP8.apply(y) if self.gradient_in_fp8 else y
+
+
+# On the CPU, Inductor replaces the random op, and only aot_eager checks the versions of the tables.
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("case", ["plain", "low_memory", "calibrating", "gradient in FP8"])
+def test_dropout_in_a_checkpoint_in_each_compiled_block(device, backend, case):
+    def model():
         torch.manual_seed(1)
-        return fp8.convert(
-            torch.nn.Sequential(Dropping(), Dropping()).to(device, torch.bfloat16), low_memory=low_memory
-        )
+        blocks = torch.nn.Sequential(*(Dropping(case == "gradient in FP8") for _ in range(2)))
+        return fp8.convert(blocks.to(device, torch.bfloat16), low_memory=case != "plain")
 
-    for low_memory in (False, True):
-        compiled, data = model(low_memory), batches(device, 3, dtype=torch.bfloat16).requires_grad_()
-        for block in compiled:
-            block.compile(backend=inductor, fullgraph=True)
-        assert_trains_alike(model(low_memory), compiled, data)
+    compiled, data = model(), batches(device, 3, dtype=torch.bfloat16).requires_grad_()
+    torch._dynamo.reset()
+    for block in compiled:
+        block.compile(backend=backend, fullgraph=True)
+    assert_trains_alike(model(), compiled, data, calibrating=case == "calibrating")
 
 
 def test_snapshots_share_an_address_unless_one_is_still_needed(device):

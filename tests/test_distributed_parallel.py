@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from zoo import assert_state_alike
 
 import fp8autocast as fp8
 from fp8autocast.distributed import (
@@ -134,19 +135,20 @@ def test_a_replicated_weight_with_sharded_tokens():
     TWO.run(replicated_weight)
 
 
-def compiled(device, name, backend):
+def compiled(device, name):
     mesh, x = mesh_of(device), batch(device, 0, 0, 1)
     models = [parallelize(fp8.convert(blocks(device)[:1]), mesh, name) for _ in range(2)]
     torch.compiler.reset()
-    models[1][0].compile(fullgraph=True, backend=backend)
+    models[1][0].compile(fullgraph=True, backend="aot_eager")
     for model in models * 2:
         loss_of(model, x, "delayed", mesh, name).backward()
-    assert_gradients(*models, 1e-5 if backend == "aot_eager" else 0.05)
+    assert_gradients(*models, 1e-5)
+    assert_state_alike(*models, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["tensor", "fp8"])
 def test_compiled(name):
-    TWO.run(compiled, name, "aot_eager")
+    TWO.run(compiled, name)
 
 
 def two_dimensions(device, name, enable_first, shape=(2, 2)):

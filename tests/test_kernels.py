@@ -330,6 +330,7 @@ def samples(device):
         "cast_and_record": ([x, w], L.ROWS, 0, L.WANT_COL, 0, L.GUARDED, 448.0, table, index, 1),
         "cast_gradient": ([x], L.ROWS, 0, BOTH, 1, L.GUARDED, 448.0, table, index[:0], 0),
         "record": (table, [index], [1], [torch.tensor([1.0, 1, 5, L.OVERFLOW], device=device)]),
+        "record_gradient": (table, index[:0], 0, info),
         "cast_fixed": ([x, stats], L.NORM, 0, L.WANT_COL, 0, info, x),
         "keep_weight": ([w], L.GUARDED, 448.0, table, index, 1, index[:1], w8, w_t, info),
         "cast_lines": ([x], L.ROWS, 0, BOTH | L.WANT_SUMS, 0, L.MX, True, None),
@@ -347,7 +348,7 @@ def samples(device):
 
 @pytest.mark.parametrize("name", [name for name, op in vars(ops).items() if isinstance(op, torch._ops.OpOverload)])
 def test_opcheck(device, name, monkeypatch):
-    # The two backward ops record nothing here; ops.py says why their schemas leave that out.
+    # The backward ops record nothing here; ops.py says why their schemas leave that out.
     # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))

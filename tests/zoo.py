@@ -80,12 +80,12 @@ def loss_of(y):
     return y.float().square().mean()
 
 
-def train(model, data, recipe="delayed", run=None, accumulate=None, lr=1e-4):
+def train(model, data, recipe="delayed", run=None, accumulate=None, lr=1e-4, **block):
     """Returns the losses. With `accumulate`, each step takes that many batches and keeps its FP8 weights."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr), []
     for index, x in enumerate(data):
         first = None if accumulate is None else index % accumulate == 0
-        with fp8.fp8_autocast(recipe, is_first_microbatch=first):
+        with fp8.fp8_autocast(recipe, is_first_microbatch=first, **block):
             loss = loss_of((model if run is None else run)(x))
         loss.backward()
         losses.append(loss.detach().clone())

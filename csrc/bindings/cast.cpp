@@ -85,6 +85,11 @@ void record(Tensor table, std::vector<Tensor> layers, std::vector<int64_t> roles
   record_casts(reports, call.stream);
 }
 
+Tensor record_gradient(Tensor table, Tensor layers, int64_t role, Tensor info) {
+  record(table, {layers}, {role}, {info});
+  return torch::stable::clone(info);
+}
+
 Tensor empty_scales(const Call& call, Granularity granularity, int64_t lines, int64_t length) {
   const int64_t line_tiles = ceil_div(lines, kTile), tiles = ceil_div(length, kTile);
   switch (granularity) {
@@ -165,6 +170,7 @@ STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("cast_lines", TORCH_BOX(&cast_lines));
   m.impl("keep_weight", TORCH_BOX(&keep_weight));
   m.impl("record", TORCH_BOX(&record));
+  m.impl("record_gradient", TORCH_BOX(&record_gradient));
   m.impl("transpose", TORCH_BOX(&transpose));
 }
 

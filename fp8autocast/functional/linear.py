@@ -19,7 +19,18 @@ from ..kernels import layout as L
 from ..kernels.operand import multiply, row_range
 from . import direct
 from .gradients import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, run, split_rows
-from .quantize import UNQUANTIZED, Source, cast_input, cast_weights, measure, quantize, restore, save, transposed
+from .quantize import (
+    UNQUANTIZED,
+    Source,
+    cast_input,
+    cast_weights,
+    measure,
+    measure_gradient,
+    quantize,
+    restore,
+    save,
+    transposed,
+)
 from .stage import Slots, Stage
 
 
@@ -32,7 +43,7 @@ class _Projection(torch.autograd.Function):
         x8, held_x = cast_input(Source([x]) if origin is None else origin, stage, needs.weight)
         w8, held_w = cast_weights(weights, stage, needs.input)
         save(ctx, held_x, held_w)
-        ctx.stage, ctx.needs = Stage(stage.scheme, None, stage.backward, stage.recompute), needs
+        ctx.stage, ctx.needs = stage.for_backward(), needs
         ctx.sizes, ctx.bias_dtypes = [weight.shape[0] for weight in weights], dtypes_of(biases)
         # One product each: slices of a shared output could not be changed in place, nor freed one by one.
         outputs, start = [], 0
@@ -87,8 +98,7 @@ class _MeasureGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        measure(dy.detach().reshape(-1, dy.shape[-1]), ctx.slots, L.GRAD_OUTPUT)
-        return dy, None
+        return measure_gradient(dy, ctx.slots), None
 
 
 def observe(x: Tensor, weight: Tensor, y: Tensor, stage: Stage) -> Tensor:

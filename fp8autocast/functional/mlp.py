@@ -45,10 +45,6 @@ def _hold_pre_activation(pre: Tensor, hidden: Operand, call: _Call) -> Held:
     return Held([pre8.data, pre8.scale, *hidden_info], READY)
 
 
-def _for_backward(stage: Stage) -> Stage:
-    return Stage(stage.scheme, None, stage.backward, stage.recompute)
-
-
 class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -68,7 +64,7 @@ class _FeedForward(torch.autograd.Function):
         down8, held_down = cast_weights([down], call.down, call.down_needs.input)
 
         save(ctx, held_x, held_up, held_pre, held_down)
-        ctx.call = _Call(_for_backward(call.up), _for_backward(call.down), *call[2:])
+        ctx.call = _Call(call.up.for_backward(), call.down.for_backward(), *call[2:])
         ctx.sizes, ctx.bias_dtypes = [weight.shape[0] for weight in weights], dtypes_of([down_bias, *biases])
         return multiply(hidden, down8, call.dtype, scheme.fast_accum[0], down_bias)
 

@@ -41,6 +41,9 @@ class Stage(NamedTuple):
     kept: KeptWeight | None = None
     refresh: Tensor | None = None  # whether to cast into `kept` again; None uses it as it is
 
+    def for_backward(self) -> Stage:
+        return Stage(self.scheme, None, self.backward, self.recompute)
+
 
 def scheme_of(site: Site) -> Scheme:
     return local.level.scheme if site.scheme is None else site.scheme

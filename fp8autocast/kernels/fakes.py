@@ -47,6 +47,10 @@ def cast_lines(
     return *with_scales(row), *with_scales(col), sums, *with_scales(hidden)
 
 
+def record_gradient(table: Tensor, layers: Tensor, role: int, info: Tensor) -> Tensor:
+    return torch.empty_like(info)
+
+
 def in_place(*_: Any) -> None:
     return None
 

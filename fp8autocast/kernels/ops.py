@@ -59,13 +59,19 @@ cast_and_record = _define(
     tensor_cast.cast_and_record,
     fakes.cast_tensor,
 )
-# This and linear_backward add to the table's amaxes and counters, which no graph reads, without declaring it.
+# These two and linear_backward add to the table's amaxes and counters, which no graph reads, without declaring it.
 # Declared, each compiled call bumps the table's version, and torch then refuses it in the backward pass of any block
 # whose checkpoint recomputes a random op, attention included.
 cast_gradient = _define(
     f"cast_gradient({_SOURCE}, int policy, float target, Tensor table, Tensor layers, int role) -> {_CAST}",
     tensor_cast.cast_and_record,
     fakes.cast_tensor,
+)
+# Returns a copy of `info`. Use that from there on, or a compiler drops the call.
+record_gradient = _define(
+    "record_gradient(Tensor table, Tensor layers, int role, Tensor info) -> Tensor",
+    tensor_cast.record_gradient,
+    fakes.record_gradient,
 )
 record = _define(
     "record(Tensor(a!) table, Tensor[] layers, int[] roles, Tensor[] infos) -> ()", tensor_cast.record, fakes.in_place

@@ -40,8 +40,10 @@ def hand_over(op: Any, data: Tensor, info: Tensor, args: Sequence[Any]) -> tuple
     col = ops.transpose(row, data.shape[1], after) if wants & L.WANT_COL else L.nothing(info)
     if op is ops.cast_fixed:
         return row, col
-    if op in (ops.cast_and_record, ops.cast_gradient):
+    if op is ops.cast_and_record:
         ops.record(args[-3], [args[-2]], [args[-1]], [info])
+    elif op is ops.cast_gradient:
+        info = ops.record_gradient(*args[-3:], info)
     sums = data.float().sum(0) * info[L.INFO_SCALE_INV] if wants & L.WANT_SUMS else L.nothing(info)
     return row, col, info, sums, L.nothing(info)
 

@@ -139,7 +139,9 @@ class Float8Tensor(Tensor):
 
         Gradients pass through unchanged. A product accumulates fast if both its operands ask for it.
         """
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        # Dynamo refuses to read a layout in a backward pass, and takes only dense tensors anyway.
+        is_dense = torch.compiler.is_dynamo_compiling() or getattr(tensor, "layout", None) == torch.strided
+        if not isinstance(tensor, Tensor) or not is_dense:
             raise InputError(f"Expected a dense tensor, got {getattr(tensor, 'layout', type(tensor).__name__)}.")
         _require_high_precision("The tensor", tensor.dtype)
         encoding_of(fp8_dtype)

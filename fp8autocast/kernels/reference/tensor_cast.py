@@ -90,7 +90,8 @@ def cast_tensor(
 
 def _record(table: Tensor, layers: Tensor, role: int, info: Tensor) -> None:
     # As bits, the counters survive the copies, and non-negative floats keep their order.
-    bits, status = table.view(torch.int32), info[L.INFO_STATUS]
+    # Through `data`, which like the kernel leaves the table's version alone; ops.py says why that matters.
+    bits, status = table.data.view(torch.int32), info[L.INFO_STATUS]
     slots = bits[layers, role]
     amax = torch.where((status == L.SKIPPED) | (status == L.NONFINITE), 0.0, info[L.INFO_AMAX])
     slots[:, L.AMAX].clamp_(min=amax.view(torch.int32))
@@ -102,6 +103,11 @@ def _record(table: Tensor, layers: Tensor, role: int, info: Tensor) -> None:
 def record(table: Tensor, layers: list[Tensor], roles: list[int], infos: list[Tensor]) -> None:
     for cast in zip(layers, roles, infos, strict=True):
         _record(table, *cast)
+
+
+def record_gradient(table: Tensor, layers: Tensor, role: int, info: Tensor) -> Tensor:
+    _record(table, layers, role, info)
+    return info.clone()
 
 
 def cast_and_record(
