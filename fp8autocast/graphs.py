@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from .autocast import fp8_autocast
 from .errors import InputError, StateError
 from .nn.layers import fp8_layers, stores_of
-from .recipe import DelayedScaling, Recipe, as_recipe
+from .recipe import Recipe, recipe_or_default
 from .scaling.block import Block
 from .scaling.storage import drop_kept
 from .state import FP8State, local
+from .torch_private import tensors_in
 
 
 class _WithoutUpdate(fp8_autocast):
@@ -26,14 +27,8 @@ class _WithoutUpdate(fp8_autocast):
         pass
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, (tuple, list, dict)):
-        return [tensor for one in (value.values() if isinstance(value, dict) else value) for tensor in _tensors(one)]
-    return [value] if isinstance(value, Tensor) else []
-
-
 def _form(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    return [(tuple(one.shape), one.dtype, one.requires_grad) for one in _tensors(args)]
+    return [(tuple(one.shape), one.dtype, one.requires_grad) for one in tensors_in(args)]
 
 
 class _Captured(nn.Module):
@@ -119,7 +114,7 @@ class _Replay:
                     "Run each backward before the module's next forward."
                 )
 
-        for output in _tensors(result):
+        for output in tensors_in(result):
             if output.requires_grad:
                 output.register_hook(require_latest)
         return result
@@ -154,7 +149,7 @@ def _check(modules: tuple[Any, ...], samples: tuple[Any, ...]) -> None:
             raise StateError(f"This {type(module).__name__} is already graphed.")
         if not isinstance(sample, tuple):
             raise InputError(f"A module's sample is a {type(sample).__name__}; pass a tuple of tensors, such as (x,).")
-        if devices := {str(one.device) for one in (*module.parameters(), *_tensors(sample)) if not one.is_cuda}:
+        if devices := {str(one.device) for one in (*module.parameters(), *tensors_in(sample)) if not one.is_cuda}:
             raise InputError(f"CUDA graphs need the module and its samples on a GPU; found {', '.join(devices)}.")
 
 
@@ -177,7 +172,7 @@ def make_graphed_callables(
     if not single and not isinstance(modules, (tuple, list, nn.ModuleList)):
         raise InputError(f"modules is a {type(modules).__name__}; pass a module or a tuple of modules.")
     listed, samples = ((modules,), (sample_args,)) if single else (tuple(modules), tuple(sample_args))
-    recipe = DelayedScaling() if recipe is None else as_recipe(recipe)
+    recipe = recipe_or_default(recipe)
     _check(listed, samples)
     # The graphs' inputs are overwritten on every call, so they must not be the caller's.
     statics = tuple(

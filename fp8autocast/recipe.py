@@ -271,3 +271,7 @@ def as_recipe(recipe: object) -> Recipe:
         if kind.__module__.startswith("transformer_engine") and kind.__name__ in _TRANSFORMER_ENGINE:
             return _from_transformer_engine(recipe, _TRANSFORMER_ENGINE[kind.__name__])
     raise RecipeError(f"recipe={recipe!r} is not a recipe; pass an instance such as DelayedScaling(), or a name.")
+
+
+def recipe_or_default(recipe: object) -> Recipe:
+    return DelayedScaling() if recipe is None else as_recipe(recipe)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..autocast import as_process_group, fp8_autocast
-from ..conversion.convert import convert
+from ..conversion.convert import ensure_converted
 from ..errors import RecipeError, StateError
 from ..formats import scale_for
 from ..inference.linear import FrozenLinear
@@ -155,7 +155,7 @@ def calibrate(
     first = list(itertools.islice(remaining, 1))
     if not first and group is None:
         raise CalibrationError(NO_BATCHES)
-    if not fp8_layers(root) and not fp8_layers(convert(root)):
+    if not ensure_converted(root):
         raise CalibrationError("The model has no linear layer that can run in FP8; fp8autocast.summary says why.")
     if group is not None:
         reduction.require_same_layout(stores_of(root), group)

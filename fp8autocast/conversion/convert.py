@@ -110,3 +110,8 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
     for layer in matched:
         layer._fp8_site.scheme = None if chosen is None else chosen.scheme
     return model
+
+
+def ensure_converted(model: nn.Module) -> bool:
+    """Converts a model that has no FP8 layer yet. Returns whether it has any now."""
+    return bool(fp8_layers(model) or fp8_layers(convert(model)))

@@ -102,12 +102,13 @@ def _compiled_tables(site: Site, records: bool) -> tuple[Tensor, Tensor, Tensor]
     return traced.scales, traced.sink, traced.backward
 
 
-def enter_stage(site: Site, group: Group, training: bool) -> Stage:
+def enter_stage(site: Site, group: Group, training: bool, may_keep: bool) -> Stage:
     """Tells the open block that the group's layers run now."""
     level, scheme = local.level, scheme_of(site)
     stateful = is_delayed(scheme) or level.calibrating
     records = level.recording and stateful and (training or level.calibrating or state.gradients_on())
-    keeps = level.keeps_weights and level.enabled and scheme.weight.granularity == L.TENSOR and scheme.symmetric
+    keeps = may_keep and level.keeps_weights and level.enabled
+    keeps = keeps and scheme.weight.granularity == L.TENSOR and scheme.symmetric
     kept, refresh = None, None
     if torch.compiler.is_dynamo_compiling():
         scales, sink, gradients = _compiled_tables(site, records)

@@ -13,7 +13,7 @@ from ..formats import HIGH_PRECISION
 from ..functional.quantize import Source
 from ..kernels.operand import multiply
 from ..nn.adoption import adopt, set_class
-from ..nn.linear import FP8Layer, as_matrix, shaped_like
+from ..nn.linear import FP8Layer, as_matrix, require_fitting, shaped_like
 from ..nn.origin import origin_of
 from ..nn.subclasses import is_plain
 from ..torch_private import bookkeeping, has_pre_hooks, in_forward_mode
@@ -56,10 +56,7 @@ class FrozenLinear(nn.Linear):
 
     def output_dtype(self, x: Tensor) -> torch.dtype:
         """Checks the input."""
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise InputError(f"The input has shape {tuple(x.shape)}; its last dimension must be {self.in_features}.")
-        if x.device != self.weight.device:
-            raise InputError(f"The input is on {x.device} and the weight on {self.weight.device}; move one of them.")
+        require_fitting(x, self.weight)
         if x.dtype not in HIGH_PRECISION or not is_plain(x):
             raise InputError(
                 f"The input is a {x.dtype} {type(x).__name__}; pass a plain tensor in bfloat16, float16 or float32. "

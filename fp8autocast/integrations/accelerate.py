@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError, StateError
-from .always import Model, always_fp8, recipe_or_default
+from ..recipe import recipe_or_default
+from .always import Model, always_fp8
 from .resuming import StateFiles
 
 __all__ = ["attach"]

@@ -10,23 +10,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..autocast import fp8_autocast
-from ..conversion.convert import convert
+from ..conversion.convert import ensure_converted
 from ..errors import ConversionError
-from ..nn.layers import fp8_layers
-from ..recipe import DelayedScaling, Recipe, as_recipe
+from ..recipe import Recipe, recipe_or_default
 from ..state import local
 from ..torch_private import never_traced
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def recipe_or_default(recipe: Any) -> Recipe:
-    return DelayedScaling() if recipe is None else as_recipe(recipe)
-
-
-def ensure_converted(model: nn.Module) -> bool:
-    """Converts a model that has no FP8 layer yet. Returns whether it has any now."""
-    return bool(fp8_layers(model) or fp8_layers(convert(model)))
 
 
 class _QuietBlock(fp8_autocast):

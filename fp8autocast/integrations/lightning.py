@@ -13,9 +13,11 @@ from lightning.fabric import plugins as fabric_plugins
 from lightning.pytorch import plugins as trainer_plugins
 from torch import nn
 
+from ..conversion.convert import ensure_converted
 from ..errors import FP8Warning, MetaError, RecipeError
+from ..recipe import recipe_or_default
 from ..saving import as_tensors, install_meta, meta_of
-from .always import ensure_converted, outermost_block, recipe_or_default
+from .always import outermost_block
 from .resuming import from_tensors, synchronize, warn_of_fresh_state, world_size
 
 __all__ = ["FP8FabricPrecision", "FP8Precision"]

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from ..autocast import as_process_group
 from ..distributed import sync_meta
 from ..errors import FP8Warning, MetaError
 from ..files import PathLike
@@ -32,7 +33,7 @@ def synchronize(model: nn.Module, recipe: Recipe, group: Any) -> bool:
     """Makes the state equal across the group, if the recipe reduces. Returns whether all ranks now hold the same."""
     if group is None or recipe.delayed is None or not recipe.delayed.reduce_amax:
         return world_size() == 1
-    group = group.get_group() if hasattr(group, "get_group") else group
+    group = as_process_group(group)
     sync_meta(model, group)
     return dist.get_world_size(group) == world_size()
 

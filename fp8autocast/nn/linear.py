@@ -26,14 +26,18 @@ def weight_of(layer: nn.Module) -> Tensor:
     return weight if isinstance(layer, nn.Linear) else weight.t()
 
 
-def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """Checks the input as nn.Linear would."""
+def require_fitting(x: Tensor, weight: Tensor) -> None:
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise InputError(
             f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {weight.shape[1]}."
         )
     if x.device != weight.device:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
+
+
+def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Checks the input as nn.Linear would."""
+    require_fitting(x, weight)
     if x.dtype not in HIGH_PRECISION or weight.dtype not in HIGH_PRECISION:
         raise InputError(f"The input is {x.dtype} and the weight {weight.dtype}; use bfloat16, float16 or float32.")
     kind = "cuda" if x.is_cuda else x.device.type
@@ -59,12 +63,13 @@ def _follow(layers: Sequence[FP8Layer], device: torch.device) -> None:
     expose_to_compiled()
 
 
-def stage_of(layers: Sequence[FP8Layer], device: torch.device) -> Stage:
+def stage_of(layers: Sequence[FP8Layer], device: torch.device, may_keep: bool = True) -> Stage:
     """Enters one layer, or all the layers of a stack."""
     site = layers[0]._fp8_site
     if site.bank.device != device:  # weights can move without the module being told
         _follow(layers, device)
-    return enter_stage(site, site.own if len(layers) == 1 or site.stack is None else site.stack, layers[0].training)
+    group = site.own if len(layers) == 1 or site.stack is None else site.stack
+    return enter_stage(site, group, layers[0].training, may_keep)
 
 
 def _collect(layer: FP8Layer, x: Tensor, origin: Origin, dtype: torch.dtype) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..errors import InputError
+from .linear import require_fitting
 from .subclasses import forward_on_rank
 
 
@@ -63,10 +64,7 @@ def forward(layer: Any, x: Any, weight: Any) -> Tensor:
     mesh = weight.device_mesh
     if x.device_mesh != mesh:
         raise InputError(f"The input is on {x.device_mesh} and the weight on {mesh}; put them on one mesh.")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise InputError(
-            f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {weight.shape[1]}."
-        )
+    require_fitting(x, weight)
     splits = [_split(*pair, x.dim() - 1) for pair in zip(weight.placements, x.placements, strict=True)]
     own_x = _own_part(x, [one.x for one in splits], [one.x_grad for one in splits])
     own_weight = weight.to_local(grad_placements=[one.weight_grad for one in splits])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import functional as F
 from ..errors import InputError
 from ..functional.gradients import needs_of, run
 from ..functional.linear import _Projection, observe
-from ..functional.stage import Stage, is_delayed
+from ..functional.stage import is_delayed
 from ..state import local
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight
@@ -38,18 +37,6 @@ def _is_distributed(tensor: Tensor) -> bool:
     return not is_plain(tensor) and _has(type(tensor), "redistribute")
 
 
-def _stage_keeping_nothing(layer: Any, device: torch.device) -> Stage:
-    """is_first_microbatch's buffers hold a whole weight, which is what sharding is there to avoid."""
-    level = local.level
-    if not level.keeps_weights or torch.compiler.is_dynamo_compiling():
-        return linear.stage_of((layer,), device)._replace(kept=None, refresh=None)
-    local.level = dataclasses.replace(level, keeps_weights=False)
-    try:
-        return linear.stage_of((layer,), device)
-    finally:
-        local.level = level
-
-
 def forward_on_rank(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The layer's product of this rank's tensors. The casts hand over whichever of them are in FP8 already."""
     for tensor in (x, weight):
@@ -58,7 +45,8 @@ def forward_on_rank(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) 
                 f"An FP8 layer cannot multiply a {type(tensor).__name__}; pass a plain tensor, or skip it."
             )
     level, dtype, matrix = local.level, linear.output_dtype(x, weight), linear.as_matrix(x)
-    stage = _stage_keeping_nothing(layer, x.device)
+    # is_first_microbatch's buffers hold a whole weight, which is what sharding is there to avoid.
+    stage = linear.stage_of((layer,), x.device, may_keep=False)
     if isinstance(weight, GatheredWeight) and weight.in_fp8:
         stage = stage._replace(recompute=weight.recompute)
     if not level.enabled:

@@ -23,14 +23,11 @@ from ..nn.linear import weight_of
 from ..recipe import MXFP8Scaling, Recipe
 from ..scaling.storage import Table
 from ..scaling.update import update_tables
+from ..torch_private import tensors_in
 from .options import TRAIN, ProfileError
 from .workloads import Workload
 
 Block = Callable[[], AbstractContextManager[Any]]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _new_leaf(tensor: Tensor) -> Tensor:
