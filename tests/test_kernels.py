@@ -11,7 +11,7 @@ from fp8autocast.formats import E4M3, E5M2, ENCODINGS
 from fp8autocast.kernels import extension, ops
 from fp8autocast.kernels import layout as L
 from fp8autocast.kernels.operand import Operand, multiply
-from fp8autocast.kernels.reference.line_cast import inverse_scales
+from fp8autocast.kernels.reference.line_cast import inverse_scales, mx_in_bfloat16
 from fp8autocast.kernels.reference.producers import norm_stats
 from fp8autocast.scaling.storage import Table
 
@@ -271,6 +271,13 @@ def quantized(x, granularity, encoding):
     else:
         data, scale, *_ = ops.cast_lines([x], L.ROWS, 0, L.WANT_ROW, encoding, granularity, True, None)
     return Operand(data, scale, granularity), data.double() * inverse_scales(scale, granularity, *data.shape).double()
+
+
+@pytest.mark.parametrize("encoding", [0, 1])
+def test_mx_values_fit_bfloat16_exactly(device, encoding):
+    x = torch.randn(130, 9, 32) * 2.0 ** torch.randint(-90, 90, (130, 9, 1))
+    operand, exact = quantized(x.flatten(1)[:, :270].to(device), L.MX, encoding)
+    assert torch.equal(mx_in_bfloat16(operand.data, operand.scale).double(), exact)
 
 
 PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]

@@ -29,6 +29,20 @@ def _to_layout(grid: Tensor, granularity: int, rows: int) -> Tensor:
     return exponents.reshape(grid.shape[0] // L.TILE, 4, 32, grid.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
+def _mx_grid(scale: Tensor, rows: int, cols: int) -> Tensor:
+    down, across = L.ceil_div(rows, L.TILE), L.ceil_div(cols, L.TILE)
+    exponents = scale.reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * L.TILE, across * 4)
+    return torch.where(exponents == 255, torch.nan, (exponents.int() << 23).view(torch.float32))
+
+
+def mx_in_bfloat16(data: Tensor, scale: Tensor) -> Tensor:
+    """An MX operand's values. bfloat16 has the bits and the range of any FP8 number times a power of two."""
+    rows, cols = data.shape
+    # Operands are padded to 16 columns, which is half a block.
+    halves = _mx_grid(scale, rows, cols)[:rows].bfloat16().repeat_interleave(2, 1)[:, : cols // 16, None]
+    return data.bfloat16().reshape(rows, cols // 16, 16).mul_(halves).reshape(rows, cols)
+
+
 def inverse_scales(scale: Tensor, granularity: int, rows: int, cols: int) -> Tensor:
     """An operand's inverse scales in float32, broadcastable to [rows, cols]."""
     if granularity == L.TENSOR:
@@ -36,9 +50,7 @@ def inverse_scales(scale: Tensor, granularity: int, rows: int, cols: int) -> Ten
     if granularity == L.ROW:
         return scale.reshape(rows, 1)
     if granularity == L.MX:
-        down, across = L.ceil_div(rows, L.TILE), L.ceil_div(cols, L.TILE)
-        exponents = scale.reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * L.TILE, across * 4)
-        scale = torch.where(exponents == 255, torch.nan, (exponents.int() << 23).view(torch.float32))
+        scale = _mx_grid(scale, rows, cols)
     return _spread(scale.t() if granularity == L.BLOCK_1X128 else scale, granularity, rows, cols)
 
 

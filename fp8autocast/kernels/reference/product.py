@@ -13,7 +13,7 @@ from ...errors import FP8Warning, InputError
 from ...formats import E4M3, E5M2
 from .. import extension
 from .. import layout as L
-from .line_cast import inverse_scales
+from .line_cast import inverse_scales, mx_in_bfloat16
 from .tensor_cast import Five, cast_and_record, cast_tensor, record
 
 
@@ -31,6 +31,10 @@ def _say_emulated(device: torch.device, granularity: int) -> None:
     warnings.warn(message + "with the right numbers but slower than bf16.", FP8Warning, stacklevel=2)
 
 
+def _finished(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return (out if bias is None else out + bias.float()).to(dtype)
+
+
 def product(
     a: Tensor,
     a_scale: Tensor,
@@ -43,15 +47,20 @@ def product(
     fast_accum: bool,
 ) -> Tensor:
     _require_what_cublas_does(a, b)
+    on_fp8_gpu = extension.backend(a.device).name != extension.REFERENCE and a.numel() and b.numel()
+    if on_fp8_gpu and a_granularity == b_granularity == L.MX:
+        _say_emulated(a.device, a_granularity)
+        out = torch.mm(mx_in_bfloat16(a, a_scale), mx_in_bfloat16(b, b_scale).t(), torch.float32)
+        return _finished(out, bias, dtype)
     a_inverse = inverse_scales(a_scale, a_granularity, *a.shape)
     b_inverse = inverse_scales(b_scale, b_granularity, *b.shape)
-    if extension.backend(a.device).name != extension.REFERENCE and a.numel() and b.numel():
+    if on_fp8_gpu:
         if a_granularity == L.TENSOR or (a_granularity == L.ROW and dtype == torch.bfloat16):
             a, b, b_inverse = a.contiguous(), b.contiguous().t(), b_inverse.t()
             return torch._scaled_mm(a, b, a_inverse, b_inverse, bias, out_dtype=dtype, use_fast_accum=fast_accum)
         _say_emulated(a.device, a_granularity)
     out = (a.float() * a_inverse) @ (b.float() * b_inverse).t()
-    return (out if bias is None else out + bias.float()).to(dtype)
+    return _finished(out, bias, dtype)
 
 
 def linear_forward(
