@@ -48,9 +48,7 @@ def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, tar
     print(f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to theirs, {divergence(exact, ours):.4f} to exact")
     # One activation rounded the other way changes later roundings, so only the weights' share of the error is common.
     assert divergence(ours, theirs) < divergence(exact, ours)
-    assert rise <= 0.025
-    if rise > target:
-        pytest.xfail(f"perplexity rises {rise:.2%} on this text, and the target is {target:.0%}")
+    assert rise <= target
 
 
 def test_keeping_the_most_sensitive_layers_avoids_more_than_their_share_of_the_error(smol):

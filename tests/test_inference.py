@@ -5,11 +5,12 @@ import weakref
 
 import pytest
 import torch
-from test_inference_models import SCHEMES, chain, error, frozen, gpt2, llama, rounded, snapshot, tokens
+from test_inference_models import SCHEMES, best_rounded, chain, error, frozen, gpt2, llama, rounded, snapshot, tokens
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8autocast as fp8
+from fp8autocast.inference import encoding
 from fp8autocast.inference.plan import CalibrationError
 
 both_schemes = pytest.mark.parametrize("scheme", SCHEMES)
@@ -44,12 +45,38 @@ def test_a_layer_computes_what_float64_does_on_rounded_operands(scheme, dtype, d
     layer, x = nn.Linear(64, 48).to(device, dtype), torch.randn(33, 64).to(device, dtype)
     x[0] *= 50
     weight = layer.weight.detach().clone()
-    amaxes = [one.abs().double().amax(1 if scheme == "rowwise" else (0, 1), keepdim=True) for one in (x, weight)]
-    expected = rounded(x, amaxes[0]) @ rounded(weight, amaxes[1]).T + layer.bias.double()
+    weight = best_rounded(weight) if scheme == "rowwise" else rounded(weight, weight.abs().double().max())
+    amax = x.abs().double().amax(1 if scheme == "rowwise" else (0, 1), keepdim=True)
+    expected = rounded(x, amax) @ weight.T + layer.bias.double()
     y = frozen(layer, scheme, x)(x)
     # 16-bit values often lie halfway between two FP8 numbers, where the float32 scale's last bit decides.
     assert y.dtype == dtype
     assert error(y, expected) < (0.012 if dtype != torch.float32 else 1e-6 if device.type == "cpu" else 3e-3)
+
+
+def dequantized_after_freezing(weight):
+    layer = nn.Linear(*reversed(weight.shape), bias=False, device=weight.device)
+    layer.weight.data = weight.float()
+    fp8.quantize_model_fp8(layer)
+    return layer.weight.double() * layer.weight_scale.double()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_row_scales_round_better_than_the_amaxs_and_keep_it_exact(size, device, monkeypatch):
+    monkeypatch.setattr(encoding, "VALUES_AT_ONCE", 7 * 128)
+    weight = (torch.randn(96, 128, device=device) * size).double()
+    weight[:48, 5] *= 30
+    amax, got = weight.abs().amax(1, keepdim=True), dequantized_after_freezing(weight)
+    ours, plain = ((one - weight).square().sum(1) for one in (got, rounded(weight, amax)))
+    assert (ours <= plain * 1.0001).all() and ours.sum() < 0.85 * plain.sum()
+    torch.testing.assert_close(got.abs().amax(1, keepdim=True), amax, rtol=1e-6, atol=0)
+    torch.testing.assert_close(dequantized_after_freezing(got), got, rtol=1e-6, atol=0)
+
+
+def test_rows_of_zeros_and_of_float32s_extremes_survive(device):
+    weight = torch.randn(16, 32, device=device).sign()
+    weight[:3] *= torch.tensor([[0], [2.0**-130], [3e38]], device=device)
+    torch.testing.assert_close(dequantized_after_freezing(weight), weight.double(), rtol=1e-6, atol=0)
 
 
 @both_schemes

@@ -53,6 +53,14 @@ def rounded(values, amax):
     return (scaled / step).round() * step * amax / 448
 
 
+def best_rounded(weight):
+    """Each row's least wrong rounding, among those that put its amax on an E4M3 number of the top octave."""
+    weight, amax = weight.double(), weight.abs().double().amax(1, keepdim=True)
+    tops = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+    trials = torch.stack([rounded(weight, amax * 448 / top) for top in tops[tops > 224]])
+    return trials[(trials - weight).square().sum(2).argmin(0), torch.arange(len(weight))]
+
+
 def snapshot(model):
     return [type(one) for one in model.modules()], {
         k: v.flatten().view(torch.uint8).tolist() for k, v in model.state_dict().items()

@@ -15,6 +15,10 @@ from ..kernels.operand import Operand, multiply
 
 STATIC, ROWWISE = SCHEMES = "static", "rowwise"
 FEW_TOKENS = 64
+# The eight largest E4M3 numbers. On any of them a row's amax stays exact, while its other values round differently.
+# They span an octave, and smaller ones would repeat the same roundings.
+ROW_TARGETS = 448.0, 416.0, 384.0, 352.0, 320.0, 288.0, 256.0, 240.0
+VALUES_AT_ONCE = 1 << 22
 
 
 class Encoded(NamedTuple):
@@ -25,17 +29,33 @@ class Encoded(NamedTuple):
     input_scale: Tensor | None  # static: [1]
 
 
+def tensor_scale(amax: float, device: torch.device) -> Tensor:
+    return scale_for(torch.tensor([amax], dtype=torch.float32, device=device), E4M3.max)
+
+
 def stored_scale(amax: float, device: torch.device) -> Tensor:
-    return scale_for(torch.tensor([amax], dtype=torch.float32, device=device), E4M3.max).reciprocal()
+    return tensor_scale(amax, device).reciprocal()
 
 
-def encode_weight(weight: Tensor, amaxes: tuple[float, float] | None) -> Encoded:
-    """Static if given the weight's and the input's amax. In plain torch, so that any device can export."""
-    values = weight.detach().contiguous().float()
-    amax = values.abs().amax(1, keepdim=True) if amaxes is None else values.new_tensor(amaxes[:1])
-    scale = scale_for(amax, E4M3.max)
-    input_scale = None if amaxes is None else stored_scale(amaxes[1], weight.device)
-    return Encoded(encode(values, scale, E4M3), scale.reciprocal(), input_scale)
+def _best_scales(rows: Tensor) -> Tensor:
+    amax, scales, errors = rows.abs().amax(1, keepdim=True), [], []
+    for target in ROW_TARGETS:
+        scales.append(scale_for(amax, target))
+        scaled = rows * scales[-1]
+        # In units of the row's amax, so that no square overflows or vanishes.
+        errors.append(scaled.to(E4M3.dtype).float().sub_(scaled).square_().sum(1) / target**2)
+    return torch.cat(scales, 1).gather(1, torch.stack(errors, 1).argmin(1, keepdim=True))
+
+
+def row_scales(weight: Tensor) -> Tensor:
+    """[out, 1]: for each row, the one of ROW_TARGETS' scales that rounds it with the least squared error."""
+    chunks = weight.detach().split(max(1, VALUES_AT_ONCE // weight.shape[1]))
+    return torch.cat([_best_scales(chunk.float()) for chunk in chunks])
+
+
+def encode_weight(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> Encoded:
+    """In plain torch, so that any device can export."""
+    return Encoded(encode(weight.detach().contiguous().float(), scale, E4M3), scale.reciprocal(), input_scale)
 
 
 def weight_operand(weight: Tensor, weight_scale: Tensor) -> Operand:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..conversion.fusion import Fusions
 from ..conversion.selection import Candidate, as_patterns, require_usable_weight, select_layers
@@ -20,7 +20,7 @@ from ..nn.subclasses import is_plain
 from ..saving import meta_of
 from ..scaling.meta import Arrays
 from ..text import some
-from .encoding import SCHEMES, STATIC, Encoded, encode_weight
+from .encoding import SCHEMES, STATIC, Encoded, encode_weight, row_scales, stored_scale, tensor_scale
 from .fused import find_fusions
 from .linear import FrozenLinear
 from .readers import weight_readers
@@ -50,12 +50,20 @@ class Plan:
     groups: list[list[str]]  # every layer once, with those that share its scales
     fusions: Fusions
     amaxes: dict[str, tuple[float, float]] = field(default_factory=dict)  # static: of the weight and of the input
+    _row_scales: dict[str, Tensor] = field(default_factory=dict)  # costly, and ranking encodes for every batch
 
     def encode(self, name: str) -> Encoded:
         layer = self.layers[name]
         if isinstance(layer, FrozenLinear):
             return Encoded(layer.weight, layer.weight_scale, layer.input_scale)
-        return encode_weight(weight_of(layer), self.amaxes.get(name))
+        weight = weight_of(layer)
+        if name in self.amaxes:
+            weight_amax, input_amax = self.amaxes[name]
+            input_scale = stored_scale(input_amax, weight.device)
+            return encode_weight(weight, tensor_scale(weight_amax, weight.device), input_scale)
+        if name not in self._row_scales:
+            self._row_scales[name] = row_scales(weight)
+        return encode_weight(weight, self._row_scales[name], None)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
