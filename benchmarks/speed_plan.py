@@ -33,7 +33,8 @@ OTHER_RECIPES = {
     "te_fused_blockwise": Contender(TE_FUSED, "Float8BlockScaling"),
 }
 CONTENDERS = EVERYWHERE | GRAPHED | OTHER_RECIPES
-HOST_BOUND = ("linear", "norm_ffn_norm_small", "llama_135m_x8")
+# Bound by the host, or left waiting for it: LlamaModel reads a device value at the start of each step.
+WITH_GRAPHS = ("linear", "norm_ffn_norm_small", "llama_135m_x8", "llama_8b_x4")
 WITH_RECIPES = ("norm_ffn_norm", "llama_8b_x4")
 
 
@@ -45,7 +46,7 @@ def lineup(workload: str, only: Sequence[str], skip: Sequence[str]) -> list[str]
     """The workload's usual contenders that the patterns allow, and any other that `only` names in full."""
     usual = [
         *EVERYWHERE,
-        *(GRAPHED if workload in HOST_BOUND else ()),
+        *(GRAPHED if workload in WITH_GRAPHS else ()),
         *(OTHER_RECIPES if workload in WITH_RECIPES else ()),
     ]
     chosen = [name for name in CONTENDERS if name in only or (name in usual and matches(name, only))]

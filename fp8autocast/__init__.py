@@ -34,7 +34,7 @@ from .scaling.meta import FP8TensorMeta, amax_and_scale_update
 from .state import FP8State, get_global_fp8_state
 from .tensor import Float8Tensor
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "MLP",
