@@ -22,6 +22,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    # The longest first, or one worker is left with them at the end and another loads their model again.
+    items.sort(key=lambda item: not item.get_closest_marker("hub"))
     available, reason = fp8.is_fp8_available()
     for item in items:
         if not available and item.get_closest_marker("gpu"):
