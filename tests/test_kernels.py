@@ -122,7 +122,7 @@ def test_tensor_cast(shape, dtype):
 def test_non_finite_values(bad, dtype):
     x = heavy_tailed(200, 300, dtype)
     x[150, 299] = bad
-    assert check_tensor_cast([x], L.ROWS, BOTH, E5M2, L.GUARDED, table_with(1.0)) == L.NONFINITE
+    assert check_tensor_cast([x], L.ROWS, BOTH | L.WANT_SUMS, E5M2, L.GUARDED, table_with(1.0)) == L.NONFINITE
     for granularity in LINES:
         got, expected, _ = on_both(ops.cast_lines, [x], L.ROWS, 0, BOTH, 0, granularity, True, None)
         for ours, theirs in zip(got, expected, strict=True):

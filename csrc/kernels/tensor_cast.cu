@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
         if (o < 2) {
           amax.add(values[o]);
           float v[8];
-          values[o].without_infinities().unpack(v);
+          values[o].unpack(v);
 #pragma unroll
           for (int j = i; j < 8; j += 4) {
             const bool nonzero = v[j] != 0;
