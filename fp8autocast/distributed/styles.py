@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 
 from ..conversion.selection import is_linear
 from ..formats import HIGH_PRECISION, inverse_for, scale_for
+from ..functional.quantize import measured
 from ..functional.stage import scheme_of
 from ..kernels import layout as L
 from ..kernels import ops
@@ -28,8 +29,7 @@ from ..tensor.collectives import largest_of_all
 
 def _cast_with_all_ranks(x: Tensor, encoding: int, target: float, group: str) -> Tensor:
     matrix = as_matrix(x)
-    own = ops.cast_tensor([matrix], L.ROWS, 0, 0, encoding, L.UNGUARDED, target, None, None, 0)[2]
-    amax = largest_of_all(own[L.INFO_AMAX].reshape(1), group)[0]
+    amax = largest_of_all(measured(matrix)[L.INFO_AMAX].reshape(1), group)[0]
     scale = scale_for(amax, target)
     scale_inv = inverse_for(amax, scale)
     info = torch.stack([scale_inv, scale, amax, torch.full_like(amax, L.CLEAN)])

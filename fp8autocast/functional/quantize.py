@@ -61,21 +61,21 @@ def quantize(
     return Cast(Operand(parts[0], info, granularity), Operand(parts[1], info, granularity), parts[3], hidden)
 
 
-def _measured(matrix: Tensor) -> Tensor:
+def measured(matrix: Tensor) -> Tensor:
     """The info of a cast that writes nothing, with a scale of one."""
     return ops.cast_tensor([matrix], L.ROWS, 0, 0, E4M3.code, L.UNGUARDED, E4M3.max, None, None, 0)[2]
 
 
 def measure(matrix: Tensor, slots: Slots | None, role: int) -> None:
     """Reports the amax without casting."""
-    report(slots, role, _measured(matrix))
+    report(slots, role, measured(matrix))
 
 
 def measure_gradient(dy: Tensor, slots: Slots | None) -> Tensor:
     """The same in backward; returns dy."""
     if slots is None or slots.sink is None:
         return dy
-    info = _measured(dy.detach().reshape(-1, dy.shape[-1]))
+    info = measured(dy.detach().reshape(-1, dy.shape[-1]))
     info = ops.record_gradient(slots.sink, slots.layers, L.GRAD_OUTPUT, info)
     # The product with one keeps a compiler from dropping the record.
     return dy * info[L.INFO_SCALE] if torch.compiler.is_dynamo_compiling() else dy
