@@ -160,10 +160,6 @@ def batch(device, step, part=None, parts=None, width=32, tokens=8):
     return whole.chunk(parts or dist.get_world_size())[dist.get_rank() if part is None else part]
 
 
-def error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
-
-
 def whole(tensor):
     """A DTensor's full value, through plain collectives on the CPU where the back end is gloo."""
     if not hasattr(tensor, "device_mesh"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from zoo import error
 
 import fp8autocast as fp8
 
@@ -41,10 +42,6 @@ def exact(layer, x, grad):
     x, grad, weight = x.detach().double(), grad.double(), layer.weight.detach().double()
     y = x @ weight.T + (0 if layer.bias is None else layer.bias.detach().double())
     return Products(y, grad @ weight, grad.reshape(-1, len(weight)).T @ x.reshape(-1, x.shape[-1]))
-
-
-def error(got, want):
-    return ((got.double() - want.double()).norm() / want.double().norm()).item()
 
 
 def assert_accurate(got, want):

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from test_inference_models import SCHEMES, chain, error, llama, rounded, snapshot, tokens
+from test_inference_models import SCHEMES, chain, llama, rounded, snapshot, tokens
 from torch import nn
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.inference.plan import CalibrationError

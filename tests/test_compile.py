@@ -6,7 +6,19 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
-from zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, error, gradients, loss_of, net, train
+from zoo import (
+    RECIPES,
+    WIDTH,
+    assert_same,
+    assert_state_alike,
+    batches,
+    error,
+    gradients,
+    llama_config,
+    loss_of,
+    net,
+    train,
+)
 
 import fp8autocast as fp8
 from fp8autocast.state import local
@@ -203,14 +215,7 @@ def test_a_model_that_did_not_run_is_left_alone(device, inductor):
 
 def test_hugging_face_layers_share_one_graph(device, inductor):
     transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=32,
-        hidden_size=64,
-        intermediate_size=128,
-        num_attention_heads=2,
-        num_hidden_layers=3,
-        use_cache=False,
-    )
+    config = llama_config(3)
     results = []
     for compiled in (False, True):
         torch.manual_seed(0)

@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
-from layer_steps import assert_same, error, input_history, peaked, state_of, step
+from layer_steps import assert_same, input_history, peaked, state_of, step
 from torch import nn
-from zoo import Gated
+from zoo import Gated, error
 
 import fp8autocast as fp8
 

@@ -14,7 +14,6 @@ from distributed_ranks import (
     TWO,
     batch,
     blocks,
-    error,
     gathered,
     mesh_of,
     new_group,
@@ -26,6 +25,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.distributed import enable_fp8_all_gather, precompute_fp8_scales_for_fsdp

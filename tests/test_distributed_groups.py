@@ -15,7 +15,6 @@ from distributed_ranks import (
     TWO,
     batch,
     blocks,
-    error,
     gathered,
     mesh_of,
     new_group,
@@ -27,6 +26,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.distributed import (

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_ranks import FOUR, NCCL, ON_CPU, ON_NCCL, TWO, batch, blocks, error, gathered, mesh_of, traffic, whole
+from distributed_ranks import FOUR, NCCL, ON_CPU, ON_NCCL, TWO, batch, blocks, gathered, mesh_of, traffic, whole
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.fsdp import fully_shard
@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from zoo import assert_state_alike
+from zoo import assert_state_alike, error
 
 import fp8autocast as fp8
 from fp8autocast.distributed import (

@@ -5,8 +5,9 @@ import weakref
 
 import pytest
 import torch
-from test_inference_models import SCHEMES, chain, error, gpt2, llama, snapshot, tokens
+from test_inference_models import SCHEMES, chain, gpt2, llama, snapshot, tokens
 from torch import nn
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.checkpoints import shards

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_inference_models import SCHEMES, error
+from test_inference_models import SCHEMES
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.checkpoints.layout import CheckpointError, checksum

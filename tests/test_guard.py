@@ -11,8 +11,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layer_steps import backward_state, error, exact, forward_state, peaked, step
+from layer_steps import backward_state, exact, forward_state, peaked, step
 from torch import nn
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.formats import E4M3, E5M2

@@ -5,9 +5,10 @@ import weakref
 
 import pytest
 import torch
-from test_inference_models import SCHEMES, best_rounded, chain, error, frozen, gpt2, llama, rounded, snapshot, tokens
+from test_inference_models import SCHEMES, best_rounded, chain, frozen, gpt2, llama, rounded, snapshot, tokens
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from zoo import error
 
 import fp8autocast as fp8
 from fp8autocast.inference import encoding

@@ -42,10 +42,6 @@ def frozen(model, scheme, batch, **options):
     return model
 
 
-def error(got, expected):
-    return ((got.double() - expected.double()).norm() / expected.double().norm()).item()
-
-
 def rounded(values, amax):
     """To the nearest E4M3 number and back, in float64 and without torch's FP8 types."""
     scaled = (values.double() * 448 / amax).clamp(-448, 448)

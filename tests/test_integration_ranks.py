@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_ranks import Ranks, error, gathered, scaling_state, traffic
+from distributed_ranks import Ranks, gathered, scaling_state, traffic
 from integration_support import batch, mlp, titan_debug_model, titan_train, token_loss
+from zoo import error
 
 import fp8autocast as fp8
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
-from zoo import RECIPES, assert_same, batches, loss_of, net, saved_bytes, train
+from zoo import RECIPES, assert_same, batches, llama_config, loss_of, net, saved_bytes, train
 
 import fp8autocast as fp8
 
@@ -53,14 +53,7 @@ def test_selective_policies(device, saves):
 @both_modes
 def test_hugging_face_switch(device, reentrant):
     transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=32,
-        hidden_size=64,
-        intermediate_size=128,
-        num_attention_heads=2,
-        num_hidden_layers=2,
-        use_cache=False,
-    )
+    config = llama_config(2)
     models = []
     for switch in (False, True):
         torch.manual_seed(0)

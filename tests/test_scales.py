@@ -7,7 +7,6 @@ from layer_steps import (
     assert_accurate,
     assert_same,
     backward_state,
-    error,
     exact,
     forward_state,
     input_history,
@@ -18,6 +17,7 @@ from layer_steps import (
     two_layers,
 )
 from torch import nn
+from zoo import error
 
 import fp8autocast as fp8
 

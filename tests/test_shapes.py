@@ -11,7 +11,6 @@ from layer_steps import (
     assert_accurate,
     assert_same,
     backward_state,
-    error,
     exact,
     forward_state,
     input_history,
@@ -21,6 +20,7 @@ from layer_steps import (
     two_layers,
 )
 from torch import nn
+from zoo import error
 
 import fp8autocast as fp8
 

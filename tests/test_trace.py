@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
-from layer_steps import FIXTURES, backward_state, error, forward_state
+from layer_steps import FIXTURES, backward_state, forward_state
+from zoo import error
 
 import fp8autocast as fp8
 

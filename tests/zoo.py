@@ -76,6 +76,11 @@ def batches(device, count=20, tokens=32, dtype=torch.float32):
     return data.to(device, dtype)
 
 
+def llama_config(layers):
+    sizes = dict(vocab_size=32, hidden_size=64, intermediate_size=128, num_attention_heads=2)
+    return pytest.importorskip("transformers").LlamaConfig(**sizes, num_hidden_layers=layers, use_cache=False)
+
+
 def loss_of(y):
     return y.float().square().mean()
 
