@@ -199,6 +199,10 @@ def with_lora():
     return peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
 
 
+def rescaled():
+    return calibrated(llama("Rwkv", attention_hidden_size=32, rescale_every=1))
+
+
 def half_frozen():
     model = calibrated(llama())
     fp8.quantize_model_fp8(model, "static", skip="k_proj")
@@ -217,6 +221,7 @@ def half_frozen():
         (lambda: calibrated(llama("Mixtral", num_local_experts=2)), "renames or splits"),
         (with_lora, "merge_and_unload"),
         (resized, "would not load.*layers.1"),
+        (rescaled, "would divide them again"),
         (half_frozen, "serving engines fuse"),
         (lambda: nn.Linear(3, 3), "nothing to export"),
     ],

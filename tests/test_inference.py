@@ -213,6 +213,26 @@ def test_one_sibling_can_be_skipped():
     assert error(logits(model, ids), exact) < 0.15
 
 
+class ReadsIndirectly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.typed, self.plain = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.blocks = nn.ModuleList(nn.ModuleDict({name: nn.Linear(32, 32) for name in ("out", "typed")}) for _ in "ab")
+
+    def forward(self, x):
+        x = self.typed(x.to(self.typed.weight.dtype).float())
+        for block in self.blocks:
+            x = block.typed(x) @ block.out.weight.float().t()
+        return self.plain(x.to(self.plain.weight.device))
+
+
+def test_a_layer_read_for_its_type_or_through_another_variable_is_kept():
+    model, x = ReadsIndirectly(), 1000 * torch.randn(8, 32)
+    exact, count = model(x), fp8.quantize_model_fp8(model)
+    assert count == 3 and set(count.kept) == {"typed", "blocks.0.out", "blocks.1.out"}
+    assert 0 < error(model(x), exact) < 0.1
+
+
 def test_our_own_mlp_keeps_its_norm():
     model, x = fp8.MLP(32, 64, norm="rmsnorm"), 30 * torch.randn(5, 32)
     expected = model(x)

@@ -36,7 +36,7 @@ def stock_class(model: nn.Module) -> type | None:
     return next((kind for kind in stock if type(model).__name__.endswith(kind.__name__)), None)
 
 
-def require_expressible(model: nn.Module, plan: Plan) -> None:
+def require_expressible(model: Any, plan: Plan) -> None:
     chosen = [one for one in select_layers(model) if one.name in plan.layers]
     transposed = [one.name for one in chosen if not isinstance(one.module, nn.Linear) or hasattr(one.module, "nf")]
     shared = [one.name for one in chosen if len(one.names) > 1]
@@ -46,6 +46,11 @@ def require_expressible(model: nn.Module, plan: Plan) -> None:
                 f"The compressed-tensors layout cannot express {what}, such as {some(names)}. "
                 "Use quantize_model_fp8 on the loaded model instead."
             )
+    if getattr(model.base_model, "layers_are_rescaled", False) and model.config.rescale_every:
+        raise CheckpointError(
+            "This RWKV model has divided its weights for inference, and a loader would divide them again. "
+            "Export it row-wise before it has run, or use quantize_model_fp8."
+        )
     if (kind := stock_class(model)) is not None:
         _require_names_on_disk(kind, model.config)
 

@@ -89,7 +89,7 @@ def _candidates(model: nn.Module, skip: str | Iterable[str]) -> list[Candidate]:
         if one.reason is None and in_float32 & set(one.name.split(".")):
             one.reason = "the model asks to keep it in float32"
         if one.reason is None and one.module in readers:
-            one.reason = f"{readers[one.module]} may use its weight without calling it"
+            one.reason = f"{readers[one.module]} may use its weight, or cast to that weight's type"
         if one.reason is None:
             require_usable_weight(one)
             outputs, inputs = weight_of(one.module).shape

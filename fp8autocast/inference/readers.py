@@ -9,20 +9,26 @@ import dis
 import inspect
 import itertools
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from types import CodeType
 
 from torch import nn
 
-_METADATA = {"dtype", "device", "shape", "size", "dim", "ndim", "numel", "is_cuda", "is_meta", "requires_grad"}
-_HARMLESS = nn.TransformerEncoderLayer.forward  # reads weights only on its fast path, which freezing turns off
+# Not dtype: models cast their activations to it.
+_METADATA = {"device", "shape", "size", "dim", "ndim", "numel", "is_cuda", "is_meta", "requires_grad"}
+# These read weights only on their fast paths, which freezing turns off.
+_HARMLESS = nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward
 
 
-def _chains(code: CodeType) -> Iterator[list[str]]:
-    """Each run of attribute look-ups: `self.proj.weight.t()` gives proj, weight, t."""
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+def _chains(code: CodeType) -> Iterator[tuple[bool, list[str]]]:
+    """Each run of attribute look-ups, and whether it starts at `self`: `self.proj.weight.t()` gives proj, weight, t."""
+    steps, on_self = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"), False
     for looks_up, run in itertools.groupby(steps, lambda step: step.opname in ("LOAD_ATTR", "LOAD_METHOD")):
+        values = [step.argval for step in run]
         if looks_up:
-            yield [step.argval for step in run]
+            yield on_self, values
+        # From Python 3.13, one instruction may load two variables.
+        on_self = (values[-1][-1:] if isinstance(values[-1], tuple) else (values[-1],)) == ("self",)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _chains(constant)
@@ -31,27 +37,29 @@ def _chains(code: CodeType) -> Iterator[list[str]]:
 def _definitions(kind: type, method: str) -> list[CodeType]:
     found = [vars(base).get(method) for base in kind.__mro__]
     functions = [inspect.unwrap(one) for one in found if inspect.isfunction(one)]
-    return [one.__code__ for one in functions if inspect.isfunction(one) and one is not _HARMLESS]
+    return [one.__code__ for one in functions if inspect.isfunction(one) and one not in _HARMLESS]
 
 
-def _paths_read(kind: type) -> set[str]:
-    paths, methods = set(), ["forward"]
+def _patterns_read(kind: type) -> set[str]:
+    """As globs over names with a leading dot. Another variable than `self` may stand for any module below."""
+    patterns, methods = set(), ["forward"]
     for method in methods:  # grows as it is walked
-        for chain in [chain for code in _definitions(kind, method) for chain in _chains(code)]:
+        for on_self, chain in [found for code in _definitions(kind, method) for found in _chains(code)]:
             if chain[0] not in methods:
                 methods.append(chain[0])
             if "weight" in chain[1:]:
                 at = chain.index("weight", 1)
                 if _METADATA.isdisjoint(chain[at + 1 : at + 2]):
-                    paths.add(".".join(chain[:at]))
-    return paths
+                    patterns.add(".".join(["" if on_self else "*", *chain[:at]]))
+    return patterns
 
 
 def weight_readers(model: nn.Module) -> dict[nn.Module, str]:
     """Each module whose `weight` is read from above, and the name of the class that reads it."""
-    paths = {kind: _paths_read(kind) for kind in {type(module) for module in model.modules()}}
+    patterns = {kind: _patterns_read(kind) for kind in {type(module) for module in model.modules()}}
     found: dict[nn.Module, str] = {}
     for module in model.modules():
-        below = dict(module.named_modules(remove_duplicate=False)) if paths[type(module)] else {}
-        found |= {below[path]: type(module).__name__ for path in paths[type(module)] if path in below}
+        for pattern in patterns[type(module)]:
+            below = module.named_modules(remove_duplicate=False)
+            found |= {one: type(module).__name__ for name, one in below if fnmatchcase(f".{name}", pattern)}
     return found
