@@ -62,6 +62,16 @@ def test_transformers_reads_what_our_own_inference_computes(scheme, kind, tied, 
     assert error(in_transformers(tmp_path)(ids).logits, loaded(ids).logits) < error(loaded(ids).logits, exact) / 5
 
 
+@torch.no_grad()
+def test_a_config_that_holds_an_infinity_exports_and_loads(tmp_path):
+    mamba = dict(mamba_n_heads=2, mamba_d_head=16, mamba_d_ssm=32, mamba_d_state=16, mamba_chunk_size=8)
+    model, ids = llama("FalconH1", num_hidden_layers=1, **mamba), tokens()
+    fp8.export(model, tmp_path, "rowwise")
+    loaded = fp8.load(tmp_path)
+    assert list(loaded.config.time_step_limit) == [0, float("inf")]
+    assert error(in_transformers(tmp_path)(ids).logits, loaded(ids).logits) < 0.01
+
+
 @both_schemes
 def test_names_shapes_and_config_are_those_that_vllm_reads(scheme, tmp_path):
     """As read in vLLM 0.35: compressed_tensors.py, schemes/compressed_tensors_w8a8_fp8.py and utils.py."""

@@ -96,11 +96,22 @@ def _require_plausible_counts(settings: dict[str, Any], limit: int) -> None:
             raise CheckpointError(f"{CONFIG} declares {key}={value}, far more than its tensors could fill.")
 
 
+def _with_special_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_with_special_floats(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _with_special_floats(item) for key, item in value.items()}
+
+
 def _on_meta(kind: Any, config: dict[str, Any]) -> Any:
     settings = {key: value for key, value in _without_code(config).items() if key != "quantization_config"}
     try:
         with torch.device("meta"):
-            model = kind._from_config(kind.config_class.from_dict(settings))
+            model = kind._from_config(kind.config_class.from_dict(_with_special_floats(settings)))
         model.tie_weights()
     except Exception as error:  # a model's constructor may raise anything on a wrong value
         raise CheckpointError(f"{CONFIG} does not build a {kind.__name__} ({error!r}).") from error
