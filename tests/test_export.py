@@ -113,6 +113,28 @@ def test_weight_scales_come_from_the_present_weights_and_input_scales_from_train
     assert error(tensors["weight"].double() * tensors["weight_scale"], layer.weight) < 0.03
 
 
+@torch.no_grad()
+def test_a_layer_tied_to_one_that_is_kept_is_kept(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Tied(transformers.LlamaForCausalLM):
+        _tied_weights_keys = {"model.layers.1.mlp.up_proj.weight": "model.layers.0.mlp.up_proj.weight"}  # noqa: RUF012
+
+    config, ids = llama(tie_word_embeddings=True).config, tokens()
+    kept = fp8.export(Tied(config).eval(), tmp_path, "rowwise", skip="layers.0.mlp.up_proj").kept
+    assert "loaders tie" in kept["model.layers.1.mlp.up_proj"] and "model.layers.1.mlp.gate_proj" in kept
+    theirs, ours = Tied.from_pretrained(tmp_path), fp8.load(tmp_path, Tied(config).eval())
+    assert error(theirs(ids).logits, ours(ids).logits) < 0.01
+
+
+def test_the_projections_that_vllm_fuses_in_linear_attention_are_kept_together(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(vocab_size=96, hidden_size=32, intermediate_size=64, num_hidden_layers=1, linear_num_value_heads=16)
+    model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**sizes))
+    kept = fp8.export(model, tmp_path, "rowwise", skip=["in_proj_z", "in_proj_a"]).kept
+    assert {name.rpartition(".")[2] for name in kept} == {"lm_head", *(f"in_proj_{one}" for one in ("qkv", *"zab"))}
+
+
 def test_layers_that_training_left_out_stay_out(tmp_path):
     model = calibrated(fp8.convert(llama(), skip="layers.0"))
     assert fp8.export(torch.compile(model, backend="eager"), tmp_path) == 7

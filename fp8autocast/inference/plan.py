@@ -32,6 +32,8 @@ ENGINE_GROUPS = (
     ("query", "key", "value"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
 )
 
 
@@ -108,16 +110,29 @@ def _engine_groups(names: Collection[str]) -> list[list[str]]:
     return list(groups.values())
 
 
-def _keep_groups_whole(layers: dict[str, nn.Module], kept: dict[str, str]) -> None:
-    for group in _engine_groups([*layers, *kept]):
-        cause = next((name for name in group if name in kept), None)
-        for name in [name for name in group if name in layers] if cause else ():
-            if isinstance(layers.pop(name), FrozenLinear):
-                raise ConversionError(
-                    f"Layer {name!r} is frozen in FP8 and {cause!r} is not, but serving engines fuse the two. "
-                    "Export the original model, or skip both when quantising."
-                )
-            kept[name] = f"serving engines fuse it with {cause}, which is kept"
+def _tied_groups(model: nn.Module) -> list[list[str]]:
+    """Modules whose weights transformers ties again after loading."""
+    groups: dict[str, list[str]] = {}
+    for copy, source in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+        groups.setdefault(source, [source.removesuffix(".weight")]).append(copy.removesuffix(".weight"))
+    return list(groups.values())
+
+
+def _keep_groups_whole(model: nn.Module, layers: dict[str, nn.Module], kept: dict[str, str]) -> None:
+    groups = [(group, "serving engines fuse") for group in _engine_groups([*layers, *kept])]
+    groups += [(group, "loaders tie") for group in _tied_groups(model)]
+    count = None
+    while count != len(layers):  # a layer kept for one group may break another
+        count = len(layers)
+        for group, bond in groups:
+            cause = next((name for name in group if name not in layers), None)
+            for name in [name for name in group if name in layers] if cause else ():
+                if isinstance(layers.pop(name), FrozenLinear):
+                    raise ConversionError(
+                        f"Layer {name!r} is frozen in FP8 and {cause!r} is not, but {bond} the two. "
+                        "Export the original model, or skip both when quantising."
+                    )
+                kept[name] = f"{bond} it with {cause}, which is kept"
 
 
 def _groups(layers: dict[str, nn.Module], fusions: Fusions) -> list[list[str]]:
@@ -172,7 +187,7 @@ def make_plan(model: nn.Module, scheme: str, skip: str | Iterable[str], *, for_e
             "Pass that scheme, or start from the original model."
         )
     if for_engines:
-        _keep_groups_whole(layers, kept)
+        _keep_groups_whole(model, layers, kept)
     weights = {name: _weight_amax(name, one) for name, one in layers.items() if not isinstance(one, FrozenLinear)}
     inputs = _input_amaxes(model, weights) if scheme == STATIC else {}
     fusions = find_fusions(model, layers.values())
