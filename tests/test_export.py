@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import re
 import weakref
 
 import pytest
@@ -98,6 +99,31 @@ def test_names_shapes_and_config_are_those_that_vllm_reads(scheme, tmp_path):
     for members in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]) if static else ():
         for field in scales:
             assert len({tensors[f"model.layers.0.{member}_proj.{field}"].item() for member in members}) == 1
+
+
+@torch.no_grad()
+def test_engines_are_told_that_stacked_experts_and_routers_are_not_in_fp8(tmp_path):
+    """vLLM 0.35 takes both for FP8 unless `ignore` matches them; see its get_moe_method."""
+    ids = tokens()
+    fp8.export(llama("GptOss", num_local_experts=4, num_experts_per_tok=2), tmp_path, "rowwise")
+    ignore = config_in(tmp_path)["quantization_config"]["ignore"]
+
+    def ignored(name):
+        return any(re.match(one[3:], name) if one.startswith("re:") else one == name for one in ignore)
+
+    for layer in ("model.layers.0", "model.layers.1"):
+        assert all(ignored(f"{layer}.mlp.experts.0.{name}_proj") for name in ("gate", "up", "down"))
+        assert ignored(f"{layer}.mlp.router") and not ignored(f"{layer}.self_attn.o_proj")
+    assert error(in_transformers(tmp_path)(ids).logits, fp8.load(tmp_path)(ids).logits) < 0.01
+
+
+def test_an_export_that_transformers_cannot_load_says_so(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(vocab_size=96, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_local_experts=2)
+    model = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes))
+    with pytest.warns(fp8.FP8Warning, match="Only fp8autocast.load.*Llama4TextExperts"):
+        fp8.export(model, tmp_path, "rowwise")
+    assert fp8.load(tmp_path).model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
 
 
 def test_weight_scales_come_from_the_present_weights_and_input_scales_from_training(tmp_path):

@@ -113,7 +113,10 @@ def export(
     plan = _plan_export(model, scheme, skip)
     kept, cache_scales = _kept_under_every_name(model, plan), _cache_scales(model) if kv_cache else {}
     entries = _entries(model, plan, scheme, cache_scales)
-    config = huggingface.config_of(model) if huggingface.is_pretrained(model) else {}
+    config: dict[str, Any] = {}
+    if huggingface.is_pretrained(model):
+        config = huggingface.config_of(model)
+        kept |= huggingface.also_kept(model, plan)
     config["quantization_config"] = layout.quantization_config(scheme, kept, bool(cache_scales))
     with appearing_whole(target) as staging:
         if tokenizer is not None:

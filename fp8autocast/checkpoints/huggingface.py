@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..conversion.selection import select_layers
+from ..conversion.selection import is_linear, select_layers
+from ..errors import FP8Warning
 from ..inference.plan import Plan
 from ..text import some
 from .layout import CONFIG, CheckpointError
@@ -23,6 +25,8 @@ MAX_COMPUTED_BYTES = 1 << 30  # of buffers that a config asks for and no file ba
 # Settings by which a config can name code on the hub.
 _NAMES_CODE = re.compile(r"auto_map|custom_pipelines|_?(attn|experts)_implementation(_internal)?")
 _COUNTS_MODULES = re.compile(r"(.*_)?(layers?|blocks|experts|labels)")
+# vLLM looks up stacked experts under the names that they would have as separate linear layers.
+_EXPERT_LAYERS = r".*\.experts\.\d+\..*"
 
 
 def is_pretrained(model: nn.Module) -> bool:
@@ -67,6 +71,30 @@ def _require_names_on_disk(kind: Any, config: Any) -> None:
             f"transformers renames or splits {some(renamed)} on disk, which an export cannot express. "
             "Use quantize_model_fp8 on the loaded model instead."
         )
+
+
+def _rebuilt_when_quantised(model: nn.Module) -> set[str]:
+    """The classes that transformers replaces, with other tensor names, when it loads this layout."""
+    from transformers.quantizers import base
+
+    patches = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
+    names = {name for name, patch in patches.items() if "compressed-tensors" in patch["quantization_methods"]}
+    return names & {type(module).__name__ for module in model.modules()}
+
+
+def also_kept(model: nn.Module, plan: Plan) -> dict[str, str]:
+    """Routers and stacked experts: no linear layers here, but engines would read their weights as FP8."""
+    if rebuilt := _rebuilt_when_quantised(model):
+        # Ignored, they would load without an error and keep their random initial values.
+        message = f"Only fp8autocast.load can read this export: other loaders expect {some(sorted(rebuilt))} split up."
+        warnings.warn(message, FP8Warning, stacklevel=3)
+        return {}
+    others = {name: one for name, one in model.named_modules() if not (is_linear(one) or isinstance(one, nn.Embedding))}
+    names = [name for name, one in others.items() if getattr(one._parameters.get("weight"), "ndim", 0) == 2]
+    stacked = any(".experts." in name and one.dim() == 3 for name, one in model.named_parameters())
+    if stacked and not any(re.match(_EXPERT_LAYERS, name) for name in plan.layers):
+        names.append(f"re:{_EXPERT_LAYERS}")
+    return dict.fromkeys(names, "not a linear layer")
 
 
 def config_of(model: Any) -> dict[str, Any]:
