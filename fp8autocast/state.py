@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from .kernels import layout as L
 from .recipe import DelayedScaling, Recipe, Scheme
 from .scaling.block import Block
-from .scaling.storage import Bank, Pinning, Store
+from .scaling.storage import Bank, Group, Pinning, Store
 from .torch_private import run_while_tracing, watch_checkpoints
 
 
@@ -70,6 +70,7 @@ local = _Local()
 class _Process:
     blocks_opened = 0
     has_compiled = False
+    kept_kinds: ClassVar[set[str]] = set()  # of the groups whose kept weights some compiled code takes as inputs
 
 
 def gradients_on() -> bool:
@@ -105,7 +106,7 @@ def expose_to_compiled() -> None:
     if level.keeps_weights and level.scheme.weight.granularity == L.TENSOR:
         for store, _, _ in block.watched.values():
             for group in store.groups:
-                if group.kept is None:
+                if group.kept is None and is_kept_for_compiled(group):
                     group.allocate_kept()
 
 
@@ -117,8 +118,17 @@ def note_compiling() -> bool:
     return True
 
 
-def has_compiled() -> bool:
-    return _Process.has_compiled
+@run_while_tracing
+def note_keeping(kind: str) -> bool:
+    """Compiled code cannot allocate kept weights, so from now on blocks do, for every group that it may serve."""
+    if kind not in _Process.kept_kinds:
+        _Process.kept_kinds.add(kind)
+        expose_to_compiled()
+    return True
+
+
+def is_kept_for_compiled(group: Group) -> bool:
+    return group.kind in _Process.kept_kinds
 
 
 @contextlib.contextmanager

@@ -21,7 +21,8 @@ from zoo import (
 )
 
 import fp8autocast as fp8
-from fp8autocast.state import local
+from fp8autocast.nn.layers import fp8_layers, stores_of
+from fp8autocast.state import _Process, local
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
 saving = functools.partial(checkpoint, use_reentrant=False)
@@ -30,6 +31,7 @@ saving = functools.partial(checkpoint, use_reentrant=False)
 @pytest.fixture
 def inductor():
     torch._dynamo.reset()
+    _Process.kept_kinds.clear()
     return CompileCounterWithBackend("inductor")
 
 
@@ -175,6 +177,33 @@ def test_kept_weights(device, inductor, call):
     model = net(device, call, layers=1)
     run = torch.compile(model, backend=inductor, fullgraph=True)
     assert_trains_alike(net(device, layers=1), model, batches(device, 6), run, accumulate=3)
+    assert inductor.frame_count == 1
+
+
+def kept_bytes(model):
+    groups = [group for store in stores_of(model) for group in store.groups if group.kept is not None]
+    return sum(group.kept.row.nbytes + group.kept.col.nbytes for group in groups)
+
+
+def linear_weights(model):
+    return sum(layer.weight.numel() for layer in fp8_layers(model).values())
+
+
+@pytest.mark.parametrize("compiled", ["whole", "by_block", "only_before"])
+def test_weights_are_kept_once_and_only_in_the_model_that_runs(device, inductor, compiled):
+    model, bystander = net(device), fp8.Linear(48, 80, device=device)
+    if compiled == "only_before":
+        train(torch.compile(net(device, layers=0), backend=inductor), batches(device, 1))
+    run = torch.compile(model, backend=inductor, fullgraph=True) if compiled == "whole" else None
+    train(by_block(model, inductor) if compiled == "by_block" else model, batches(device, 4), run=run, accumulate=2)
+    assert (kept_bytes(model), kept_bytes(bystander)) == (2 * linear_weights(model), 0)
+    assert inductor.frame_count == 1
+
+
+def test_a_later_model_keeps_its_weights_in_code_compiled_for_another(device, inductor):
+    for _ in range(2):
+        eager, model = net(device, layers=1), by_block(net(device, layers=1), inductor)
+        assert_trains_alike(eager, model, batches(device, 4), accumulate=2)
     assert inductor.frame_count == 1
 
 

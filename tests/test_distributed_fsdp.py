@@ -264,6 +264,8 @@ def test_checkpointing_with_two_forwards_outstanding(reentrant):
 
 
 def what_backward_keeps(device):
+    # From a process's first compilation on, every block prepares for compiled code.
+    loss_of(torch.compile(fp8.Linear(32, 16, device=device), backend="eager"), batch(device, 0))
     held = {}
     for recompute in (True, False):
         model, saved = pair(device, recompute, (32, 64))[1], []

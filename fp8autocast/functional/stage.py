@@ -73,7 +73,7 @@ def _kept_weight(site: Site, group: Group, block: Block) -> tuple[KeptWeight | N
         return block.kept[group], None
     # New buffers leave the old ones to any backward pass that is still to come.
     renew = local.level.first_microbatch is True and group not in block.kept
-    if group.kept is None or (renew and not (Pinning.on or is_capturing() or state.has_compiled())):
+    if group.kept is None or (renew and not (Pinning.on or is_capturing() or state.is_kept_for_compiled(group))):
         group.allocate_kept()
     if group.kept is not None:
         block.kept[group] = group.kept
@@ -113,6 +113,7 @@ def enter_stage(site: Site, group: Group, training: bool, may_keep: bool) -> Sta
     if torch.compiler.is_dynamo_compiling():
         scales, sink, gradients = _compiled_tables(site, records)
         if keeps:
+            state.note_keeping(group.kind)
             kept, refresh = group.kept, site.bank.traced.refresh
     else:
         block = level.block

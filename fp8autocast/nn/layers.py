@@ -50,7 +50,7 @@ def stack(layers: list[FP8Layer]) -> None:
     shape = sum(site.own.shape[0] for site in sites), sites[0].own.shape[1]
     group = sites[0].store.new_group(tuple(site.row for site in sites), shape, sites[0].bank.device)
     for position, site in enumerate(sites):
-        site.stack, site.position = group, position
+        site.join(group, position)
 
 
 def house_together(layers: dict[str, nn.Module]) -> None:

@@ -164,8 +164,12 @@ class KeptWeight(NamedTuple):
 class Group:
     """The layers that share a cast: one, or the siblings of a stacked product."""
 
+    # Code compiled for one group may serve any other of its kind. A string, which Dynamo never makes symbolic.
+    kind = ""  # models pickled by 0.1.0 have no other
+
     def __init__(self, layers: tuple[int, ...], shape: tuple[int, int], device: torch.device) -> None:
         self.layers, self.size, self.shape = layers, len(layers), shape
+        self.kind = f"{self.size} in {shape}"
         self.kept: KeptWeight | None = None
         self.last_call: Any = None  # see nn/shortcut.py
         self.move(device)
@@ -245,6 +249,10 @@ class Site:
         self.position = 0  # within the stack
         self.recompute = False  # rebuild FP8 operands in backward, where that saves memory
         self.scheme: Scheme | None = None  # overrides the block's recipe
+
+    def join(self, stack: Group, position: int) -> None:
+        self.stack, self.position = stack, position
+        self.own.kind = f"part of {stack.kind}"  # it runs alone only where the stack cannot
 
     def take_state(self, bank: Bank, row: int) -> None:
         self.bank.forward.copy_row(self.row, bank.forward, row)
