@@ -2,13 +2,12 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 import fp8autocast as fp8
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

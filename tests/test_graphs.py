@@ -5,9 +5,9 @@ import pickle
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, loss_of, net, train
 
 import fp8autocast as fp8
+from tests.support.zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, loss_of, net, train
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from layer_steps import ROOT
+
+from tests.support.paths import ROOT
 
 HEAVY = [
     "transformers",

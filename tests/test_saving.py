@@ -11,16 +11,17 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from layer_steps import FIXTURES, ROOT, assert_same, input_history, peaked, state_of, step, two_layers
 from torch import nn
 
 import fp8autocast as fp8
+from tests.support.layer_steps import assert_same, input_history, peaked, state_of, step, two_layers
+from tests.support.paths import FIXTURES, ROOT
 
 RECIPE = fp8.DelayedScaling(amax_history_len=4)
 
 
 def python(code, *arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
@@ -63,7 +64,7 @@ def test_resuming_in_a_new_process_changes_no_bit(device, tmp_path):
         model.eval()(peaked(1000, device).bfloat16())
     torch.save(model.state_dict(), tmp_path / "weights.pt")
     fp8.save_meta(model, tmp_path / "meta.npz")
-    child = python("import sys, test_saving; test_saving.resume(*sys.argv[1:])", tmp_path, device)
+    child = python("import sys; from tests import test_saving; test_saving.resume(*sys.argv[1:])", tmp_path, device)
     assert child.returncode == 0, child.stderr
 
     torch.manual_seed(0)
@@ -265,7 +266,10 @@ def test_being_killed_while_saving_leaves_the_previous_file(path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory through /proc")
 def test_seeded_damage_ends_in_a_clear_error_or_a_right_load(tmp_path):
-    child = python("import sys, damaged_archives; damaged_archives.run_capped(sys.argv[1])", tmp_path / "damaged.npz")
+    child = python(
+        "import sys; from tests.support import damaged_archives; damaged_archives.run_capped(sys.argv[1])",
+        tmp_path / "damaged.npz",
+    )
     assert child.returncode == 0, child.stderr
     refused, loaded = map(int, child.stdout.split())
     assert refused > 500 and loaded > 10

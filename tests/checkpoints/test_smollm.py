@@ -1,0 +1,65 @@
+"""A real model on real text: 4,096 tokens to calibrate, and the next 8,192 held out."""
+
+import copy
+
+import pytest
+import torch
+
+import fp8autocast as fp8
+from tests.support.language_models import in_transformers
+from tests.support.paths import FIXTURES
+
+pytestmark = [pytest.mark.hub, pytest.mark.timeout(1200)]
+transformers = pytest.importorskip("transformers")
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@torch.no_grad()
+def perplexity(model, sequences):
+    return torch.stack([model(ids, labels=ids).loss for ids in sequences.split(4)]).mean().exp().item()
+
+
+@torch.no_grad()
+def predictions(model, ids):
+    return model(ids).logits.log_softmax(-1)
+
+
+def divergence(p, q):
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+@pytest.fixture(scope="module")
+def smol():
+    text = (FIXTURES / "export_text.txt").read_text(encoding="utf-8")
+    ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids
+    batches, held_out = ids[0, : 24 * 512].view(24, 512).split([8, 16])
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    fp8.calibrate(model, batches.split(4), progress=False)
+    return model, batches, held_out, perplexity(model, held_out)
+
+
+@pytest.mark.parametrize(("scheme", "target"), [("static", 0.025), ("rowwise", 0.02)])
+def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, tmp_path):
+    model, _, held_out, baseline = smol
+    assert fp8.export(model, tmp_path, scheme, max_shard_bytes=150_000_000) == 210
+    loaded = fp8.load(tmp_path)
+    exact, ours, theirs = (predictions(one, held_out[:1, :256]) for one in (model, loaded, in_transformers(tmp_path)))
+    rise = perplexity(loaded, held_out) / baseline - 1
+    print(f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to theirs, {divergence(exact, ours):.4f} to exact")
+    # One activation rounded the other way changes later roundings, so only the weights' share of the error is common.
+    assert divergence(ours, theirs) < divergence(exact, ours)
+    assert rise <= target
+
+
+def test_keeping_the_most_sensitive_layers_avoids_more_than_their_share_of_the_error(smol):
+    model, batches, held_out, _ = smol
+    ranking = fp8.rank_sensitivity(model, [batches[:2]], progress=False)
+    exact, errors = predictions(model, held_out[:2]), []
+    for share in (0, 0.15):
+        trial = copy.deepcopy(model)
+        fp8.quantize_model_fp8(trial, skip=ranking.worst(share))
+        errors.append(divergence(exact, predictions(trial, held_out[:2])))
+    print(f"KL: {errors}; predicted {sum(row.error for row in ranking.rows):.4f}")
+    assert fp8.summary(trial.model.layers).coverage >= 0.85
+    assert errors[1] < 0.7 * errors[0]
+    assert sum(row.error for row in ranking.rows) == pytest.approx(errors[0], rel=0.4)

@@ -1,0 +1,137 @@
+import json
+import math
+import re
+import runpy
+import shutil
+
+import pytest
+import torch
+
+import fp8autocast as fp8
+from fp8autocast.calibration.corpus import first_tokens, read_pieces
+from fp8autocast.cli import main
+from tests.support.language_models import llama
+from tests.support.paths import FIXTURES, ROOT
+
+transformers = pytest.importorskip("transformers")
+TEXT = FIXTURES / "export_text.txt"
+LINES = ["Grüße, 世界\u2028 🙂", "{braces} and مرحبا"]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    import tokenizers
+
+    folder, vocabulary = tmp_path_factory.mktemp("source"), {chr(32 + number): number for number in range(96)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    torch.manual_seed(0)
+    llama().bfloat16().save_pretrained(folder)
+    return folder
+
+
+def quantize(source, text, out, *options):
+    return main(["quantize", str(source), "--text", str(text), "--out", str(out), "--tokens", "512", *options])
+
+
+@pytest.mark.parametrize("options", [[], ["--scheme", "rowwise", "--keep", "0.2", "--kv-cache", "--skip", "o_proj"]])
+def test_it_exports_with_the_tokenizer_and_prints_true_figures(options, source, device, tmp_path, capsys):
+    assert quantize(source, TEXT, tmp_path, "--device", device.type, *options) == 0
+    printed, model = capsys.readouterr().out, fp8.load(tmp_path)
+    assert model.dtype == torch.bfloat16
+    assert ("ranked as sensitive" in printed) == ("skip pattern" in printed) == bool(options)
+    held_out = transformers.AutoTokenizer.from_pretrained(tmp_path)(
+        TEXT.read_text()[384:512], return_tensors="pt"
+    ).input_ids
+    models = transformers.AutoModelForCausalLM.from_pretrained(source), model
+    expected = [math.exp(one.float()(held_out, labels=held_out).loss.item()) for one in models]
+    figures = re.search(r"perplexity \(128 held-out tokens\) +(\S+) +(\S+)", printed).groups()
+    assert list(map(float, figures)) == pytest.approx(expected, rel=1e-4 if device.type == "cpu" else 0.03)
+    assert re.search(r"size \(MB\).* -\d\d", printed)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("name", ["plain.txt", "records.jsonl", "records.txt"])
+def test_files_as_people_save_them_read_like_clean_ones(encoding, newline, name, tmp_path):
+    records = [json.dumps({"id": 1, "text": line}, ensure_ascii=False) for line in LINES]
+    first, second = LINES if name == "plain.txt" else records
+    (tmp_path / name).write_bytes(newline.join(["", first, "", second, "", ""]).encode(encoding))
+    assert "".join(read_pieces(tmp_path / name)) == "\n\n".join(LINES) + "\n\n"
+
+
+@pytest.mark.parametrize("line", [b"word " * 20 + b"\n", b'{"text": "word word word"}\n'])
+def test_a_long_file_is_read_only_as_far_as_needed(line, tmp_path):
+    (tmp_path / "long").write_bytes(line * 10_000 + b"\xff\0 damage that is never reached")
+    assert first_tokens(read_pieces(tmp_path / "long"), str.split, 1000) == ["word"] * 1000
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "message"),
+    [
+        (b"", [], "is empty"),
+        (b"\xef\xbb\xbf \r\n\r\n", [], "is empty"),
+        (b"A few words.", [], "too short: it has 12 tokens"),
+        (b'{"body": "words"}', [], "Line 1 .* no field 'text', only 'body'"),
+        (b'{"body": "words"}\n\n{"body": 3}', ["--field", "body"], "Line 3 .* int"),
+        (b'{"text": "words"}\n{"text": "wo', [], "Line 2 .* not valid JSON"),
+        ("café ".encode("latin-1") * 50, [], "save it as UTF-8"),
+        (b"PAR1\x15\0\0\0" * 50, [], "not UTF-8"),
+        (None, [], "Cannot read"),
+        (b"words " * 50, ["--skip", "nowhere"], "matches no linear layer"),
+        (b"words " * 50, ["--device", "abacus"], "not a device"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(contents, options, message, source, tmp_path, capsys):
+    if contents is not None:
+        (tmp_path / "text").write_bytes(contents)
+    assert quantize(source, tmp_path / "text", tmp_path / "out", *options) == 1
+    assert re.search(message, capsys.readouterr().err)
+    assert {path.name for path in tmp_path.iterdir()} <= {"text"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (None, "safetensors weights"),
+        ({"num_hidden_layers": 3}, "they would be random"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, "no remote code"),
+    ],
+)
+def test_unusable_models_are_refused(changes, message, source, tmp_path, capsys):
+    folder = shutil.copytree(source, tmp_path / "model")
+    (folder / "custom.py").write_text("raise SystemExit('it ran')")
+    if changes is None:
+        (folder / "model.safetensors").unlink()
+        torch.save(llama().state_dict(), folder / "pytorch_model.bin")
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | (changes or {})))
+    assert quantize(folder, TEXT, tmp_path / "out") == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_an_architecture_that_cannot_be_exported_is_refused_before_calibrating(source, tmp_path, capsys):
+    folder = shutil.copytree(source, tmp_path / "model")
+    llama("Mixtral", num_local_experts=2).save_pretrained(folder)
+    assert quantize(folder, TEXT, tmp_path / "out") == 1
+    printed = capsys.readouterr().err
+    assert "renames or splits" in printed and "calibrating" not in printed
+
+
+@pytest.mark.parametrize("kind", ["Qwen2", "Gemma2"])
+def test_a_folder_without_a_tokenizer_is_not_blamed_on_the_text(kind, tmp_path, capsys):
+    llama(kind).save_pretrained(tmp_path / "model")
+    assert quantize(tmp_path / "model", TEXT, tmp_path / "out") == 1
+    assert "tokenizer" in capsys.readouterr().err.replace(str(tmp_path), "")
+
+
+def test_a_full_output_folder_is_refused_before_any_work(source, capsys):
+    assert quantize(source / "absent", TEXT, source) == 1
+    assert "not an empty folder" in capsys.readouterr().err
+
+
+def test_the_recipe_runs(source, tmp_path, monkeypatch, capsys):
+    options = f"--model {source} --out {tmp_path} --length 32 --calibration 2 --held-out 2 --keep 0 0.2"
+    monkeypatch.setattr("sys.argv", ["recipe", *options.split()])
+    runpy.run_path(str(ROOT / "recipes" / "calibrate_export.py"), run_name="__main__")
+    assert "static, 20% of weights kept" in capsys.readouterr().out and (tmp_path / "tokenizer.json").exists()
