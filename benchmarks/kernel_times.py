@@ -16,13 +16,18 @@ import torch
 from torch import Tensor, nn
 
 import fp8autocast as fp8
-from fp8autocast.kernels import layout as L
-from fp8autocast.kernels import ops
-from fp8autocast.scaling.storage import Bank
+from fp8autocast.kernels.cast import ScaleAccess, cast_tensor
+from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, Slot
+from fp8autocast.kernels.line_cast import cast_lines
+from fp8autocast.kernels.norm import norm_backward_op, norm_op
+from fp8autocast.kernels.producers import Activation, Producer, activation_grad, activation_of, norm_of
+from fp8autocast.kernels.quantized import CastOutputs
+from fp8autocast.kernels.update import update_op
+from fp8autocast.scaling.tables import DeviceScales
 from fp8autocast.text import table
 
 TOKENS, WIDTH, HIDDEN = 8192, 4096, 14336
-BOTH = L.WANT_ROW | L.WANT_COL
+ONE_WAY, BOTH, WITH_HIDDEN = CastOutputs(), CastOutputs(data_t=True), CastOutputs(data_t=True, hidden_t=True)
 
 
 def device_seconds(work: Callable[[], object], repeats: int = 10) -> float:
@@ -46,41 +51,45 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def guarded(inputs: list[Tensor], producer: int, variant: int, wants: int, scale: float = 8.0) -> Callable[[], Any]:
-    slots, layer = Bank(1, inputs[0].device).forward.slots, torch.zeros(1, dtype=torch.int32, device="cuda")
-    slots[..., L.SCALE], slots[..., L.TARGET] = scale, 448.0
-    return partial(ops.cast_and_record, inputs, producer, variant, wants, 0, L.GUARDED, 448.0, slots, layer, 0)
+def guarded(x: Producer, outputs: CastOutputs, scale: float = 8.0) -> Callable[[], Any]:
+    slots, row = DeviceScales(1, torch.device("cuda")).forward.slots, torch.zeros(1, dtype=torch.int32, device="cuda")
+    slots[..., Slot.SCALE], slots[..., Slot.TARGET] = scale, 448.0
+    return partial(cast_tensor, x, outputs, 0, Policy.GUARDED, 448.0, ScaleAccess(slots, slots, row))
 
 
-def by_lines(
-    inputs: list[Tensor], producer: int, variant: int, wants: int, granularity: int = L.BLOCK_1X128
-) -> Callable[[], Any]:
-    return partial(ops.cast_lines, inputs, producer, variant, wants, 0, granularity, True, None)
+def by_lines(x: Producer, outputs: CastOutputs, granularity: int = Granularity.BLOCK_1X128) -> Callable[[], Any]:
+    return partial(cast_lines, x, outputs, 0, granularity, True)
 
 
 def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
     """Each with the bytes it must move if it reads its inputs once."""
     big, x, pre, weight = random(TOKENS, HIDDEN), random(TOKENS, WIDTH), random(TOKENS, 2 * HIDDEN), random(WIDTH)
-    size, swiglu = big.numel(), L.SILU | L.GATED
-    yield "guarded cast, both orientations", 4 * size, guarded([big], L.ROWS, 0, BOTH)
-    yield "guarded cast, one orientation", 3 * size, guarded([big], L.ROWS, 0, L.WANT_ROW)
-    yield "guarded cast that is repaired", 4 * size, guarded([big], L.ROWS, 0, BOTH, 1e4)
-    yield "tensorwise cast", 4 * size, partial(ops.cast_tensor, [big], 0, 0, BOTH, 0, L.CURRENT, 448.0, None, None, 0)
-    for name, granularity in (("rowwise", L.ROW), ("1 x 128", L.BLOCK_1X128), ("128 x 128", L.BLOCK_128X128)):
-        yield f"{name} cast", 4 * size, by_lines([big], L.ROWS, 0, BOTH, granularity)
-    yield "MX cast", 4 * size, by_lines([big], L.ROWS, 0, BOTH, L.MX)
-    forward = guarded([pre], L.ACTIVATION, swiglu, L.WANT_ROW)
+    size, plain, swiglu = big.numel(), Producer([big]), Activation(ActivationKind.SILU, gated=True)
+    yield "guarded cast, both orientations", 4 * size, guarded(plain, BOTH)
+    yield "guarded cast, one orientation", 3 * size, guarded(plain, ONE_WAY)
+    yield "guarded cast that is repaired", 4 * size, guarded(plain, BOTH, 1e4)
+    yield "tensorwise cast", 4 * size, partial(cast_tensor, plain, BOTH, 0, Policy.CURRENT, 448.0)
+    lines = Granularity.ROW, Granularity.BLOCK_1X128, Granularity.BLOCK_128X128, Granularity.MX
+    for name, granularity in zip(("rowwise", "1 x 128", "128 x 128", "MX"), lines, strict=True):
+        yield f"{name} cast", 4 * size, by_lines(plain, BOTH, granularity)
+    forward = guarded(activation_of(pre, swiglu), ONE_WAY)
     yield "SwiGLU + cast", 5 * size, forward
-    inputs = [pre, big, forward()[2]]
-    yield "SwiGLU backward + cast", 11 * size, guarded(inputs, L.ACTIVATION_GRAD, swiglu, BOTH | L.WANT_HIDDEN)
-    yield "SwiGLU + 1 x 128 cast", 5 * size, by_lines([pre], L.ACTIVATION, swiglu, L.WANT_ROW)
-    backward = by_lines([pre, big], L.ACTIVATION_GRAD, swiglu, BOTH | L.WANT_HIDDEN)
-    yield "SwiGLU backward + 1 x 128 cast", 11 * size, backward
-    norm = partial(ops.norm, x, weight, None, 1e-6, False, False, True)
+    yield (
+        "SwiGLU backward + cast",
+        11 * size,
+        guarded(activation_grad(pre, big, swiglu, None, forward().matrix.scale), WITH_HIDDEN),
+    )
+    yield "SwiGLU + 1 x 128 cast", 5 * size, by_lines(activation_of(pre, swiglu), ONE_WAY)
+    yield (
+        "SwiGLU backward + 1 x 128 cast",
+        11 * size,
+        by_lines(activation_grad(pre, big, swiglu, None, None), WITH_HIDDEN),
+    )
+    norm = partial(norm_op, x, weight, None, 1e-6, False, False)
     dy, stats = norm()
     yield "RMSNorm", 4 * x.numel(), norm
-    yield "RMSNorm + cast", 4 * x.numel(), guarded([x, stats, weight], L.NORM, L.HAS_WEIGHT, BOTH)
-    yield "RMSNorm backward", 6 * x.numel(), partial(ops.norm_backward, dy, x, stats, weight, False, False, True, False)
+    yield "RMSNorm + cast", 4 * x.numel(), guarded(norm_of(x, stats, weight, None, False), BOTH)
+    yield "RMSNorm backward", 6 * x.numel(), partial(norm_backward_op, dy, x, stats, weight, False, False, True, False)
 
 
 def report_casts() -> None:
@@ -98,16 +107,16 @@ def report_casts() -> None:
 
 
 def report_update() -> None:
-    bank = Bank(1000, torch.device("cuda"))
-    state = bank.forward.slots, bank.forward.history, bank.backward.slots, bank.backward.history
+    tables = DeviceScales(1000, torch.device("cuda"))
+    state = tables.forward.slots, tables.forward.history, tables.backward.slots, tables.backward.history
 
     def fill() -> None:  # or the update would pass over every slot
         for slots in state[::2]:
-            slots[..., L.AMAX].fill_(1)
+            slots[..., Slot.AMAX].fill_(1)
 
     def update() -> None:
         fill()
-        ops.update(*state, None, 448.0, 57344.0, False, False)
+        update_op(*state, None, 448.0, 57344.0, False, False)
 
     print(f"The update of 1,000 layers, history 1024: {(device_seconds(update) - device_seconds(fill)) * 1e6:.1f} us")
 

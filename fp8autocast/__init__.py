@@ -1,5 +1,6 @@
 """FP8 training and inference for PyTorch, with guarded delayed scaling."""
 
+from . import _legacy_pickles  # noqa: F401  (lets pickle find what earlier releases wrote)
 from .autocast import fp8_autocast
 from .calibration import calibrate, rank_sensitivity
 from .checkpoints import export, load
@@ -10,14 +11,15 @@ from .diagnostics import health
 from .distributed import precompute_fp8_scales_for_fsdp, sync_meta
 from .errors import ConversionError, FP8Error, FP8Warning, HardwareError, InputError, MetaError, RecipeError, StateError
 from .formats import Format
+from .frames import FP8State, get_global_fp8_state
+from .fusions.modules import MLP, NormLinear
 from .graphs import make_graphed_callables
 from .hardware import is_fp8_available
 from .inference import quantize_model_fp8
 from .inference.plan import CalibrationError
 from .integrations import always_fp8
-from .kernels.ops import PRODUCT_OPS
+from .kernels.linear import PRODUCT_OPS
 from .nn.linear import Linear
-from .nn.modules import MLP, NormLinear
 from .profiler import profile
 from .recipe import (
     BlockwiseScaling,
@@ -31,7 +33,6 @@ from .recipe import (
 )
 from .saving import load_meta, save_meta
 from .scaling.meta import FP8TensorMeta, amax_and_scale_update
-from .state import FP8State, get_global_fp8_state
 from .tensor import Float8Tensor
 
 __version__ = "0.1.1"

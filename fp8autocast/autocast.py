@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import state
 from .errors import FP8Warning, RecipeError, StateError
+from .frames import DEFAULT_RECIPE, AutocastFrame, local
+from .process import process
 from .recipe import Recipe, as_recipe
-from .scaling.block import Block
-from .scaling.storage import Bank
-from .state import Level, local
+from .runtime import checkpointing
+from .scaling.tables import DeviceScales
+from .scaling.update import PendingUpdate
+from .scaling.weight_cache import WeightCache, invalidate
 from .torch_private import bookkeeping, never_traced
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+@dataclass(eq=False)
+class _Entry:
+    """One use of a block. The same block may be open several times, and on several threads."""
+
+    thread: dict[str, Any]  # the fields of `local` on the thread that entered
+    frame: AutocastFrame
+    update: PendingUpdate
+    earlier_amaxes: dict[DeviceScales, Tensor]  # to go back to after an exception
 
 
 def _one_of(**spellings: Any) -> Any:
@@ -33,7 +48,7 @@ def _flag(name: str, value: object, remedy: str = "pass True or False") -> bool:
     return bool(value)
 
 
-def as_process_group(group: Any) -> Any:
+def as_process_group(group: Any) -> ProcessGroup:
     if hasattr(group, "get_group") and getattr(group, "ndim", 0) == 1:
         return group.get_group()
     if not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
@@ -76,80 +91,74 @@ class fp8_autocast(contextlib.ContextDecorator):
         if first is not None and not (isinstance(first, Tensor) and first.numel() == 1):
             first = _flag("is_first_microbatch", first, "pass True, False, None or a tensor of one element")
         self._first = first
-        # Per thread: the level to return to, and the forward amaxes gathered before this one.
-        self._entered: dict[int, list[tuple[Level, dict[Bank, Tensor]]]] = {}
+        self._entries: list[_Entry] = []
 
-    def _level_within(self, outer: Level, block: Block) -> Level:
-        recipe = self._recipe or outer.recipe
-        first = outer.first_microbatch if self._first is None else self._first
-        if isinstance(self._first, Tensor):
+    def _frame_within(self, outer: AutocastFrame, update: PendingUpdate) -> AutocastFrame:
+        recipe, first = self._recipe or outer.recipe, self._first
+        if isinstance(first, Tensor):
             with bookkeeping():
-                first = self._first.ne(0).to(torch.int32).reshape(1)
-        return Level(
+                first = first.ne(0).to(torch.int32).reshape(1)
+        return AutocastFrame(
             recipe=recipe,
-            scheme=recipe.scheme,
-            updating=recipe.delayed or state.OUTSIDE.updating,
+            quantizers=recipe.quantizers,
             enabled=self._enabled,
             calibrating=self._calibrating,
-            recording=self._calibrating or (self._enabled and block.recording and recipe.delayed is not None),
+            recording=self._calibrating or (self._enabled and update.recording and recipe.delayed is not None),
             group=outer.group if self._group is None else self._group,
-            first_microbatch=first,
-            keeps_weights=first is not None,
+            first_microbatch=outer.first_microbatch if first is None else first,
+            caches_weights=outer.caches_weights or first is not None,
+            refreshed=outer.refreshed if first is None else set(),
             depth=outer.depth + 1,
-            block=block,
+            update=update,
+            outer=outer,
         )
 
     @never_traced
     def __enter__(self) -> None:
-        outer = local.level
-        state.settle_compiled()
-        block = outer.block or _open_block()
-        level = self._level_within(outer, block)
-        block.expected_fp8 |= level.enabled or level.calibrating
-        records = level.recording and local.replay is None
-        if records and level.group is not None and level.updating.reduce_amax:
-            block.groups.setdefault(level.group, level.updating)
-        earlier = block.forward_amaxes() if records and block.uses else {}
-        local.level = level
-        try:
-            state.expose_to_compiled()
-        except BaseException:
-            local.level = outer
-            raise
-        self._entered.setdefault(threading.get_ident(), []).append((outer, earlier))
+        update = local.frame.update or checkpointing.open_update()
+        frame = self._frame_within(local.frame, update)
+        update.expected_fp8 |= frame.enabled or frame.calibrating
+        records, recipe = frame.recording and local.recomputing is None, frame.recipe.delayed or DEFAULT_RECIPE
+        if records and frame.group is not None and recipe.reduce_amax:
+            update.groups.setdefault(frame.group, recipe)
+        earlier = update.forward_amaxes() if records and update.recorded else {}
+        self._entries.append(_Entry(vars(local), frame, update, earlier))
+        local.frame = frame
+        process.forget_compiled_inputs()
+
+    def _pop(self) -> tuple[_Entry, bool]:
+        """Closes this block's frame, and says whether that was the calling thread's innermost."""
+        entry = next((one for one in self._entries[::-1] if one.thread is vars(local)), self._entries[-1])
+        self._entries.remove(entry)
+        in_order, entry.frame.closed = entry.frame is local.frame, True
+        while entry.thread["frame"].closed:
+            entry.thread["frame"] = entry.thread["frame"].outer
+        process.forget_compiled_inputs()
+        return entry, in_order
 
     @never_traced
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        outer, earlier = self._entered[threading.get_ident()].pop()
-        level, block = local.level, local.level.block
-        try:
-            state.settle_compiled()
-        finally:
-            local.level = outer
-        state.expose_to_compiled()
-        if block is None or local.replay is not None:
+        entry, in_order = self._pop()
+        if not in_order and kind is None:
+            raise StateError(
+                "An fp8_autocast block was left on another thread, or before one that was opened inside it, as when "
+                "asyncio tasks or generators overlap. Do not await or yield inside a block."
+            )
+        if local.recomputing is not None:
             return
-        if kind is not None and (level.recording or outer.block is None):
-            block.discard_forward_amaxes(earlier)
-        if kind is None and outer.block is None:
-            self._finish(block)
+        outermost = in_order and local.frame.update is None
+        if kind is not None and (entry.frame.recording or outermost):
+            entry.update.discard_forward_amaxes(entry.earlier_amaxes)
+        self._finish(entry, outermost and kind is None)
 
-    def _finish(self, block: Block) -> None:
-        block.update()
-        if block.expected_fp8 and not block.saw_fp8 and not block.uses:
-            message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
-            warnings.warn(message, FP8Warning, stacklevel=3)
-
-
-def _open_block() -> Block:
-    if local.replay is None:
-        block = Block(recording=state.gradients_on())
-        state.count_block()
-    elif (block := next(local.replay, None)) is None:  # type: ignore[assignment]
-        raise StateError(
-            "A checkpointed function opened more fp8_autocast blocks when recomputed than it did at first, so the "
-            "original scales are unknown. Make it take the same path both times."
-        )
-    for region in local.regions:
-        region.blocks.append(block)
-    return block
+    def _finish(self, entry: _Entry, updates: bool) -> None:
+        first = entry.frame.first_microbatch
+        if self._first is not None and first is not False:
+            # Weights may have changed in layers too that this micro-batch did not reach.
+            missed = [cache for cache in WeightCache.filled if cache not in entry.frame.refreshed]
+            invalidate(missed, first if isinstance(first, Tensor) else None)
+        if updates:
+            entry.update.apply()
+            if entry.update.expected_fp8 and not entry.update.ran and not entry.update.recorded:
+                message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
+                warnings.warn(message, FP8Warning, stacklevel=3)

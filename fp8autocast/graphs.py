@@ -12,18 +12,19 @@ from torch import Tensor, nn
 
 from .autocast import fp8_autocast
 from .errors import InputError, StateError
-from .nn.layers import fp8_layers, stores_of
+from .frames import FP8State, gradients_on, local
+from .nn.layers import fp8_layers, model_scales_of
 from .recipe import Recipe, recipe_or_default
-from .scaling.block import Block
-from .scaling.storage import drop_kept
-from .state import FP8State, local
+from .runtime.noting import note_recording, note_run
+from .scaling.tables import DeviceScales, ModelScales
+from .scaling.weight_cache import WeightCache, invalidate
 from .torch_private import tensors_in
 
 
 class _WithoutUpdate(fp8_autocast):
     """The update belongs to the block in which the graph is replayed."""
 
-    def _finish(self, block: Block) -> None:
+    def _finish(self, *_: object) -> None:
         pass
 
 
@@ -44,6 +45,10 @@ class _Captured(nn.Module):
             return self.run(*args)
 
 
+def _caches(module: nn.Module) -> set[WeightCache]:
+    return {cast.cache for layer in fp8_layers(module).values() for cast in layer._fp8.scales.casts()}
+
+
 def _ungraphed(forward: Any) -> Any:
     return forward
 
@@ -53,10 +58,11 @@ class _Replay:
 
     def __init__(self, module: nn.Module, graphed: _Captured, sample: tuple[Any, ...]) -> None:
         self.module, self.graphed, self.form, self.training = module, graphed, _form(sample), module.training
-        self.rows: dict[Any, tuple[int, ...]] = {}
+        self.rows: dict[tuple[ModelScales, DeviceScales], list[int]] = {}
         for layer in fp8_layers(module).values():
-            site = layer._fp8_site
-            self.rows[site.store, site.bank] = (*self.rows.get((site.store, site.bank), ()), site.row)
+            scales = layer._fp8.scales
+            self.rows.setdefault((scales.model, scales.tables), []).append(scales.row)
+        self.caches = _caches(module)
         self.replays = 0
         self.own_gradients: dict[Tensor, int] = {}  # the address at which the graph leaves each parameter's
         self.hooks: dict[Tensor, Any] = {}
@@ -80,27 +86,29 @@ class _Replay:
         self.hooks.pop(weight).remove()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        level, graphed = local.level, self.graphed
-        block = level.block
+        frame, graphed = local.frame, self.graphed
+        update = frame.update
         trains = torch.is_grad_enabled() and self.module.training == self.training
-        checkpointed = local.regions or local.replay is not None
-        if block is None or not (block.recording and level.enabled and trains) or level.calibrating or checkpointed:
+        checkpointed = local.first_passes or local.recomputing is not None
+        if update is None or not (update.recording and frame.enabled and trains) or frame.calibrating or checkpointed:
             return graphed.run(*args, **kwargs)
-        if level.scheme != graphed.recipe.scheme:
-            raise StateError(f"This module was graphed under {graphed.recipe}, not {level.recipe}; use that recipe.")
+        if frame.quantizers != graphed.recipe.quantizers:
+            raise StateError(f"This module was graphed under {graphed.recipe}, not {frame.recipe}; use that recipe.")
         if kwargs or _form(args) != self.form:
             raise InputError(
                 f"This module was graphed for positional (shape, type, requires_grad) of {self.form}, "
                 f"and got {_form(args)} with keywords {list(kwargs)}; pass arguments like the samples."
             )
         if graphed.refresh is not None:
-            first = True if level.first_microbatch is None else level.first_microbatch
+            first = True if frame.first_microbatch is None else frame.first_microbatch
             graphed.refresh.copy_(first) if isinstance(first, Tensor) else graphed.refresh.fill_(first)
-        elif level.keeps_weights:
+        elif frame.caches_weights:
             raise StateError("is_first_microbatch needs make_graphed_callables(..., cache_weights=True).")
-        block.saw_fp8 = True
-        for (store, bank), rows in self.rows.items() if level.recording else ():
-            level.note_use(block, store, bank, rows)
+        frame.refreshed.update(self.caches)
+        for (model, tables), rows in self.rows.items():
+            note_run(model, gradients_on())
+            if frame.recording:
+                note_recording(update, model, tables, rows)
         self._protect_gradients()
         return self._watched(graphed.forward(*args))
 
@@ -122,8 +130,8 @@ class _Replay:
 
 @contextlib.contextmanager
 def _without_trace(modules: tuple[nn.Module, ...], recipe: Recipe) -> Iterator[None]:
-    stores = {store for module in modules for store in stores_of(module)}
-    tables = [table for store in stores for bank in store.banks for table in (bank.forward, bank.backward)]
+    models = {scales for module in modules for scales in model_scales_of(module)}
+    tables = [table for scales in models for one in scales.devices for table in (one.forward, one.backward)]
     if recipe.delayed is not None:
         for table in tables:
             table.resize(recipe.delayed.amax_history_len)
@@ -134,11 +142,11 @@ def _without_trace(modules: tuple[nn.Module, ...], recipe: Recipe) -> Iterator[N
     finally:
         for tensor, copy in zip(state, before, strict=True):
             tensor.data.copy_(copy)
-        drop_kept([group for store in stores for group in store.groups])
+        invalidate([cache for module in modules for cache in _caches(module)])
 
 
 def _check(modules: tuple[Any, ...], samples: tuple[Any, ...]) -> None:
-    if local.level.depth:
+    if local.frame.depth:
         raise StateError("make_graphed_callables opens its own blocks; call it outside fp8_autocast, with recipe=.")
     if not modules or len(modules) != len(samples):
         raise InputError(f"Got {len(modules)} modules and {len(samples)} samples; pass a tuple of arguments for each.")

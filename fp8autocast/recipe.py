@@ -1,4 +1,4 @@
-"""Recipes. Each comes down to a Scheme, which says how every operand of the three products is quantised."""
+"""Recipes. Each names a quantiser for every operand of a linear layer's three products."""
 
 from __future__ import annotations
 
@@ -7,50 +7,22 @@ import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from .errors import RecipeError
-from .formats import E4M3, Encoding, Format
-from .kernels import layout as L
+from .formats import E4M3, Format
+from .quantizers.base import FastAccum, LinearQuantizers, mixed, symmetric
+from .quantizers.blockwise import BlockQuantizer, TileQuantizer
+from .quantizers.current import CurrentQuantizer
+from .quantizers.delayed import DelayedQuantizer
+from .quantizers.high_precision import HighPrecision
+from .quantizers.mx import MXQuantizer
+from .quantizers.rowwise import RowwiseQuantizer
 
 MAX_MARGIN = 64
 MAX_HISTORY = 1 << 16
-
-
-class Rule(NamedTuple):
-    """How one operand is quantised."""
-
-    granularity: int
-    encoding: int
-    policy: int
-    margin: int = 0
-
-    @property
-    def target(self) -> float:
-        """What the amax is scaled to. From literals: `dynamic=True` makes a stored float symbolic, and then fails."""
-        return (448.0, 57344.0)[self.encoding] / (1 << int(self.margin))
-
-
-def _current(granularity: int, encoding: Encoding = E4M3, pow2: bool = True) -> Rule:
-    return Rule(granularity, encoding.code, L.CURRENT_POW2 if pow2 else L.CURRENT)
-
-
-class Scheme(NamedTuple):
-    """y = input @ weight.T, dx = grad @ weight_t.T and dw = grad.T @ input_t.T."""
-
-    input: Rule
-    weight: Rule
-    grad: Rule
-    input_t: Rule | None  # None computes the weight gradient in high precision
-    weight_t: Rule
-    fast_accum: tuple[bool, bool, bool]
-    symmetric: bool  # one cast gives both orientations of an operand, which fusion relies on
-
-
-def _scheme(input: Rule, weight: Rule, grad: Rule, fast_accum: tuple[bool, bool, bool]) -> Scheme:
-    return Scheme(input, weight, grad, input, weight, fast_accum, True)
 
 
 def _require(holds: bool, name: str, value: object, remedy: str) -> None:
@@ -74,8 +46,11 @@ class Recipe:
             elif field.type == "Format":
                 _require(isinstance(value, Format), field.name, value, "pass Format.HYBRID or Format.E4M3")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @cached_property
-    def scheme(self) -> Scheme:
+    def quantizers(self) -> LinearQuantizers:
         raise RecipeError(f"{type(self).__name__} is only a base class; pass a recipe such as DelayedScaling().")
 
     @property
@@ -91,8 +66,8 @@ class _Accumulating(Recipe):
     fast_accum_wgrad: bool = False
 
     @property
-    def _fast_accum(self) -> tuple[bool, bool, bool]:
-        return self.fast_accum_fprop, self.fast_accum_dgrad, self.fast_accum_wgrad
+    def _fast_accum(self) -> FastAccum:
+        return FastAccum(self.fast_accum_fprop, self.fast_accum_dgrad, self.fast_accum_wgrad)
 
 
 @dataclass(frozen=True)
@@ -123,12 +98,10 @@ class DelayedScaling(_Accumulating):
         _require(scale is None or callable(scale), "scaling_factor_compute_algo", scale, "pass None or a callable")
 
     @cached_property
-    def scheme(self) -> Scheme:
-        forward, backward = (
-            Rule(L.TENSOR, encoding.code, L.GUARDED if self.guard else L.UNGUARDED, self.margin)
-            for encoding in (E4M3, self.fp8_format.gradients)
-        )
-        return _scheme(forward, forward, backward, self._fast_accum)
+    def quantizers(self) -> LinearQuantizers:
+        forward = DelayedQuantizer(E4M3.code, self.margin, self.guard)
+        grad = DelayedQuantizer(self.fp8_format.gradients.code, self.margin, self.guard)
+        return symmetric(forward, forward, grad, self._fast_accum)
 
     @property
     def delayed(self) -> DelayedScaling:
@@ -142,9 +115,9 @@ class TensorwiseScaling(_Accumulating):
     fp8_format: Format = Format.HYBRID
 
     @cached_property
-    def scheme(self) -> Scheme:
-        forward = _current(L.TENSOR, pow2=False)
-        return _scheme(forward, forward, _current(L.TENSOR, self.fp8_format.gradients, False), self._fast_accum)
+    def quantizers(self) -> LinearQuantizers:
+        grad = CurrentQuantizer(self.fp8_format.gradients.code)
+        return symmetric(CurrentQuantizer(), CurrentQuantizer(), grad, self._fast_accum)
 
 
 @dataclass(frozen=True)
@@ -155,12 +128,12 @@ class RowwiseScaling(_Accumulating):
     high_precision_weight_grad: bool = False
 
     @cached_property
-    def scheme(self) -> Scheme:
-        row = _current(L.ROW)
-        scheme = _scheme(row, row, _current(L.ROW, self.fp8_format.gradients), self._fast_accum)
-        if self.high_precision_weight_grad:
-            return scheme._replace(input_t=None, weight_t=_current(L.TENSOR), symmetric=False)
-        return scheme
+    def quantizers(self) -> LinearQuantizers:
+        row, grad = RowwiseQuantizer(), RowwiseQuantizer(self.fp8_format.gradients.code)
+        if not self.high_precision_weight_grad:
+            return symmetric(row, row, grad, self._fast_accum)
+        exact, weight_t = HighPrecision(), CurrentQuantizer(pow2=True)
+        return LinearQuantizers(row, row, grad, exact, weight_t, exact, self._fast_accum, symmetric=False)
 
 
 @dataclass(frozen=True)
@@ -170,9 +143,8 @@ class BlockwiseScaling(Recipe):
     fp8_format: Format = Format.E4M3
 
     @cached_property
-    def scheme(self) -> Scheme:
-        grad = _current(L.BLOCK_1X128, self.fp8_format.gradients)
-        return _scheme(_current(L.BLOCK_1X128), _current(L.BLOCK_128X128), grad, (False, False, False))
+    def quantizers(self) -> LinearQuantizers:
+        return symmetric(BlockQuantizer(), TileQuantizer(), BlockQuantizer(self.fp8_format.gradients.code), FastAccum())
 
 
 @dataclass(frozen=True)
@@ -182,8 +154,8 @@ class MXFP8Scaling(Recipe):
     fp8_format: Format = Format.E4M3
 
     @cached_property
-    def scheme(self) -> Scheme:
-        return _scheme(_current(L.MX), _current(L.MX), _current(L.MX, self.fp8_format.gradients), (False, False, False))
+    def quantizers(self) -> LinearQuantizers:
+        return symmetric(MXQuantizer(), MXQuantizer(), MXQuantizer(self.fp8_format.gradients.code), FastAccum())
 
 
 @dataclass(frozen=True)
@@ -200,12 +172,8 @@ class MixedRecipe(Recipe):
         _require(self.backward.delayed is None, "backward", self.backward, remedy)
 
     @cached_property
-    def scheme(self) -> Scheme:
-        ahead, back = self.forward.scheme, self.backward.scheme
-        fast_accum = (ahead.fast_accum[0], *back.fast_accum[1:])
-        if ahead.input.granularity == back.grad.granularity and back.symmetric:
-            return _scheme(ahead.input, ahead.weight, back.grad, fast_accum)
-        return back._replace(input=ahead.input, weight=ahead.weight, fast_accum=fast_accum, symmetric=False)
+    def quantizers(self) -> LinearQuantizers:
+        return mixed(self.forward.quantizers, self.backward.quantizers)
 
     @property
     def delayed(self) -> DelayedScaling | None:

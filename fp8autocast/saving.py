@@ -15,7 +15,8 @@ from .nn.layers import fp8_layers
 from .nn.linear import FP8Layer
 from .scaling.archive import DIRECTIONS, Contents, read_archive, write_archive
 from .scaling.meta import as_arrays, write_row
-from .scaling.storage import Table, drop_kept
+from .scaling.tables import ScaleTable
+from .scaling.weight_cache import invalidate
 
 
 def converted_layers(model: nn.Module) -> dict[str, FP8Layer]:
@@ -24,9 +25,9 @@ def converted_layers(model: nn.Module) -> dict[str, FP8Layer]:
     return layers
 
 
-def _tables(layer: FP8Layer) -> dict[str, Table]:
-    bank = layer._fp8_site.bank
-    return dict(zip(DIRECTIONS, (bank.forward, bank.backward), strict=True))
+def _tables(layer: FP8Layer) -> dict[str, ScaleTable]:
+    tables = layer._fp8.scales.tables
+    return dict(zip(DIRECTIONS, (tables.forward, tables.backward), strict=True))
 
 
 def _require_path(path: object) -> None:
@@ -41,7 +42,7 @@ def meta_of(model: nn.Module) -> Contents:
     host = {table: (table.slots.cpu().numpy(), table.history.cpu().numpy()) for table in tables}
     return {
         name: {
-            key: as_arrays(*(part[layer._fp8_site.row] for part in host[table]))
+            key: as_arrays(*(part[layer._fp8.scales.row] for part in host[table]))
             for key, table in _tables(layer).items()
         }
         for name, layer in layers.items()
@@ -64,11 +65,11 @@ def install_meta(model: nn.Module, contents: Contents) -> None:
     """Copies validated contents, which cover every layer, into the model in place."""
     layers = converted_layers(model)
     rows = [
-        (table, layer._fp8_site.row, contents[name][key])
+        (table, layer._fp8.scales.row, contents[name][key])
         for name, layer in layers.items()
         for key, table in _tables(layer).items()
     ]
-    lengths: dict[Table, list[int]] = {}
+    lengths: dict[ScaleTable, list[int]] = {}
     for table, _, arrays in rows:
         lengths.setdefault(table, []).append(len(arrays["amax_history"]))
     for table, found in lengths.items():
@@ -79,7 +80,7 @@ def install_meta(model: nn.Module, contents: Contents) -> None:
         table.resize(max(found))
     for table, row, arrays in rows:
         write_row(table, row, arrays)
-    drop_kept({group for layer in layers.values() for group in layer._fp8_site.groups()})
+    invalidate({cast.cache for layer in layers.values() for cast in layer._fp8.scales.casts()})
 
 
 def save_meta(model: nn.Module, path: PathLike) -> None:

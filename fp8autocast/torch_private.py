@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import threading
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -12,6 +15,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from .errors import StateError
+
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -24,19 +30,34 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def in_forward_mode() -> bool:
-    """Whether `torch.func.jvp` or a dual level is under way."""
-    return torch.autograd.forward_ad._current_level >= 0
+def in_transform() -> bool:
+    """Whether a torch.func transform, or forward-mode differentiation, is under way."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def inputs_awaited(ctx: Any) -> list[bool] | None:
+    """In an autograd function's backward: for each tensor input, whether this pass uses its gradient. None for all."""
+    if torch.compiler.is_dynamo_compiling() or torch.autograd._is_checkpoint_valid():
+        return None
+
+    def will_run(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        except RuntimeError:  # raised for the very leaves that autograd.grad was asked about
+            return True
+
+    return [will_run(node) for node, _ in ctx.next_functions]
 
 
 class bookkeeping:
-    """Hides ops from autograd and from dispatch modes; selective checkpointing counts the ops it sees."""
+    """Hides ops from autograd, dispatch modes and transforms; selective checkpointing counts the ops it sees."""
 
     def __enter__(self) -> None:
         self.grad, self.rare = torch.is_grad_enabled(), None
-        if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled():
+        if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled() or in_transform():
             self.rare = contextlib.ExitStack()
             self.rare.enter_context(_disable_current_modes())
+            self.rare.enter_context(torch._C._DisableFuncTorch())
             self.rare.enter_context(torch.inference_mode(False))
         torch._C._set_grad_enabled(False)
 
@@ -54,8 +75,8 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def apply_function(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, without the Python wrapper that only torch.func and Dynamo need."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
+    """`function.apply`, without the Python wrapper that only Dynamo needs."""
+    if torch.compiler.is_dynamo_compiling():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
@@ -91,39 +112,62 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
-_traced_version = [""]
-
-
-def _note_traced_version(context: Any) -> None:
-    fake = context.get_local("tensor").as_fake()
-    _traced_version[0] = f"{torch._guards.CompileContext.current_compile_id()}:{fake.is_inference() or fake._version}"
+_trace_time = threading.local()
 
 
 @run_while_tracing
-def _noted_version() -> str:
-    return _traced_version[0]
+def _trace_time_result() -> Any:
+    return _trace_time.result
 
 
-def traced_version(tensor: Tensor) -> str:
-    """While Dynamo traces: a constant that changes if the tensor does, or with the graph. It adds no op or guard."""
+def _call_with_real_values(context: Any) -> None:
+    function, owner, constants = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("function", "owner", "constants")
+    )
+    _trace_time.result = function.fn(owner.value, *constants.as_python_constant())
+
+
+def at_trace_time(function: Callable[..., T], owner: object, *constants: object) -> T:
+    """While Dynamo traces: calls `function` on the real `owner`, and adds no guard. The result must be literals."""
     from torch._dynamo.comptime import comptime
 
-    comptime(_note_traced_version)
-    return _noted_version()
+    comptime(_call_with_real_values)
+    return _trace_time_result()
 
 
-def versioned_view(tensor: Tensor) -> Tensor:
-    """A new tensor over the same memory that counts its changes, which inference mode's own do not."""
-    if torch.compiler.is_dynamo_compiling() or type(tensor) is not Tensor or not tensor.is_inference():
-        return tensor.view_as(tensor)
-    with torch._C._InferenceMode(False):
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor)  # type: ignore[call-overload]
+def _note_position(context: Any) -> None:
+    graph = context.graph()
+    last = next((node.name for node in reversed(graph.nodes) if node.op.startswith("call")), "")
+    _trace_time.result = f"{torch._guards.CompileContext.current_compile_id()} {id(graph)} {last}"
 
 
-def autocast_depth() -> int:
-    """How many `torch.autocast` contexts are open, for any device and whether enabled or not."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+def traced_position() -> str:
+    """While Dynamo traces: a constant that stays the same only as long as no op is added to the graph."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_position)
+    return _trace_time_result()
+
+
+def _begin_specializing(context: Any) -> None:
+    patch = _trace_time.patch = contextlib.ExitStack()
+    patch.enter_context(torch._dynamo.config.patch(specialize_float=True, specialize_int=True))
+    context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_cleanup_hook(patch.close)
+
+
+def _end_specializing(context: Any) -> None:
+    _trace_time.patch.close()
+
+
+def trace_for_guards(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Has Dynamo trace a call whose result is unused, and guard on the value of every number that it reads."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_begin_specializing)
+    with torch.no_grad():
+        function(*args, **kwargs)
+    comptime(_end_specializing)
 
 
 def never_traced(function: F) -> F:
@@ -136,22 +180,78 @@ def never_traced(function: F) -> F:
     return function
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether an attribute hides the class's forward. Removing Accelerate's hooks leaves one that only repeats it."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    return not (
+        isinstance(forward, MethodType) and forward.__self__ is module and forward.__func__ is type(module).forward
+    )
+
+
+def has_global_hooks() -> bool:
+    everywhere = nn.modules.module
+    return bool(
+        everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
 def has_pre_hooks(module: nn.Module) -> bool:
     """Whether something may change the module's input or weights just before it runs."""
-    return bool(module._forward_pre_hooks) or "forward" in module.__dict__
+    return bool(module._forward_pre_hooks or module._backward_pre_hooks) or has_own_forward(module)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether anything would notice if the module were not called."""
-    everywhere = nn.modules.module
-    return has_pre_hooks(module) or bool(
-        module._forward_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-    )
+    """Whether anything on the module would notice if it were not called."""
+    return bool(module._forward_hooks or module._backward_hooks) or has_pre_hooks(module)
+
+
+def forward_hooks(module: nn.Module) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those before forward, and those after."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def under_ddp_join() -> bool:
+    """Whether the DistributedDataParallel whose forward is under way has been given to a `Join`."""
+    running: Any = nn.parallel.DistributedDataParallel._active_ddp_module
+    return running is not None and running._join_config.enable
+
+
+@functools.cache
+def _tag_inside_autograd_functions() -> None:
+    from torch._higher_order_ops.wrap import TagActivationCheckpoint
+
+    tag_nodes = TagActivationCheckpoint.tag_nodes
+
+    def tag_ours_too(region: Any, is_sac: bool) -> Any:
+        region = tag_nodes(region, is_sac)
+        graphs = [one.graph for one in region.modules() if hasattr(one, "graph")]
+        if is_sac or not any(str(node.target).startswith("fp8autocast.") for graph in graphs for node in graph.nodes):
+            return region
+        for call in region.graph.nodes:
+            if getattr(call.target, "__name__", "") == "autograd_function_apply":
+                for node in getattr(region, call.args[0].target).graph.nodes:
+                    if node.op.startswith("call"):
+                        node.meta.update(ac_graph_id=call.meta["ac_graph_id"], recompute=call.meta["recompute"])
+        return region
+
+    TagActivationCheckpoint.tag_nodes = staticmethod(tag_ours_too)  # type: ignore[method-assign]
+
+
+@run_while_tracing
+def mend_compiled_checkpoints() -> bool:
+    """torch 2.11 marks a compiled checkpoint's ops for recomputation, but not those inside autograd functions."""
+    if torch.__version__ < "2.12":
+        _tag_inside_autograd_functions()
+    return True
 
 
 class Checkpointed(Protocol):
@@ -159,46 +259,46 @@ class Checkpointed(Protocol):
     def recomputation(self) -> contextlib.AbstractContextManager[None]: ...
 
 
-@functools.cache
-def watch_checkpoints(new_region: Callable[[], Checkpointed]) -> None:
-    """Brackets both passes of every `torch.utils.checkpoint` call.
-
-    Checkpointing carries torch's own autocast state into recomputation but has no hook for anyone else's.
-    Wrapping it is exact for any nesting, thread and backward order, which inspecting the autograd graph is not.
-    """
+def wrap_checkpoints(new_call: Callable[[], Checkpointed]) -> None:
+    """Brackets both passes of every `torch.utils.checkpoint` call."""
     from torch.utils import checkpoint
 
     reentrant: Any = checkpoint.CheckpointFunction
-    hook: Any = checkpoint._checkpoint_hook
-    apply, init, enter, leave = reentrant.apply, hook.__init__, hook.__enter__, hook.__exit__
+    hook: Any = getattr(checkpoint, "_checkpoint_hook", None)
+    if hook is None or list(inspect.signature(hook.__init__).parameters) != ["self", "frame"]:
+        raise StateError(f"fp8autocast does not know the checkpointing of torch {torch.__version__}; upgrade it.")
+    apply, init, enter, leave = reentrant.apply.__func__, hook.__init__, hook.__enter__, hook.__exit__
 
-    def recomputed(region: Checkpointed, function: Callable[..., Any]) -> Callable[..., Any]:
+    def recomputed(call: Checkpointed, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
-            with region.recomputation():
+            with call.recomputation():
                 return function(*args)
 
         return run
 
-    def apply_reentrant(function: Callable[..., Any], *args: Any) -> Any:
-        region, current = new_region(), function
-        with region.first_pass():
-            result = apply(lambda *inputs: current(*inputs), *args)
-        current = recomputed(region, function)
+    def apply_reentrant(cls: type, *args: Any) -> Any:
+        if not args or not callable(args[0]):  # a subclass with arguments of its own
+            return apply(cls, *args)
+        call, function = new_call(), args[0]
+        with call.first_pass():
+            result = apply(cls, functools.wraps(function, updated=())(lambda *inputs: function(*inputs)), *args[1:])
+        function = recomputed(call, function)
         return result
 
     def init_hook(self: Any, frame: Any) -> None:
         init(self, frame)
-        region = new_region()
-        frame.recompute_fn = recomputed(region, frame.recompute_fn)
-        self.fp8_first_pass = region.first_pass()
+        call = new_call()
+        frame.recompute_fn = recomputed(call, frame.recompute_fn)
+        self.fp8_first_pass = call.first_pass()
 
     def enter_hook(self: Any) -> None:
         enter(self)
         self.fp8_first_pass.__enter__()
 
     def leave_hook(self: Any, *exception: Any) -> None:
-        self.fp8_first_pass.__exit__(None, None, None)
+        if hasattr(self, "fp8_first_pass"):  # not if the first FP8 layer was made inside this checkpoint
+            self.fp8_first_pass.__exit__(None, None, None)
         leave(self, *exception)
 
-    reentrant.apply = staticmethod(apply_reentrant)
+    reentrant.apply = classmethod(apply_reentrant)
     hook.__init__, hook.__enter__, hook.__exit__ = init_hook, enter_hook, leave_hook

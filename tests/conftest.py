@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fp8autocast as fp8
+from fp8autocast.process import process
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -40,6 +41,6 @@ def fresh_start():
     torch.manual_seed(0)
     with mock.patch.dict(os.environ):
         yield
-    fp8.FP8State.disable_cudagraph()
+    process.reset()
     if accelerate := sys.modules.get("accelerate.state"):  # it keeps its settings for the whole process
         accelerate.AcceleratorState._reset_state(reset_partial_state=True)

@@ -31,7 +31,8 @@ def test_a_pickled_model_goes_on_where_it_stopped(name):
     copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for one in (model, *copies):
         assert_computes(one, name)
-    assert repr(fp8.summary(model)) == repr(fp8.summary(stored.MODELS[name]()))
+    old, new = fp8.summary(model), fp8.summary(stored.MODELS[name]())
+    assert old.layers == new.layers and list(old.fused) == list(new.fused)
 
 
 def test_a_pickled_model_compiles_and_freezes():

@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fp8autocast import torch_private as private
-from fp8autocast.state import local
+from fp8autocast.frames import local
+from fp8autocast.runtime.checkpointing import watch_checkpoints
 
 
 def test_where_code_runs():
@@ -72,7 +73,9 @@ def test_hooks():
     with module.register_forward_pre_hook(print):
         assert private.has_pre_hooks(module)
     with nn.modules.module.register_module_forward_hook(print):
-        assert private.has_hooks(module)
+        assert private.has_global_hooks()
+    module.forward = module.forward
+    assert not private.has_hooks(module) and not private.has_global_hooks()
 
 
 def test_what_dynamo_runs_once_and_never_traces():
@@ -94,28 +97,67 @@ def test_what_dynamo_runs_once_and_never_traces():
 
 
 def test_both_passes_of_a_checkpoint_are_seen():
+    watch_checkpoints()
     for reentrant in (False, True):
         passes = []
 
         def body(x, passes=passes):
-            passes.append((len(local.regions), local.replay is not None))
+            passes.append((len(local.first_passes), local.recomputing is not None))
             return x.sin()
 
         checkpoint(body, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
         assert passes == [(1, False), (0, True)]
 
 
-def test_autocast_depth_counts_disabled_contexts_too():
-    outside = private.autocast_depth()
-    with torch.autocast("cpu", enabled=False):
-        assert private.autocast_depth() == outside + 1
-    assert private.autocast_depth() == outside
+def test_which_gradients_a_backward_pass_is_after():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, option, a, absent, b, constant):
+            return a * b
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(private.inputs_awaited(ctx))
+            return None, grad, None, grad, None
+
+    a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    y = Probe.apply(1, a * 2, None, b, torch.ones(()))
+    for wanted in (a, b):
+        torch.autograd.grad(y, wanted, retain_graph=True)
+    y.backward()
+    assert seen == [[True, False, False], [False, True, False], None]
 
 
-def test_a_versioned_view_counts_changes_in_inference_mode():
-    with torch.inference_mode():
-        x = torch.ones(4, 6)[1:, ::2]
-        view = private.versioned_view(x)
-        before = private.version(view)
-        view[0].mul_(2)
-    assert private.version(view) > before and torch.equal(view, x) and x[0, 0] == 2
+def test_transforms_are_noticed():
+    seen = [private.in_transform()]
+    torch.vmap(lambda x: seen.append(private.in_transform()) or x)(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(private.in_transform())
+    assert seen == [False, True, True]
+
+
+def length_and(module, number):
+    return len(module), number
+
+
+def test_what_is_known_while_dynamo_traces():
+    def function(module, x):
+        before, again, y = private.traced_position(), private.traced_position(), x + 1
+        return y, before == again, before == private.traced_position(), private.at_trace_time(length_and, module, 7)
+
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    assert compiled(nn.Sequential(nn.Identity()), torch.ones(()))[1:] == (True, False, (1, 7))
+
+
+def test_marks_for_the_compiler():
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.extend(node.meta["example_value"].shape for node in graph.graph.find_nodes(op="placeholder")[-1:])
+        assert inputs[-1]._dynamo_static_input_type
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(private.static_address(torch.ones(5, 7)))
+    assert [type(size) for size in shapes[0]] == [int, int]

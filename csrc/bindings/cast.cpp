@@ -1,4 +1,4 @@
-// Bindings of the casts. fp8autocast/kernels/ops.py holds their schemas and says what they return.
+// Bindings of the casts. fp8autocast/kernels/cast.py and line_cast.py hold their schemas and say what they return.
 #include "ops.h"
 #include "source.h"
 
@@ -7,23 +7,26 @@ namespace {
 
 Target target_for(int64_t rows, int64_t cols, Encoding encoding) {
   Target target;
-  target.row_stride = round_up(cols, 16), target.col_stride = round_up(rows, 16), target.cols = cols, target.encoding = encoding;
+  target.row_stride = round_up(cols, 16), target.col_stride = round_up(rows, 16), target.cols = cols,
+  target.encoding = encoding;
   return target;
 }
 
-Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, CastResult& result, Element sums = Element::FP32) {
+Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encoding, CastResult& result,
+                 Element sums = Element::FP32) {
   const int64_t cols = s.producer == Producer::ActivationGrad && s.gated ? 2 * s.cols : s.cols;
   Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};
   const auto bytes = [&](OptionalTensor& into, int64_t rows, int64_t stride, Encoding as) {
     return pointer<uint8_t>(into.emplace(call.empty({rows, stride}, element_of(as))));
   };
-  if (wants & kRow) out.main.row = bytes(result.row, s.rows, out.main.row_stride, encoding);
-  if (wants & kCol) out.main.col = bytes(result.col, cols, out.main.col_stride, encoding);
-  if (wants & kHidden) {
-    STD_TORCH_CHECK(s.producer == Producer::ActivationGrad, "fp8autocast: only an activation's backward rebuilds its output");
-    out.hidden.col = bytes(result.hidden, s.cols, out.hidden.col_stride, Encoding::E4M3);
+  if (wants.data) out.main.row = bytes(result.data, s.rows, out.main.row_stride, encoding);
+  if (wants.data_t) out.main.col = bytes(result.data_t, cols, out.main.col_stride, encoding);
+  if (wants.hidden_t) {
+    STD_TORCH_CHECK(s.producer == Producer::ActivationGrad,
+                    "fp8autocast: only an activation's backward rebuilds its output");
+    out.hidden.col = bytes(result.hidden_t, s.cols, out.hidden.col_stride, Encoding::E4M3);
   }
-  if (wants & kSums) {
+  if (wants.sums) {
     result.sums = call.empty({cols}, sums);
     out.tile_sums = call.scratch<float>(ceil_div(s.rows, kTile) * cols);
   }
@@ -32,78 +35,94 @@ Outputs allocate(Call& call, const Source& s, int64_t wants, Encoding encoding, 
 
 void finish_sums(const Call& call, const Source& s, const Outputs& out, const CastResult& result) {
   if (result.sums)
-    sum_rows(out.tile_sums, ceil_div(s.rows, kTile), out.main.cols, pointer<void>(*result.sums), element_of(result.sums->scalar_type()), call.stream);
+    sum_rows(out.tile_sums, ceil_div(s.rows, kTile), out.main.cols, pointer<void>(*result.sums),
+             element_of(result.sums->scalar_type()), call.stream);
 }
 
-uint4* partials_for(Call& call, const Source& s) { return call.workspace<uint4>(ceil_div(s.rows, kTile) * ceil_div(s.cols, kTile) + 1); }
+uint4* partials_for(Call& call, const Source& s) {
+  return call.workspace<uint4>(ceil_div(s.rows, kTile) * ceil_div(s.cols, kTile) + 1);
+}
 
-TensorCast settings(const Call& call, int64_t policy, double target, const OptionalTensor& table, const OptionalTensor& layers, int64_t role) {
+TensorCast settings(const Call& call, int64_t policy, double target, const OptionalTensor& table,
+                    const OptionalTensor& rows, int64_t role) {
   STD_TORCH_CHECK(policy >= 0 && policy < static_cast<int64_t>(Policy::Fixed), "fp8autocast: unknown policy ", policy);
-  return {static_cast<Policy>(policy), static_cast<float>(target), table ? slot_set(call, *table, layers.value(), role) : SlotSet{}};
+  return {static_cast<Policy>(policy), static_cast<float>(target),
+          table ? slot_set(call, *table, rows.value(), role) : SlotSet{}};
 }
 
 using Five = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 template <bool kRecord, class Table>
-Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, int64_t wants, int64_t encoding, int64_t policy,
-                 double target, Table table, Table layers, int64_t role) {
+Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums,
+                 bool hidden_t, int64_t encoding, int64_t policy, double target, Table table, Table rows,
+                 int64_t role) {
   Call call(inputs.at(0));
-  TensorCast cast = settings(call, policy, target, table, layers, role);
+  TensorCast cast = settings(call, policy, target, table, rows, role);
   cast.record = kRecord;
-  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, wants, static_cast<Encoding>(encoding), cast);
-  return {or_empty(call, r.row), or_empty(call, r.col), *r.info, or_empty(call, r.sums), or_empty(call, r.hidden)};
+  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
+                                       {data, data_t, sums, hidden_t}, static_cast<Encoding>(encoding), cast);
+  return {or_empty(call, r.data), or_empty(call, r.data_t), *r.stats, or_empty(call, r.sums),
+          or_empty(call, r.hidden_t)};
 }
 
-std::tuple<Tensor, Tensor> cast_fixed(std::vector<Tensor> inputs, int64_t producer, int64_t variant, int64_t wants,
-                                      int64_t encoding, Tensor info, OptionalTensor) {
+Tensor cast_fixed(std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool transposed, int64_t encoding,
+                  Tensor stats, OptionalTensor) {
   Call call(inputs.at(0));
   TensorCast cast{Policy::Fixed};
-  cast.info = const_cast<Info*>(info_of(call, info));
-  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, wants & (kRow | kCol), static_cast<Encoding>(encoding), cast);
-  return {or_empty(call, r.row), or_empty(call, r.col)};
+  cast.stats = const_cast<Stats*>(stats_of(call, stats));
+  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
+                                       {!transposed, transposed}, static_cast<Encoding>(encoding), cast);
+  return transposed ? *r.data_t : *r.data;
 }
 
-void keep_weight(std::vector<Tensor> weights, int64_t policy, double target, OptionalTensor table, OptionalTensor layers,
-                 int64_t role, Tensor refresh, Tensor row, Tensor col, Tensor info) {
+void fill_cache(std::vector<Tensor> weights, int64_t policy, double target, OptionalTensor table, OptionalTensor rows,
+                int64_t role, Tensor refresh, Tensor row, Tensor col, Tensor stats) {
   Call call(weights.at(0));
   const Source s = describe(call, weights, Producer::Rows, 0);
   Outputs out{target_for(s.rows, s.cols, encoding_of(row))};
-  STD_TORCH_CHECK(row.numel() == s.rows * out.main.row_stride && col.numel() == s.cols * out.main.col_stride && info.numel() == 4,
-                  "fp8autocast: the kept buffers do not fit a weight of ", s.rows, " x ", s.cols);
+  STD_TORCH_CHECK(
+      row.numel() == s.rows * out.main.row_stride && col.numel() == s.cols * out.main.col_stride && stats.numel() == 4,
+      "fp8autocast: the cache's buffers do not fit a weight of ", s.rows, " x ", s.cols);
   out.main.row = call.write<uint8_t>(row), out.main.col = call.write<uint8_t>(col);
-  TensorCast cast = settings(call, policy, target, table, layers, role);
-  cast.info = call.write<Info>(info), cast.refresh = layers_of(call, refresh), cast.partials = partials_for(call, s);
+  TensorCast cast = settings(call, policy, target, table, rows, role);
+  cast.stats = call.write<Stats>(stats), cast.refresh = rows_of(call, refresh), cast.partials = partials_for(call, s);
   tensor_cast(s, out, cast, call.stream);
 }
 
-void record(Tensor table, std::vector<Tensor> layers, std::vector<int64_t> roles, std::vector<Tensor> infos) {
+void record(Tensor table, Tensor rows, std::vector<int64_t> roles, std::vector<Tensor> stats) {
   Call call(table);
-  STD_TORCH_CHECK(infos.size() <= kMaxParts, "fp8autocast: one call records at most ", kMaxParts, " casts");
-  Reports reports{static_cast<int>(infos.size())};
+  STD_TORCH_CHECK(stats.size() <= kMaxParts, "fp8autocast: one call records at most ", kMaxParts, " casts");
+  Reports reports{static_cast<int>(stats.size())};
   for (int i = 0; i < reports.count; ++i)
-    reports.slots[i] = slot_set(call, table, layers.at(i), roles.at(i)), reports.infos[i] = info_of(call, infos[i]);
+    reports.slots[i] = slot_set(call, table, rows, roles.at(i)), reports.stats[i] = stats_of(call, stats[i]);
   record_casts(reports, call.stream);
 }
 
-Tensor record_gradient(Tensor table, Tensor layers, int64_t role, Tensor info) {
-  record(table, {layers}, {role}, {info});
-  return torch::stable::clone(info);
+Tensor record_gradient(Tensor table, Tensor rows, int64_t role, Tensor stats) {
+  record(table, rows, {role}, {stats});
+  return Call(stats).copy_of(stats);
 }
 
 Tensor empty_scales(const Call& call, Granularity granularity, int64_t lines, int64_t length) {
   const int64_t line_tiles = ceil_div(lines, kTile), tiles = ceil_div(length, kTile);
   switch (granularity) {
-    case Granularity::Row: return call.empty({lines}, Element::FP32);
-    case Granularity::Block1x128: return call.empty({tiles, lines}, Element::FP32);
-    case Granularity::Block128x128: return call.empty({line_tiles, round_up(tiles, 4)}, Element::FP32);
-    case Granularity::Mx: return call.empty({line_tiles * tiles * 512}, aoti_torch_dtype_uint8());
-    default: throw std::invalid_argument("fp8autocast: cast_lines takes a row or block granularity");
+    case Granularity::Row:
+      return call.empty({lines}, Element::FP32);
+    case Granularity::Block1x128:
+      return call.empty({tiles, lines}, Element::FP32);
+    case Granularity::Block128x128:
+      return call.empty({line_tiles, round_up(tiles, 4)}, Element::FP32);
+    case Granularity::Mx:
+      return call.empty({line_tiles * tiles * 512}, aoti_torch_dtype_uint8());
+    default:
+      throw std::invalid_argument("fp8autocast: cast_lines takes a row or block granularity");
   }
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(
-    std::vector<Tensor> inputs, int64_t producer, int64_t variant, int64_t wants, int64_t encoding, int64_t granularity, bool pow2,
-    OptionalTensor) {
+    std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
+    int64_t encoding, int64_t granularity, bool pow2, OptionalTensor) {
+  const CastOutputs wants{data, data_t, sums, hidden_t};
   Call call(inputs.at(0));
   const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
   LineCast cast{static_cast<Granularity>(granularity), pow2};
@@ -118,27 +137,37 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(
     if (by_row && !length) torch::stable::fill_(*into, 1);
     return pointer<void>(*into);
   };
-  if (r.row) out.main.row_scale = scales(row_scale, s.rows, out.main.cols);
-  if (r.col) out.main.col_scale = scales(col_scale, out.main.cols, s.rows);
-  if (r.hidden) out.hidden.col_scale = scales(hidden_scale, s.cols, s.rows);
-  if (by_row && wants == kRow && !is_grad) {
+  if (r.data) out.main.row_scale = scales(row_scale, s.rows, out.main.cols);
+  if (r.data_t) out.main.col_scale = scales(col_scale, out.main.cols, s.rows);
+  if (r.hidden_t) out.hidden.col_scale = scales(hidden_scale, s.cols, s.rows);
+  if (by_row && data && !data_t && !sums && !is_grad) {
     row_cast(s, out.main, pow2, call.stream);
   } else {
     cast.maxima = call.scratch<uint32_t>(line_cast_scratch(s, out, cast.granularity));
     line_cast(s, out, cast, call.stream);
   }
   finish_sums(call, s, out, r);
-  return {or_empty(call, r.row),  or_empty(call, row_scale), or_empty(call, r.col),       or_empty(call, col_scale),
-          or_empty(call, r.sums), or_empty(call, r.hidden),  or_empty(call, hidden_scale)};
+  return {or_empty(call, r.data), or_empty(call, row_scale),  or_empty(call, r.data_t),    or_empty(call, col_scale),
+          or_empty(call, r.sums), or_empty(call, r.hidden_t), or_empty(call, hidden_scale)};
 }
 
-Tensor transpose(Tensor data, int64_t cols, OptionalTensor) {
-  Call call(data);
-  STD_TORCH_CHECK(data.dim() == 2 && data.size(1) == round_up(cols, 16), "fp8autocast: expected a padded matrix of ", cols, " columns");
-  Target target = target_for(data.size(0), cols, encoding_of(data));
+Tensor transpose(std::vector<Tensor> parts, int64_t cols, OptionalTensor) {
+  Call call(parts.at(0));
+  int64_t rows = 0;
+  for (const Tensor& part : parts) {
+    STD_TORCH_CHECK(
+        part.dim() == 2 && part.size(1) >= cols && encoding_of(part) == encoding_of(parts[0]) && rows % 16 == 0,
+        "fp8autocast: expected FP8 matrices of one type and ", cols,
+        " columns, each beginning at a multiple of 16 rows");
+    rows += part.size(0);
+  }
+  Target target = target_for(rows, cols, encoding_of(parts[0]));
   const Tensor result = call.empty({cols, target.col_stride}, element_of(target.encoding));
   target.col = pointer<uint8_t>(result);
-  transpose_bytes(call.read<uint8_t>(data), data.size(0), data.size(1), target, call.stream);
+  for (const Tensor& part : parts) {
+    transpose_bytes(padded_rows<uint8_t>(call, part), part.size(0), round_up(part.size(1), 8), target, call.stream);
+    if (target.col) target.col += part.size(0);
+  }
   return result;
 }
 
@@ -147,14 +176,14 @@ constexpr auto cast_and_record = cast_tensor<true, Tensor>;
 
 }  // namespace
 
-CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant, int64_t wants,
-                           Encoding encoding, TensorCast cast, bool round_sums) {
+CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant,
+                           CastOutputs wants, Encoding encoding, TensorCast cast, bool round_sums) {
   const Source s = describe(call, inputs, producer, variant);
   CastResult result;
   const Outputs out = allocate(call, s, wants, encoding, result, round_sums ? s.element : Element::FP32);
-  if (wants & kHidden) cast.hidden_info = info_of(call, inputs.back());
+  if (wants.hidden_t) cast.hidden_stats = stats_of(call, inputs.back());
   if (cast.policy != Policy::Fixed) {
-    cast.info = pointer<Info>(result.info.emplace(call.empty({4}, Element::FP32)));
+    cast.stats = pointer<Stats>(result.stats.emplace(call.empty({4}, Element::FP32)));
     cast.partials = partials_for(call, s);
   }
   tensor_cast(s, out, cast, call.stream);
@@ -168,7 +197,7 @@ STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("cast_gradient", TORCH_BOX(+cast_and_record));
   m.impl("cast_fixed", TORCH_BOX(&cast_fixed));
   m.impl("cast_lines", TORCH_BOX(&cast_lines));
-  m.impl("keep_weight", TORCH_BOX(&keep_weight));
+  m.impl("fill_cache", TORCH_BOX(&fill_cache));
   m.impl("record", TORCH_BOX(&record));
   m.impl("record_gradient", TORCH_BOX(&record_gradient));
   m.impl("transpose", TORCH_BOX(&transpose));

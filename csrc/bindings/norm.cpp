@@ -5,26 +5,33 @@
 namespace fp8 {
 namespace {
 
-Norm describe_rows(Call& call, const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, bool centered, bool one_plus) {
+Norm describe_rows(Call& call, const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, bool centered,
+                   bool one_plus) {
   STD_TORCH_CHECK(x.dim() == 2 && x.size(1) % 8 == 0 && x.size(1) <= kMaxNormWidth && x.size(0) <= INT32_MAX,
                   "fp8autocast: the norm kernels take a matrix whose width is a multiple of 8 up to ", kMaxNormWidth);
-  return {element_of(x.scalar_type()), x.size(0), x.size(1), call.read(x), weight ? norm_parameter(call, *weight, x) : nullptr,
-          bias ? norm_parameter(call, *bias, x) : nullptr, one_plus ? 1.f : 0.f, centered};
+  return {element_of(x.scalar_type()),
+          x.size(0),
+          x.size(1),
+          call.read(x),
+          weight ? norm_parameter(call, *weight, x) : nullptr,
+          bias ? norm_parameter(call, *bias, x) : nullptr,
+          one_plus ? 1.f : 0.f,
+          centered};
 }
 
-std::tuple<Tensor, Tensor> norm_op(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool centered, bool one_plus,
-                                   bool want_output) {
+std::tuple<Tensor, Tensor> norm_op(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
+                                   bool one_plus) {
   Call call(x);
   Norm norm = describe_rows(call, x, weight, bias, centered, one_plus);
   const Tensor stats = call.empty({norm.rows, 2}, Element::FP32);
-  const Tensor y = want_output ? call.empty({norm.rows, norm.cols}, norm.element) : or_empty(call, std::nullopt);
+  const Tensor y = call.empty({norm.rows, norm.cols}, norm.element);
   norm.stats = pointer<float2>(stats);
   norm_forward(norm, static_cast<float>(eps), pointer<void>(y), call.stream);
   return {y, stats};
 }
 
-std::tuple<Tensor, Tensor, Tensor> norm_backward_op(Tensor dy, Tensor x, Tensor stats, OptionalTensor weight, bool centered,
-                                                    bool one_plus, bool want_weight, bool want_bias) {
+std::tuple<Tensor, Tensor, Tensor> norm_backward_op(Tensor dy, Tensor x, Tensor stats, OptionalTensor weight,
+                                                    bool centered, bool one_plus, bool want_weight, bool want_bias) {
   Call call(x);
   Norm norm = describe_rows(call, x, weight, std::nullopt, centered, one_plus);
   norm.stats = const_cast<float2*>(norm_stats(call, stats, x));

@@ -6,30 +6,38 @@
 namespace fp8 {
 
 enum NormVariant : int64_t { kHasWeight = 1, kHasBias = 2, kOnePlusWeight = 4 };
-constexpr int64_t kGated = 4;
+enum ActivationVariant : int64_t { kGated = 4, kUpFirst = 8 };
 
 // Kernels read vectors of eight, so other widths go through a zero-padded copy.
+template <class T = void>
+const T* padded_rows(Call& call, const Tensor& matrix) {
+  const int64_t rows = matrix.size(0), cols = matrix.size(1), stride = round_up(cols, 8), size = matrix.element_size();
+  const T* data = call.read<T>(matrix);
+  if (stride == cols || !rows) return data;
+  void* padded = call.scratch<uint8_t>(rows * stride * size);
+  check(cudaMemsetAsync(padded, 0, rows * stride * size, call.stream));
+  check(cudaMemcpy2DAsync(padded, stride * size, data, cols * size, cols * size, rows, cudaMemcpyDeviceToDevice,
+                          call.stream));
+  return static_cast<const T*>(padded);
+}
+
 inline void set_part(Call& call, Source& s, int index, const Tensor& part) {
   STD_TORCH_CHECK(part.dim() == 2 && element_of(part.scalar_type()) == s.element,
                   "fp8autocast: a cast takes matrices of one type");
-  const int64_t rows = part.size(0), cols = part.size(1), stride = round_up(cols, 8), size = part.element_size();
-  s.parts[index] = call.read(part), s.strides[index] = stride;
-  if (stride == cols || !rows) return;
-  auto padded = call.scratch<uint8_t>(rows * stride * size);
-  check(cudaMemsetAsync(padded, 0, rows * stride * size, call.stream));
-  check(cudaMemcpy2DAsync(padded, stride * size, s.parts[index], cols * size, cols * size, rows, cudaMemcpyDeviceToDevice, call.stream));
-  s.parts[index] = padded;
+  s.parts[index] = padded_rows(call, part), s.strides[index] = round_up(part.size(1), 8);
 }
 
-inline void describe_stack(Call& call, Source& s, const std::vector<Tensor>& inputs) {
-  STD_TORCH_CHECK(inputs.size() <= kMaxParts, "fp8autocast: a cast stacks at most ", kMaxParts, " matrices, got ", inputs.size());
+inline void describe_stack(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
+  s.rounding = variant == 1 ? Element::BF16 : variant == 2 ? Element::FP16 : Element::FP32;
+  STD_TORCH_CHECK(inputs.size() <= kMaxParts, "fp8autocast: a cast stacks at most ", kMaxParts, " matrices, got ",
+                  inputs.size());
   const bool by_rows = s.producer == Producer::Rows;
   int64_t& length = by_rows ? s.rows : s.cols;
   length = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     set_part(call, s, i, inputs[i]);
-    STD_TORCH_CHECK(inputs[i].size(by_rows) == inputs[0].size(by_rows) && length % 8 == 0,
-                    "fp8autocast: matrix ", i, " does not stack with the first, or does not begin at a multiple of 8");
+    STD_TORCH_CHECK(inputs[i].size(by_rows) == inputs[0].size(by_rows) && length % 8 == 0, "fp8autocast: matrix ", i,
+                    " does not stack with the first, or does not begin at a multiple of 8");
     s.starts[i] = length, length += inputs[i].size(!by_rows);
   }
 }
@@ -46,9 +54,10 @@ inline const float2* norm_stats(Call& call, const Tensor& stats, const Tensor& x
   return call.read<float2>(stats);
 }
 
-inline const Info* info_of(Call& call, const Tensor& info) {
-  STD_TORCH_CHECK(info.numel() == 4 && info.scalar_type() == ScalarType::Float, "fp8autocast: a cast's info is float32 [4]");
-  return call.read<Info>(info);
+inline const Stats* stats_of(Call& call, const Tensor& stats) {
+  STD_TORCH_CHECK(stats.numel() == 4 && stats.scalar_type() == ScalarType::Float,
+                  "fp8autocast: a cast's stats is float32 [4]");
+  return call.read<Stats>(stats);
 }
 
 inline void describe_norm(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
@@ -63,13 +72,18 @@ inline void describe_norm(Call& call, Source& s, const std::vector<Tensor>& inpu
 inline void describe_activation(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
   s.activation = static_cast<Activation>(variant % kGated), s.gated = variant & kGated;
   s.parts[0] = call.read(inputs[0]), s.strides[0] = s.cols;
-  STD_TORCH_CHECK(s.cols % (s.gated ? 32 : 16) == 0, "fp8autocast: a fused activation needs a width that is a multiple of 16");
+  STD_TORCH_CHECK(s.cols % (s.gated ? 32 : 16) == 0,
+                  "fp8autocast: a fused activation needs a width that is a multiple of 16");
   if (s.gated) s.cols /= 2;
+  (s.gated && variant & kUpFirst ? s.gate_at : s.up_at) = s.cols;
   if (s.producer == Producer::Activation) return;
+  s.output_at[0] = s.gate_at, s.output_at[1] = s.up_at;
   const Tensor& grad = inputs.at(1);
-  if (s.element == Element::E4M3) s.quantized_pre = info_of(call, inputs.at(2)), s.element = element_of(grad.scalar_type());
+  if (s.element == Element::E4M3)
+    s.quantized_pre = stats_of(call, inputs.at(2)), s.element = element_of(grad.scalar_type());
   set_part(call, s, 1, grad);
-  STD_TORCH_CHECK(grad.size(0) == s.rows && grad.size(1) == s.cols, "fp8autocast: expected a gradient of ", s.rows, " x ", s.cols);
+  STD_TORCH_CHECK(grad.size(0) == s.rows && grad.size(1) == s.cols, "fp8autocast: expected a gradient of ", s.rows,
+                  " x ", s.cols);
 }
 
 inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant) {
@@ -77,7 +91,7 @@ inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer p
   STD_TORCH_CHECK(first.dim() == 2, "fp8autocast: a cast takes matrices, got ", first.dim(), " dimensions");
   Source s{producer, element_of(first.scalar_type()), first.size(0), first.size(1)};
   if (producer == Producer::Rows || producer == Producer::Columns) {
-    describe_stack(call, s, inputs);
+    describe_stack(call, s, inputs, variant);
   } else if (producer == Producer::Norm) {
     STD_TORCH_CHECK(s.cols % 8 == 0, "fp8autocast: a fused norm needs a width that is a multiple of 8, got ", s.cols);
     describe_norm(call, s, inputs, variant);

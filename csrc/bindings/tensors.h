@@ -6,39 +6,52 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <initializer_list>
+#include <algorithm>
 #include <optional>
 #include <tuple>
 #include <vector>
 
 #include "../kernels/api.h"
+#include "out_of_memory.h"
 
 extern "C" AOTITorchError aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
 
 namespace fp8 {
 
+using torch::headeronly::IntHeaderOnlyArrayRef;
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 inline Element element_of(ScalarType type) {
   switch (type) {
-    case ScalarType::BFloat16: return Element::BF16;
-    case ScalarType::Half: return Element::FP16;
-    case ScalarType::Float: return Element::FP32;
-    case ScalarType::Float8_e4m3fn: return Element::E4M3;
-    case ScalarType::Float8_e5m2: return Element::E5M2;
-    default: throw std::invalid_argument("fp8autocast: the kernels take bfloat16, float16, float32 and FP8 tensors");
+    case ScalarType::BFloat16:
+      return Element::BF16;
+    case ScalarType::Half:
+      return Element::FP16;
+    case ScalarType::Float:
+      return Element::FP32;
+    case ScalarType::Float8_e4m3fn:
+      return Element::E4M3;
+    case ScalarType::Float8_e5m2:
+      return Element::E5M2;
+    default:
+      throw std::invalid_argument("fp8autocast: the kernels take bfloat16, float16, float32 and FP8 tensors");
   }
 }
 
 inline int32_t dtype_code(Element element) {
   switch (element) {
-    case Element::BF16: return aoti_torch_dtype_bfloat16();
-    case Element::FP16: return aoti_torch_dtype_float16();
-    case Element::FP32: return aoti_torch_dtype_float32();
-    case Element::E4M3: return aoti_torch_dtype_float8_e4m3fn();
-    default: return aoti_torch_dtype_float8_e5m2();
+    case Element::BF16:
+      return aoti_torch_dtype_bfloat16();
+    case Element::FP16:
+      return aoti_torch_dtype_float16();
+    case Element::FP32:
+      return aoti_torch_dtype_float32();
+    case Element::E4M3:
+      return aoti_torch_dtype_float8_e4m3fn();
+    default:
+      return aoti_torch_dtype_float8_e5m2();
   }
 }
 
@@ -59,19 +72,27 @@ T* pointer(const Tensor& tensor) {
 class Call {
  public:
   explicit Call(const Tensor& first) : device(first.get_device_index()), guard_(device) {
-    STD_TORCH_CHECK(first.is_cuda(), "fp8autocast: an op got tensors on both the CPU and a GPU; move them to one device");
+    STD_TORCH_CHECK(first.is_cuda(),
+                    "fp8autocast: an op got tensors on both the CPU and a GPU; move them to one device");
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, reinterpret_cast<void**>(&stream)));
   }
 
-  Tensor empty(std::initializer_list<int64_t> shape, int32_t dtype) const {
-    const int64_t inner = shape.size() == 2 ? shape.begin()[1] : 1;
-    const int64_t strides[] = {inner > 1 ? inner : 1, 1};
+  Tensor empty(IntHeaderOnlyArrayRef shape, int32_t dtype) const {
+    int64_t strides[kMaxRank], count = 1;
+    STD_TORCH_CHECK(shape.size() <= kMaxRank, "fp8autocast: an op's tensors have at most ", kMaxRank, " dimensions");
+    for (size_t i = shape.size(); i--;) strides[i] = count, count *= std::max<int64_t>(shape.begin()[i], 1);
     AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(
-        aoti_torch_empty_strided(shape.size(), shape.begin(), strides, dtype, aoti_torch_device_type_cuda(), device, &handle));
+    const auto allocate = [&] {
+      return aoti_torch_empty_strided(shape.size(), shape.begin(), strides, dtype, aoti_torch_device_type_cuda(),
+                                      device, &handle);
+    };
+    if (allocate() != AOTI_TORCH_SUCCESS) {
+      throw_if_out_of_memory(aoti_torch_device_type_cuda(), count * aoti_torch_dtype_element_size(dtype));
+      TORCH_ERROR_CODE_CHECK(allocate());
+    }
     return Tensor(handle);
   }
-  Tensor empty(std::initializer_list<int64_t> shape, Element element) const { return empty(shape, dtype_code(element)); }
+  Tensor empty(IntHeaderOnlyArrayRef shape, Element element) const { return empty(shape, dtype_code(element)); }
 
   template <class T>
   T* scratch(int64_t count) {
@@ -83,22 +104,31 @@ class Call {
   template <class T>
   T* workspace(int64_t count) {
     const auto bytes = static_cast<int64_t>(count * sizeof(T));
-    if (bytes > workspace_bytes_) workspace_ = scratch<uint8_t>(workspace_bytes_ = bytes < kLeastWorkspace ? kLeastWorkspace : bytes);
+    if (bytes > workspace_bytes_)
+      workspace_ = scratch<uint8_t>(workspace_bytes_ = bytes < kLeastWorkspace ? kLeastWorkspace : bytes);
     return reinterpret_cast<T*>(workspace_);
   }
 
   void require_here(const Tensor& tensor) const {
     STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device,
-                    "fp8autocast: expected all tensors on cuda:", device, "; move the model and its input to one device");
+                    "fp8autocast: expected all tensors on cuda:", device,
+                    "; move the model and its input to one device");
   }
 
   // The tensor's data, contiguous and 16-byte aligned, copied if need be.
   template <class T = void>
   const T* read(const Tensor& tensor) {
     require_here(tensor);
-    if (!tensor.is_contiguous()) return pointer<T>(held_.emplace_back(torch::stable::contiguous(tensor)));
-    if (reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16) return pointer<T>(held_.emplace_back(torch::stable::clone(tensor)));
-    return pointer<T>(tensor);
+    const bool usable = tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 == 0;
+    return pointer<T>(usable ? tensor : held_.emplace_back(copy_of(tensor)));
+  }
+
+  Tensor copy_of(const Tensor& tensor) const {
+    int32_t dtype;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+    Tensor copy = empty(tensor.sizes(), dtype);
+    torch::stable::copy_(copy, tensor);
+    return copy;
   }
 
   // The data of a tensor that the op changes in place.
@@ -115,6 +145,7 @@ class Call {
  private:
   torch::stable::accelerator::DeviceGuard guard_;
   std::vector<Tensor> held_;
+  static constexpr size_t kMaxRank = 8;
   static constexpr int64_t kLeastWorkspace = 1 << 16;
   uint8_t* workspace_ = nullptr;
   int64_t workspace_bytes_ = 0;
@@ -126,15 +157,16 @@ inline Slot* slots_of(const Call& call, const Tensor& table) {
   return call.write<Slot>(table);
 }
 
-inline const int32_t* layers_of(const Call& call, const Tensor& layers) {
-  STD_TORCH_CHECK(layers.scalar_type() == ScalarType::Int, "fp8autocast: layer numbers are int32");
-  return call.write<int32_t>(layers);
+inline const int32_t* rows_of(const Call& call, const Tensor& rows) {
+  STD_TORCH_CHECK(rows.scalar_type() == ScalarType::Int, "fp8autocast: a table's row numbers are int32");
+  return call.write<int32_t>(rows);
 }
 
-inline SlotSet slot_set(const Call& call, const Tensor& table, const Tensor& layers, int64_t role) {
+inline SlotSet slot_set(const Call& call, const Tensor& table, const Tensor& rows, int64_t role) {
   Slot* slots = slots_of(call, table);
   STD_TORCH_CHECK(role >= 0 && role < table.size(1), "fp8autocast: no slot ", role, " among ", table.size(1));
-  return {slots, layers_of(call, layers), static_cast<int>(layers.numel()), static_cast<int>(table.size(1)), static_cast<int>(role)};
+  return {slots, rows_of(call, rows), static_cast<int>(rows.numel()), static_cast<int>(table.size(1)),
+          static_cast<int>(role)};
 }
 
 }  // namespace fp8

@@ -1,24 +1,26 @@
 // What the bindings may ask of the kernels. Nothing here knows torch.
-// The constants mirror fp8autocast/kernels/layout.py.
+// The constants mirror fp8autocast/kernels/enums.py.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace fp8 {
 
 enum class Element : int { BF16, FP16, FP32, E4M3, E5M2 };
 enum class Encoding : int { E4M3, E5M2 };
 enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad };
-enum class Activation : int { Silu, Gelu, GeluTanh };
+enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
 enum class Status : int { Skipped, Clean, First, Overflow, Underflow, NonFinite };
+enum class Role : int { Input, Weight, Output, GradOutput = 0 };
 
 // One cast's report. cuBLASLt reads scale_inv in place.
-struct Info {
+struct Stats {
   float scale_inv, scale, amax, status;
 };
 
@@ -53,7 +55,10 @@ struct Source {
   float weight_offset = 0;
   Activation activation = Activation::Silu;
   bool gated = false;
-  const Info* quantized_pre = nullptr;
+  int64_t gate_at = 0, up_at = 0;    // the first column of each in a pre-activation
+  int64_t output_at[3] = {};         // the first column of each of the producer's outputs
+  Element rounding = Element::FP32;  // float32 matrices are first rounded to this type
+  const Stats* quantized_pre = nullptr;
 };
 
 // Where one matrix goes: as it is and transposed, each padded with zeros to its stride. Either may be null.
@@ -77,9 +82,9 @@ struct TensorCast {
   float target;
   SlotSet slots;
   bool record = false;
-  Info* info = nullptr;  // read under Policy::Fixed, written otherwise
-  const Info* hidden_info = nullptr;
-  const int32_t* refresh = nullptr;  // if it holds zero and info has a scale, the outputs stay as they are
+  Stats* stats = nullptr;  // read under Policy::Fixed, written otherwise
+  const Stats* hidden_stats = nullptr;
+  const int32_t* refresh = nullptr;  // if it holds zero and stats has a scale, the outputs stay as they are
   uint4* partials = nullptr;         // one per tile, at least one
 };
 
@@ -87,7 +92,7 @@ struct TensorCast {
 struct Reports {
   int count;
   SlotSet slots[kMaxParts];
-  const Info* infos[kMaxParts];
+  const Stats* stats[kMaxParts];
 };
 
 struct LineCast {
@@ -126,7 +131,7 @@ struct Operand {
 };
 
 // out[m, n] = a[m, k] @ b[n, k].T + bias
-struct Product {
+struct Gemm {
   Operand a, b;
   int64_t m, n, k;
   const void* bias;
@@ -156,7 +161,7 @@ void norm_backward(const Norm&, const void* dy, void* dx, float* weight_partials
 
 void update_scales(const Update&, cudaStream_t);
 
-size_t product_workspace(const Product&, int device);
-void product(const Product&, int device, void* workspace, cudaStream_t);
+// `workspace` is asked for that many bytes of scratch memory.
+void gemm(const Gemm&, int device, const std::function<void*(size_t)>& workspace, cudaStream_t);
 
 }  // namespace fp8

@@ -32,12 +32,13 @@ __device__ inline void stage_patch(uint32_t* stage, int patch, const uint2 (&row
   }
 }
 
-__device__ inline void flush_stage(const uint32_t* stage, const Target& t, const Tile& tile, int64_t cols, int64_t offset) {
+__device__ inline void flush_stage(const uint32_t* stage, const Target& t, const Tile& tile, int64_t cols,
+                                   int64_t offset, int64_t length) {
   const int word = threadIdx.x % 8 * 4;
   const int64_t row = tile.row0 + word * 4;
 #pragma unroll
   for (int col = threadIdx.x / 8, i = 0; i < 4; ++i, col += 32)
-    if (tile.col0 + col < cols && row < t.col_stride)
+    if (tile.col0 + col < cols && row < length)
       *reinterpret_cast<uint4*>(t.col + (offset + tile.col0 + col) * t.col_stride + row) =
           *reinterpret_cast<const uint4*>(stage + stage_index(col, word));
 }
@@ -83,11 +84,14 @@ struct Collector {
     __syncthreads();
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
-      if (transposes(o)) flush_stage(stage + o * kStageWords, target_of(out, o), tile, s.cols, offset_of(s, o));
+      if (transposes(o))
+        flush_stage(stage + o * kStageWords, target_of(out, o), tile, s.cols, offset_of(s, o),
+                    target_of(out, o).col_stride);
       const int col = threadIdx.x;
       if (summing && o < kMain && produces(s, out, o) && col < kTile && tile.col0 + col < s.cols) {
         float total = 0;
-        for (int warp = 0; warp < kTileThreads / 32; ++warp) total += warp_sums(o)[warp * kTile + col % 8 * 16 + col / 8];
+        for (int warp = 0; warp < kTileThreads / 32; ++warp)
+          total += warp_sums(o)[warp * kTile + col % 8 * 16 + col / 8];
         out.tile_sums[tile.row0 / kTile * out.main.cols + offset_of(s, o) + tile.col0 + col] = total;
       }
     }

@@ -19,7 +19,8 @@ constexpr float kMinScale = 0x1p-126f, kMaxScale = 0x1p126f;
 
 // The values of one 32-bit word, for the instructions that take them together.
 template <class T>
-using Packed = std::conditional_t<std::is_same_v<T, float>, float, std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
+using Packed = std::conditional_t<std::is_same_v<T, float>, float,
+                                  std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>>;
 
 // Eight values in their own type. Producers round to it where the unfused model would, so fusing changes no number.
 template <class T>
@@ -47,9 +48,12 @@ struct Vec {
     Vec result;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (std::is_same_v<T, float>) result.packed(i) = v[i];
-      else if constexpr (std::is_same_v<T, __half>) result.packed(i) = __floats2half2_rn(v[2 * i], v[2 * i + 1]);
-      else result.packed(i) = __floats2bfloat162_rn(v[2 * i], v[2 * i + 1]);
+      if constexpr (std::is_same_v<T, float>)
+        result.packed(i) = v[i];
+      else if constexpr (std::is_same_v<T, __half>)
+        result.packed(i) = __floats2half2_rn(v[2 * i], v[2 * i + 1]);
+      else
+        result.packed(i) = __floats2bfloat162_rn(v[2 * i], v[2 * i + 1]);
     }
     return result;
   }
@@ -72,8 +76,10 @@ struct Vec {
   __device__ friend Vec operator*(Vec a, Vec b) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (std::is_same_v<T, float>) a.packed(i) = __fmul_rn(a.packed(i), b.packed(i));
-      else a.packed(i) = __hmul2_rn(a.packed(i), b.packed(i));
+      if constexpr (std::is_same_v<T, float>)
+        a.packed(i) = __fmul_rn(a.packed(i), b.packed(i));
+      else
+        a.packed(i) = __hmul2_rn(a.packed(i), b.packed(i));
     }
     return a;
   }
@@ -83,8 +89,10 @@ struct Vec {
     Vec v = *this;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (std::is_same_v<T, float>) v.packed(i) = fmaf(v.packed(i), 0.f, v.packed(i));
-      else v.packed(i) = __hfma2(v.packed(i), Packed<T>{}, v.packed(i));
+      if constexpr (std::is_same_v<T, float>)
+        v.packed(i) = fmaf(v.packed(i), 0.f, v.packed(i));
+      else
+        v.packed(i) = __hfma2(v.packed(i), Packed<T>{}, v.packed(i));
     }
     return v;
   }
@@ -98,9 +106,12 @@ struct Amax {
   __device__ void add(const Vec<T>& v) {
 #pragma unroll
     for (int i = 0; i < Vec<T>::kWords; ++i) {
-      if constexpr (std::is_same_v<T, float>) asm("max.NaN.xorsign.abs.f32 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
-      else if constexpr (std::is_same_v<T, __half>) asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
-      else asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      if constexpr (std::is_same_v<T, float>)
+        asm("max.NaN.xorsign.abs.f32 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      else if constexpr (std::is_same_v<T, __half>)
+        asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      else
+        asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
     }
   }
 
@@ -181,10 +192,14 @@ inline int row_threads(int64_t cols, int vectors, int most) {
 template <class Body>
 void with_element(Element element, Body body) {
   switch (element) {
-    case Element::BF16: return body(__nv_bfloat16{});
-    case Element::FP16: return body(__half{});
-    case Element::FP32: return body(float{});
-    default: throw std::invalid_argument("fp8autocast: expected bfloat16, float16 or float32 data");
+    case Element::BF16:
+      return body(__nv_bfloat16{});
+    case Element::FP16:
+      return body(__half{});
+    case Element::FP32:
+      return body(float{});
+    default:
+      throw std::invalid_argument("fp8autocast: expected bfloat16, float16 or float32 data");
   }
 }
 

@@ -56,8 +56,10 @@ __device__ inline void record(const SlotSet& set, float amax, Status status) {
     atomicAdd(&slot.casts, 1u);
     if (status == Status::Overflow) atomicAdd(&slot.overflows, 1u);
     if (status == Status::Underflow) atomicAdd(&slot.underflows, 1u);
-    if (status == Status::NonFinite) atomicAdd(&slot.nonfinite, 1u);
-    else atomicMax(reinterpret_cast<uint32_t*>(&slot.amax), __float_as_uint(amax));
+    if (status == Status::NonFinite)
+      atomicAdd(&slot.nonfinite, 1u);
+    else
+      atomicMax(reinterpret_cast<uint32_t*>(&slot.amax), __float_as_uint(amax));
   }
 }
 

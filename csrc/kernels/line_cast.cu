@@ -23,7 +23,9 @@ struct View {
   int length, start, values;          // the same along a line
 
   __device__ View(const Source& s, const Target& t, const Tile& tile, int output, bool is_col)
-      : data(is_col ? t.col : t.row), scales(is_col ? t.col_scale : t.row_scale), stride(is_col ? t.col_stride : t.row_stride) {
+      : data(is_col ? t.col : t.row),
+        scales(is_col ? t.col_scale : t.row_scale),
+        stride(is_col ? t.col_stride : t.row_stride) {
     const int col0 = offset_of(s, output) + tile.col0, rows = s.rows - tile.row0, cols = s.cols - tile.col0;
     line_count = is_col ? t.cols : s.rows, first_line = is_col ? col0 : tile.row0, lines = is_col ? cols : rows;
     length = is_col ? s.rows : t.cols, start = is_col ? tile.row0 : col0, values = is_col ? rows : cols;
@@ -34,7 +36,8 @@ struct View {
 };
 
 // Row maxima, column maxima, then the hidden activation's column maxima.
-__device__ inline uint32_t* maxima_of(const Source& s, const Outputs& out, const LineCast& cast, int output, bool is_col) {
+__device__ inline uint32_t* maxima_of(const Source& s, const Outputs& out, const LineCast& cast, int output,
+                                      bool is_col) {
   return cast.maxima + (!is_col ? 0 : s.rows + (output == 2 ? out.main.cols : 0));
 }
 
@@ -49,7 +52,9 @@ __device__ uint32_t tile_amax(const Plane<T>& plane) {
   return block_max(bits);
 }
 
-__device__ inline uint32_t max_with_lane(uint32_t bits, int distance) { return max(bits, __shfl_xor_sync(kWarp, bits, distance)); }
+__device__ inline uint32_t max_with_lane(uint32_t bits, int distance) {
+  return max(bits, __shfl_xor_sync(kWarp, bits, distance));
+}
 
 // The scale of the 32 values that two lanes share. Exponents go into tiles of 128 lines by 4, with the lines
 // interleaved by 32: the layout of Blackwell's MX product.
@@ -58,7 +63,8 @@ __device__ inline float mx_scale(const View& view, int local, int half, uint32_t
   const float scale = scale_for(amax, top, true);
   const int64_t tile = view.first_line / kTile * view.tiles_along() + view.tile_along();
   const int within = local % 32 * 16 + local / 32 * 4 + half * 2 + lane_in_line() / 2;
-  if (lane_in_line() % 2 == 0) static_cast<uint8_t*>(view.scales)[tile * 512 + within] = __float_as_uint(inverse_for(amax, scale)) >> 23;
+  if (lane_in_line() % 2 == 0)
+    static_cast<uint8_t*>(view.scales)[tile * 512 + within] = __float_as_uint(inverse_for(amax, scale)) >> 23;
   return scale;
 }
 
@@ -76,8 +82,8 @@ __device__ inline void store_inverse(const View& view, Granularity granularity, 
 }
 
 template <bool kIsCol, class T>
-__device__ inline void cast_lines(const Source& s, const Outputs& out, const LineCast& cast, Phase phase, const Tile& tile,
-                                  int output, const Plane<T>& plane, uint32_t whole_tile_amax) {
+__device__ inline void cast_lines(const Source& s, const Outputs& out, const LineCast& cast, Phase phase,
+                                  const Tile& tile, int output, const Plane<T>& plane, uint32_t whole_tile_amax) {
   const Target& target = target_of(out, output);
   const View view(s, target, tile, output, kIsCol);
   const bool summing = kIsCol && out.tile_sums && output < 2 && phase != Phase::Measure;
@@ -100,7 +106,8 @@ __device__ inline void cast_lines(const Source& s, const Outputs& out, const Lin
       for (int half = 0; half < 2; ++half) scales[half] = mx_scale(view, local, half, share.amax_bits(half), top);
     } else {
       uint32_t amax = whole_tile_amax;
-      if (phase == Phase::Cast) amax = inside ? maxima_of(s, out, cast, output, kIsCol)[line] : 0;
+      if (phase == Phase::Cast)
+        amax = inside ? maxima_of(s, out, cast, output, kIsCol)[line] : 0;
       else if (cast.granularity != Granularity::Block128x128)
         amax = max_with_lane(max_with_lane(max(share.amax_bits(0), share.amax_bits(1)), 1), 2);
       if (phase == Phase::Measure) {
@@ -137,7 +144,8 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
     if (first) __syncthreads();
     const auto on_row = [&](int patch, int i, const Vec<T>(&values)[P::kOutputs]) {
 #pragma unroll
-      for (int plane = 0; plane < kPlanes<P>; ++plane) planes[plane].put(Tile::local_row(patch) + i, Tile::local_col(), values[first + plane]);
+      for (int plane = 0; plane < kPlanes<P>; ++plane)
+        planes[plane].put(Tile::local_row(patch) + i, Tile::local_col(), values[first + plane]);
     };
     walk<P>(s, tile, on_row, [](int) {});
     __syncthreads();

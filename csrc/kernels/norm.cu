@@ -7,7 +7,8 @@ namespace fp8 {
 namespace {
 
 constexpr int kForwardVectors = 4, kBackwardVectors = 2;
-constexpr int kForwardThreads = kMaxNormWidth / 8 / kForwardVectors, kBackwardThreads = kMaxNormWidth / 8 / kBackwardVectors;
+constexpr int kForwardThreads = kMaxNormWidth / 8 / kForwardVectors,
+              kBackwardThreads = kMaxNormWidth / 8 / kBackwardVectors;
 
 __device__ inline int column(int vector) { return (vector * blockDim.x + threadIdx.x) * 8; }
 __device__ inline float block_sum(float value) {
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kBackwardThreads)
   };
   Vec<T> weights[kBackwardVectors];
 #pragma unroll
-  for (int i = 0; i < kBackwardVectors; ++i) weights[i].load(norm.weight, column(i), norm.weight && column(i) < norm.cols);
+  for (int i = 0; i < kBackwardVectors; ++i)
+    weights[i].load(norm.weight, column(i), norm.weight && column(i) < norm.cols);
   const float offset = norm.weight ? norm.weight_offset : 1.f;
   float dweight[kBackwardVectors][8] = {}, dbias[kBackwardVectors][8] = {};
 
@@ -120,7 +122,8 @@ int norm_backward_blocks(const Norm& norm) {
   return static_cast<int>(std::min<int64_t>(norm.rows, multiprocessors() * resident));
 }
 
-void norm_backward(const Norm& norm, const void* dy, void* dx, float* weight_partials, float* bias_partials, cudaStream_t stream) {
+void norm_backward(const Norm& norm, const void* dy, void* dx, float* weight_partials, float* bias_partials,
+                   cudaStream_t stream) {
   if (!norm.rows) return;
   with_element(norm.element, [&](auto zero) {
     using T = decltype(zero);

@@ -54,7 +54,8 @@ class Plane {
     for (int i = 0; i < 4; ++i) {
       Vec<T>& into = share.runs[i / 2][i % 2];
       if constexpr (sizeof(T) == 2) {
-        // ldmatrix transposes four 8 x 8 matrices, whose 32 rows the lanes name. Rows 2q and 2q + 1 of each reach lane q.
+        // ldmatrix transposes four 8 x 8 matrices, whose 32 rows the lanes name. Rows 2q and 2q + 1 of each reach lane
+        // q.
         const int lane = threadIdx.x % 32, row = first_of(i, lane % 8 / 2) + lane / 8 * 2 + lane % 2;
         const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(vectors_ + index(row, col)));
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -75,7 +76,9 @@ class Plane {
   __device__ static int first_of(int i, int lane) { return i / 2 * kHalfLine + lane * kRun + i % 2 * 8; }
 
   // The swizzle spreads both kinds of read over the banks.
-  __device__ static int index(unsigned row, unsigned col) { return row * (kTile / 8) + (col / 8 ^ (row % 2 | row / kRun % 4 * 2)); }
+  __device__ static int index(unsigned row, unsigned col) {
+    return row * (kTile / 8) + (col / 8 ^ (row % 2 | row / kRun % 4 * 2));
+  }
 
   Vec<T> vectors_[kTile * kTile / 8];
 };

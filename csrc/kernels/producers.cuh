@@ -32,7 +32,19 @@ struct Stacked {
     return raw;
   }
 
-  __device__ void compute(const Source&, const Raw& raw, bool, Vec<T> (&v)[1]) const { v[0] = raw; }
+  __device__ void compute(const Source& s, const Raw& raw, bool, Vec<T> (&v)[1]) const {
+    v[0] = raw;
+    if constexpr (sizeof(T) == 4) {
+      if (s.rounding == Element::FP32) return;
+      float x[8];
+      raw.unpack(x);
+#pragma unroll
+      for (int j = 0; j < 8; ++j)
+        x[j] = s.rounding == Element::BF16 ? __bfloat162float(__float2bfloat16_rn(x[j]))
+                                           : __half2float(__float2half_rn(x[j]));
+      v[0] = Vec<T>::pack(x);
+    }
+  }
 };
 
 // A norm's weight and bias for eight columns.
@@ -106,6 +118,9 @@ __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)
       const float cdf = fmaf(0.5f, erff(x[j] * 0.70710678f), 0.5f);
       y[j] = x[j] * cdf, slope[j] = fmaf(x[j] * 0.39894228f, __expf(-0.5f * x[j] * x[j]), cdf);
     }
+  } else if (kind == Activation::Relu) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) y[j] = x[j] < 0.f ? 0.f : x[j], slope[j] = x[j] > 0.f;  // fmaxf would drop a NaN
   } else {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
@@ -130,8 +145,8 @@ struct Activated {
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
     Raw raw;
-    raw.gate.load(s.parts[0], row * s.strides[0] + col, inside);
-    raw.up.load(s.parts[0], row * s.strides[0] + s.cols + col, inside && s.gated);
+    raw.gate.load(s.parts[0], row * s.strides[0] + s.gate_at + col, inside);
+    raw.up.load(s.parts[0], row * s.strides[0] + s.up_at + col, inside && s.gated);
     return raw;
   }
 
@@ -154,7 +169,8 @@ struct ActivatedGrad {
   };
   float pre_scale_inv;
 
-  __device__ ActivatedGrad(const Source& s, int64_t, int64_t) : pre_scale_inv(s.quantized_pre ? s.quantized_pre->scale_inv : 1.f) {}
+  __device__ ActivatedGrad(const Source& s, int64_t, int64_t)
+      : pre_scale_inv(s.quantized_pre ? s.quantized_pre->scale_inv : 1.f) {}
 
   __device__ static void load_pre(const Source& s, Vec<T>& into, int64_t offset, bool inside) {
     if (!s.quantized_pre) return into.load(s.parts[0], offset, inside);
@@ -176,8 +192,8 @@ struct ActivatedGrad {
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
     Raw raw;
-    load_pre(s, raw.gate, row * s.strides[0] + col, inside);
-    load_pre(s, raw.up, row * s.strides[0] + s.cols + col, inside && s.gated);
+    load_pre(s, raw.gate, row * s.strides[0] + s.gate_at + col, inside);
+    load_pre(s, raw.up, row * s.strides[0] + s.up_at + col, inside && s.gated);
     raw.grad.load(s.parts[1], row * s.strides[1] + col, inside);
     return raw;
   }
@@ -206,10 +222,14 @@ void with_producer(const Source& source, Body body) {
   with_element(source.element, [&](auto zero) {
     using T = decltype(zero);
     switch (source.producer) {
-      case Producer::Norm: return body(Tag<Normalized<T>>{});
-      case Producer::Activation: return body(Tag<Activated<T>>{});
-      case Producer::ActivationGrad: return body(Tag<ActivatedGrad<T>>{});
-      default: return body(Tag<Stacked<T>>{});
+      case Producer::Norm:
+        return body(Tag<Normalized<T>>{});
+      case Producer::Activation:
+        return body(Tag<Activated<T>>{});
+      case Producer::ActivationGrad:
+        return body(Tag<ActivatedGrad<T>>{});
+      default:
+        return body(Tag<Stacked<T>>{});
     }
   });
 }

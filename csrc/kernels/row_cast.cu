@@ -7,7 +7,8 @@ namespace {
 constexpr int kHeld = 4, kMostThreads = 512;
 
 template <class P>
-__global__ void __launch_bounds__(kMostThreads) fp8_row_cast(const __grid_constant__ Source s, Target target, bool pow2) {
+__global__ void __launch_bounds__(kMostThreads)
+    fp8_row_cast(const __grid_constant__ Source s, Target target, bool pow2) {
   using Values = Vec<typename P::Value>;
   const int64_t row = gridDim.x - 1 - blockIdx.x, step = blockDim.x * 8, first = threadIdx.x * 8;
   const auto produce = [&](int64_t col, Values(&values)[1]) {
@@ -19,7 +20,8 @@ __global__ void __launch_bounds__(kMostThreads) fp8_row_cast(const __grid_consta
   Values held[kHeld][1], rest[1];
   Amax<typename P::Value> amax;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) raw[i] = P(s, row, first + i * step).load(s, row, first + i * step, first + i * step < s.cols);
+  for (int i = 0; i < kHeld; ++i)
+    raw[i] = P(s, row, first + i * step).load(s, row, first + i * step, first + i * step < s.cols);
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     P(s, row, first + i * step).compute(s, raw[i], first + i * step < s.cols, held[i]);
@@ -37,7 +39,8 @@ __global__ void __launch_bounds__(kMostThreads) fp8_row_cast(const __grid_consta
   };
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) store(first + i * step, held[i][0]);
-  for (int64_t col = first + kHeld * step; col < target.row_stride; col += step) produce(col, rest), store(col, rest[0]);
+  for (int64_t col = first + kHeld * step; col < target.row_stride; col += step)
+    produce(col, rest), store(col, rest[0]);
 }
 
 }  // namespace

@@ -28,11 +28,14 @@ __device__ float run_guard(const TensorCast& cast, Encoding encoding, int partia
   const float right = scale_for(seen.amax_bits, cast.target, cast.policy == Policy::CurrentPow2);
   const Status status = judge(seen, stored, right, encoding);
   const bool stale = status == Status::First || status == Status::Overflow || status == Status::Underflow;
-  const bool again = status != Status::Skipped && (cast.policy == Policy::Guarded ? stale : cast.policy != Policy::Unguarded);
+  const bool again =
+      status != Status::Skipped && (cast.policy == Policy::Guarded ? stale : cast.policy != Policy::Unguarded);
   if (blockIdx.x == 0 && threadIdx.x == 0) {
     const float scale = again ? right : stored.value, amax = __uint_as_float(seen.amax_bits);
-    if (status == Status::Skipped) cast.info->status = static_cast<float>(status);
-    else *cast.info = {inverse_for(seen.amax_bits, scale), scale, amax, static_cast<float>(status)};
+    if (status == Status::Skipped)
+      cast.stats->status = static_cast<float>(status);
+    else
+      *cast.stats = {inverse_for(seen.amax_bits, scale), scale, amax, static_cast<float>(status)};
     if (cast.record) record(cast.slots, amax, status);
   }
   return again ? right : 0.f;
@@ -53,13 +56,13 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   if (is_guard) {
     scale = run_guard(cast, out.main.encoding, partials);
     if (scale == 0) return;
-  } else if (cast.refresh && !*cast.refresh && cast.info->scale != 0) {
+  } else if (cast.refresh && !*cast.refresh && cast.stats->scale != 0) {
     if (threadIdx.x == 0) cast.partials[blockIdx.x] = {kSkippedBits, 0, 0, 0};
     return;
   } else {
-    scale = cast.policy == Policy::Fixed ? cast.info->scale : stored_scale(cast.slots, cast.target).value;
+    scale = cast.policy == Policy::Fixed ? cast.stats->scale : stored_scale(cast.slots, cast.target).value;
   }
-  const float hidden_scale = cast.hidden_info ? cast.hidden_info->scale : 1.f;
+  const float hidden_scale = cast.hidden_stats ? cast.hidden_stats->scale : 1.f;
   const float min_normal = fp8_min_normal(out.main.encoding);
 
   Amax<typename P::Value> amax;
@@ -102,8 +105,8 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
 }
 
 __global__ void fp8_record(const __grid_constant__ Reports reports) {
-  const Info* info = reports.infos[threadIdx.x];
-  record(reports.slots[threadIdx.x], info->amax, static_cast<Status>(static_cast<int>(info->status)));
+  const Stats* stats = reports.stats[threadIdx.x];
+  record(reports.slots[threadIdx.x], stats->amax, static_cast<Status>(static_cast<int>(stats->status)));
 }
 
 }  // namespace
@@ -129,7 +132,8 @@ void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cas
     if (!current) second.hidden.col = nullptr;
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t launch{static_cast<unsigned>(guards), kTileThreads, kBytes, stream, &early, has_dependent_launch()};
+    const cudaLaunchConfig_t launch{static_cast<unsigned>(guards), kTileThreads, kBytes, stream, &early,
+                                    has_dependent_launch()};
     check(cudaLaunchKernelEx(&launch, fp8_tensor_cast<P>, source, second, cast, blocks));
   });
   check(cudaGetLastError());

@@ -23,9 +23,11 @@ struct Tile {
   __device__ int64_t col() const { return col0 + local_col(); }
 };
 
-// A producer's outputs are the main matrix, its second half if gated, and the hidden activation.
-__device__ inline const Target& target_of(const Outputs& out, int output) { return output == 2 ? out.hidden : out.main; }
-__device__ inline int64_t offset_of(const Source& s, int output) { return output == 1 ? s.cols : 0; }
+// A producer's outputs are the main matrix or its gate's half, its up half if gated, and the hidden activation.
+__device__ inline const Target& target_of(const Outputs& out, int output) {
+  return output == 2 ? out.hidden : out.main;
+}
+__device__ inline int64_t offset_of(const Source& s, int output) { return s.output_at[output]; }
 __device__ inline bool produces(const Source& s, const Outputs& out, int output) {
   return output == 0 || (output == 1 ? s.gated : out.hidden.col != nullptr);
 }

@@ -6,7 +6,8 @@
 namespace fp8 {
 namespace {
 
-__global__ void __launch_bounds__(kTileThreads) fp8_transpose(const uint8_t* data, int64_t rows, int64_t stride, Target target) {
+__global__ void __launch_bounds__(kTileThreads)
+    fp8_transpose(const uint8_t* data, int64_t rows, int64_t stride, Target target) {
   __shared__ __align__(16) uint32_t stage[kStageWords];
   const Tile tile(gridDim.x - 1 - blockIdx.x, target.cols);
   uint2 patches[2][4];
@@ -19,7 +20,7 @@ __global__ void __launch_bounds__(kTileThreads) fp8_transpose(const uint8_t* dat
   stage_patch(stage, 0, patches[0]);
   stage_patch(stage, 1, patches[1]);
   __syncthreads();
-  flush_stage(stage, target, tile, target.cols, 0);
+  flush_stage(stage, target, tile, target.cols, 0, round_up(rows, 16));
 }
 
 // A fixed order of summation keeps bias and norm gradients the same from run to run.
@@ -42,7 +43,8 @@ __global__ void fp8_sum_rows(const float* partials, int64_t rows, int64_t cols, 
 }  // namespace
 
 void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("fp8autocast: CUDA error: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("fp8autocast: CUDA error: ") + cudaGetErrorString(status));
 }
 
 static int device_attribute(cudaDeviceAttr attribute) {
@@ -65,7 +67,8 @@ void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Elem
   if (!cols) return;
   with_element(element, [&](auto zero) {
     using T = decltype(zero);
-    fp8_sum_rows<<<static_cast<unsigned>(ceil_div(cols, 32)), dim3(32, 32), 0, stream>>>(partials, rows, cols, static_cast<T*>(out));
+    fp8_sum_rows<<<static_cast<unsigned>(ceil_div(cols, 32)), dim3(32, 32), 0, stream>>>(partials, rows, cols,
+                                                                                         static_cast<T*>(out));
   });
   check(cudaGetLastError());
 }

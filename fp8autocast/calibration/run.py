@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from ..autocast import as_process_group, fp8_autocast
 from ..conversion.convert import ensure_converted
 from ..errors import RecipeError, StateError
-from ..formats import scale_for
+from ..formats import E4M3, scale_for
+from ..frames import local
 from ..inference.linear import FrozenLinear
 from ..inference.plan import CalibrationError, unwrapped
-from ..kernels import layout as L
-from ..nn.layers import fp8_layers, stores_of
+from ..kernels.enums import Role
+from ..nn.layers import fp8_layers, model_scales_of
 from ..recipe import DelayedScaling
 from ..saving import install_meta, meta_of
 from ..scaling import reduction
 from ..scaling.archive import Contents
-from ..state import local
 from ..text import some
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 from .kv_cache import attention_layers, watch_caches
@@ -48,7 +48,7 @@ def _check_options(model: nn.Module, observer: object, percentile: object) -> No
         raise RecipeError(f"observer={observer!r} is not valid; pass one of {', '.join(OBSERVERS)}.")
     if isinstance(percentile, bool) or not isinstance(percentile, numbers.Real) or not 50 <= float(percentile) <= 100:
         raise RecipeError(f"percentile={percentile!r} is not valid; pass a number from 50 to 100, such as 99.999.")
-    if local.level.depth:
+    if local.frame.depth:
         raise StateError("calibrate opens its own block; call it outside fp8_autocast.")
     if any(isinstance(module, FrozenLinear) for module in unwrapped(model).modules()):
         raise CalibrationError("The model is already frozen in FP8; calibrate the original.")
@@ -67,8 +67,8 @@ def _afresh(contents: Contents) -> Contents:
 
 def _recipe_in_use(model: nn.Module) -> DelayedScaling:
     """So that the block leaves a trained model's history length and gradient format alone."""
-    site = next(iter(fp8_layers(model).values()))._fp8_site
-    return dataclasses.replace(site.store.recipe or DelayedScaling(), amax_history_len=site.bank.forward.length)
+    scales = next(iter(fp8_layers(model).values()))._fp8.scales
+    return dataclasses.replace(scales.model.recipe or DelayedScaling(), amax_history_len=scales.tables.forward.length)
 
 
 def _watch_inputs(model: nn.Module, hooks: contextlib.ExitStack) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ def _observe(
                 forward(model, batch)
     after = {name: both[FORWARD] for name, both in meta_of(model).items()}
     amaxes = torch.from_numpy(np.stack([state["calibration_amax"] for state in after.values()]))
-    amaxes[:, L.OUTPUT] = amaxes.new_tensor([float(cached.get(name, 0)) for name in after])
+    amaxes[:, Role.OUTPUT] = amaxes.new_tensor([float(cached.get(name, 0)) for name in after])
     nonfinite = [(state["nonfinite"] != before[name][FORWARD]["nonfinite"]).any() for name, state in after.items()]
     nothing = amaxes.new_zeros(BINS if histograms else 0, dtype=torch.int64)
     return Seen(
@@ -115,14 +115,14 @@ def _combine(seen: Seen, group: Any) -> None:
 
 def _settle(model: nn.Module, seen: Seen, observer: str, percentile: float) -> None:
     """Writes the chosen amaxes and their scales into the model's state."""
-    contents, target = meta_of(model), _recipe_in_use(model).scheme.input.target
+    contents, target = meta_of(model), E4M3.max / 2 ** _recipe_in_use(model).margin
     if broken := [name for name, count in zip(contents, seen.nonfinite, strict=True) if count]:
         raise CalibrationError(f"Calibration met inf or NaN in the input or weight of {some(broken)}; check both.")
-    if not seen.amaxes[:, L.WEIGHT].any():
+    if not seen.amaxes[:, Role.WEIGHT].any():
         raise CalibrationError(f"No FP8 layer ran: either forward calls none, or {NO_BATCHES}")
     for both, amaxes, counts in zip(contents.values(), seen.amaxes, seen.histograms, strict=True):
         if observer != MAX:
-            amaxes[L.INPUT] = choose_amax(counts, float(amaxes[L.INPUT]), observer, percentile)
+            amaxes[Role.INPUT] = choose_amax(counts, float(amaxes[Role.INPUT]), observer, percentile)
         scale, targets = scale_for(amaxes, target), (amaxes > 0).float() * target
         fields = {"calibration_amax": amaxes, "scale": scale, "scale_inv": scale.reciprocal(), "scale_target": targets}
         both[FORWARD] |= {name: values.numpy() for name, values in fields.items()}
@@ -158,7 +158,7 @@ def calibrate(
     if not ensure_converted(root):
         raise CalibrationError("The model has no linear layer that can run in FP8; fp8autocast.summary says why.")
     if group is not None:
-        reduction.require_same_layout(stores_of(root), group)
+        reduction.require_same_layout(model_scales_of(root), group)
     earlier = meta_of(root)
     try:
         install_meta(root, _afresh(earlier))

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from ..autocast import fp8_autocast
 from ..errors import RecipeError
-from ..functional.quantize import Source
-from ..inference.encoding import ROWWISE, cast, info_for, weight_operand
-from ..inference.linear import FrozenLinear
+from ..functional.autograd import linear
+from ..functional.weights import FrozenWeight
+from ..inference.encoding import ROWWISE, stats_for
+from ..inference.linear import FrozenLinear, frozen_call
 from ..inference.plan import CalibrationError, LayerName, Plan, make_plan, unwrapped
-from ..kernels.operand import multiply
-from ..nn.linear import as_matrix, weight_of
+from ..nn.base import Operands, as_matrix, weight_of
 from ..text import some, table
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 
@@ -75,7 +75,9 @@ class _Tap(torch.autograd.Function):
 def _squared_change(plan: Plan, name: str, x: Tensor, dy: Tensor) -> float:
     weight, scale, input_scale = plan.encode(name)
     with torch.autocast(x.device.type, enabled=False):
-        rounded = multiply(cast(Source([x]), info_for(input_scale)), weight_operand(weight, scale), torch.float32)
+        operands = Operands([weight], [None], x, torch.float32, input_needs_grad=False, sharded=False)
+        call = frozen_call(FrozenWeight(weight, scale), stats_for(input_scale), operands)
+        (rounded,) = linear(x, [weight], [None], call, None)
         exact = x.float() @ weight_of(plan.layers[name]).float().t()
     return float(((rounded - exact) * dy).sum(1).double().square().sum())
 

@@ -16,9 +16,9 @@ from ..files import PathLike
 from ..inference.encoding import STATIC, stored_scale
 from ..inference.plan import CalibrationError, Plan, make_plan, unwrapped
 from ..inference.quantize import LayerCount, report
-from ..kernels import layout as L
+from ..kernels.enums import Role
 from ..nn.layers import fp8_layers
-from ..nn.subclasses import is_plain
+from ..nn.tensors import is_plain
 from . import huggingface, layout
 from .folder import appearing_whole, require_vacant
 from .layout import CheckpointError, Spec
@@ -33,12 +33,12 @@ def _cache_scales(model: nn.Module) -> dict[str, Tensor]:
             layer = layers.get(f"{prefix}{kind}_proj")
             amaxes = None if layer is None else layer.fp8_meta["scaling_fwd"].to_numpy()["calibration_amax"]
             # Training since then has cleared the input's.
-            if amaxes is None or not (amaxes[L.INPUT] > 0 and amaxes[L.OUTPUT] > 0):
+            if amaxes is None or not (amaxes[Role.INPUT] > 0 and amaxes[Role.OUTPUT] > 0):
                 raise CalibrationError(
                     f"There are no KV-cache statistics for '{prefix}{kind}_proj'; "
                     "run fp8autocast.calibrate(model, batches, kv_cache=True), with that layer converted."
                 )
-            scales[f"{prefix}{kind}_scale"] = stored_scale(float(amaxes[L.OUTPUT]), torch.device("cpu"))
+            scales[f"{prefix}{kind}_scale"] = stored_scale(float(amaxes[Role.OUTPUT]), torch.device("cpu"))
     return scales
 
 
@@ -130,6 +130,7 @@ def export(
             "layers": list(plan.layers),
             "kept": kept,
             "cache_scales": list(cache_scales),
+            "fuse": plan.fusions is not None,
             "config_checksum": layout.config_checksum(config),
             "checksums": write_shards(staging, entries, max_shard_bytes),
         }

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..errors import FP8Error
 from ..formats import E4M3
 from ..inference.encoding import STATIC, Encoded
+from ..nn.base import weight_of
 from ..nn.layers import named_modules
-from ..nn.linear import weight_of
 
 FORMAT_VERSION = 1
 CONFIG, MANIFEST = "config.json", "fp8autocast.json"

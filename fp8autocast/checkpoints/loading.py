@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import HardwareError
 from ..files import PathLike
+from ..fusions.planning import plan_fusions
 from ..inference.encoding import Encoded
-from ..inference.fused import find_fusions
+from ..inference.plan import should_fuse
 from ..inference.quantize import install
 from ..kernels import extension
 from ..text import some
@@ -44,7 +45,7 @@ def _fill(checkpoint: Checkpoint, name: str, tied: layout.Tied, device: torch.de
         setattr(module, attribute, value)
 
 
-def _load(checkpoint: Checkpoint, given: nn.Module | None, device: torch.device | None) -> nn.Module:
+def _load(checkpoint: Checkpoint, given: nn.Module | None, device: torch.device | None, fuse: bool | None) -> nn.Module:
     model = huggingface.build(checkpoint) if given is None else given
     layers, tensors = checkpoint.match(model)
     homes = {name: _home(layer.weight, device) for name, layer in layers.items()}  # type: ignore[arg-type]
@@ -62,7 +63,8 @@ def _load(checkpoint: Checkpoint, given: nn.Module | None, device: torch.device 
         parts: list[Any] = [checkpoint.read(one, homes[name]) if one in checkpoint.specs else None for one in names]
         return Encoded(*parts)
 
-    fusions = find_fusions(model, layers.values())
+    fuse = should_fuse(model, fuse if fuse is not None or checkpoint.fuse else False)
+    fusions = plan_fusions(model, set(layers.values()), frozen=True) if fuse else None
     with bookkeeping():
         for name, tied in tensors.items():
             _fill(checkpoint, name, tied, device)
@@ -70,18 +72,24 @@ def _load(checkpoint: Checkpoint, given: nn.Module | None, device: torch.device 
     return model if device is None else model.to(device)
 
 
-def load(folder: PathLike, model: nn.Module | None = None, *, device: torch.device | str | int | None = None) -> Any:
+def load(
+    folder: PathLike,
+    model: nn.Module | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    fuse: bool | None = None,
+) -> Any:
     """Loads what `export` wrote onto frozen FP8 layers, and returns the model.
 
     A Hugging Face model is built from its config, in eval mode. For any other, pass the unquantised `model`, which may
     be on the meta device; it is filled in place, after every check has passed. Nothing is unpickled and no remote
-    code runs.
+    code runs. `fuse` defaults to what the exported model was converted with.
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise CheckpointError(f"folder is a {type(folder).__name__}; call load(folder) or load(folder, model).")
     where = _as_device(device)
     try:
-        return _load(Checkpoint(Path(folder)), model, where)
+        return _load(Checkpoint(Path(folder)), model, where, fuse)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {folder}: {error}") from error.__cause__
     except OSError as error:

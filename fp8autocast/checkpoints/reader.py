@@ -94,6 +94,7 @@ class Checkpoint:
         self.layers: list[str] = manifest["layers"]
         self.kept: dict[str, str] = manifest["kept"]
         self.cache_scales: list[str] = manifest["cache_scales"]
+        self.fuse = manifest.get("fuse") is not False
         self._check_config(manifest.get("config_checksum"))
         self._homes: dict[str, Path] = {}
         for shard in _shard_names(folder):

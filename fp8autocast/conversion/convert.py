@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import ConversionError, RecipeError
+from ..fusions.planning import FusionPlan, plan_fusions
 from ..nn.encoder import close_fast_paths
-from ..nn.layers import fp8_layers, house_together
+from ..nn.layers import assign_scale_rows, fp8_layers, stack
 from ..nn.linear import FP8Layer
+from ..process import require_movable
 from ..recipe import as_recipe
-from ..scaling.storage import require_movable
-from ..state import expose_to_compiled
 from . import cost
-from .fusion import Fusions, plan_fusions
 from .selection import Candidate, FilterFn, as_patterns, matching, require_usable_weight, select_layers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,10 +22,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _is_new(layer: nn.Module) -> bool:
     """Not yet converted, or built as a Linear and never seen by `convert`."""
-    return not isinstance(layer, FP8Layer) or not (layer._fp8_site.store.from_convert or layer._fp8_site.stack)
+    return not isinstance(layer, FP8Layer) or not (layer._fp8.scales.model.from_convert or layer._fp8.scales.stack)
 
 
-def _leave_small(chosen: list[Candidate], fusions: Fusions) -> None:
+def _leave_small(chosen: list[Candidate], fusions: FusionPlan) -> None:
     stacks = {layer: layers for layers in fusions.stacks() for layer in layers}
     for one in chosen:
         if not isinstance(one.module, FP8Layer) and cost.is_small(stacks.get(one.module, [one.module])):
@@ -62,8 +61,8 @@ def convert(
     def chosen() -> list[Candidate]:
         return [one for one in candidates if isinstance(one.module, FP8Layer) or one.reason is None]
 
-    def plan() -> Fusions:
-        return plan_fusions(model, {one.module for one in chosen() if _is_new(one.module)}) if fuse else Fusions()
+    def plan() -> FusionPlan:
+        return plan_fusions(model, {one.module for one in chosen() if _is_new(one.module)}) if fuse else FusionPlan()
 
     for one in chosen():
         if not isinstance(one.module, FP8Layer):
@@ -73,22 +72,25 @@ def convert(
         _leave_small(chosen(), fusions)
         fusions = plan()
     layers = {one.name: one.module for one in chosen()}
-    sites = [layer._fp8_site for layer in layers.values() if isinstance(layer, FP8Layer)]
-    settled = len(sites) == len(layers) and all(one.store is sites[0].store and one.store.from_convert for one in sites)
-    if not settled and any(site.bank.forward.is_sized for site in sites):
+    known = [layer._fp8.scales for layer in layers.values() if isinstance(layer, FP8Layer)]
+    settled = len(known) == len(layers) and all(one.model is known[0].model and one.model.from_convert for one in known)
+    if not settled and any(one.tables.forward.is_sized for one in known):
         require_movable("Converting more layers of a model that has run")
 
     for one in candidates:
         if one.name not in layers:
             one.module.__dict__["_fp8_reason"] = one.reason
     if not settled:
-        house_together(layers)
-        fusions.apply(low_memory)
-        recompute = low_memory or cost.should_recompute(layers.values())
+        new = {layer for layer in layers.values() if _is_new(layer)}
+        assign_scale_rows(layers)
+        recast = low_memory or cost.should_recompute(layers.values())
+        for siblings in fusions.stacks():
+            stack(siblings)
+        fusions.apply(low_memory, recast)
         for layer in fp8_layers(model).values():
-            layer._fp8_site.store.from_convert = True
-            layer._fp8_site.recompute |= recompute
-        expose_to_compiled()
+            layer._fp8.scales.model.from_convert = True
+            layer._fp8.scales.recast_in_backward |= recast
+            layer._fp8.fuse &= fuse or layer not in new
     close_fast_paths(model)
     return model
 
@@ -108,7 +110,7 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
         one.module for name in as_patterns(layers, "layers") for one in matching(converted, name, "layers")
     ]
     for layer in matched:
-        layer._fp8_site.scheme = None if chosen is None else chosen.scheme
+        layer._fp8.scales.quantizers = None if chosen is None else chosen.quantizers
     return model
 
 

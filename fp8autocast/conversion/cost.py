@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from ..nn.linear import weight_of
+from ..nn.base import weight_of
 
 # Fitted on an H100 by benchmarks/cost_model.py, for forward and backward at this many tokens.
 TOKENS = 8192

@@ -5,21 +5,21 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..kernels import layout as L
-from ..nn.adoption import overrides_forward
-from ..nn.fused import FusedFeedForward, FusedNorm, SharedInput
+from ..fusions.base import layers_of
+from ..fusions.fused import Fused
+from ..fusions.planning import fusion_now, why_not_fused
+from ..nn.base import LinearLayer, weight_of
+from ..nn.class_swap import hides_forward
 from ..nn.layers import named_modules
-from ..nn.linear import FP8Layer, weight_of
+from ..nn.linear import FP8Layer
 from ..text import printable, table
 from . import cost
 from .selection import Candidate, select_layers
-
-_ACTIVATIONS = {L.SILU: ("SiLU", "SwiGLU"), L.GELU: ("GELU", "GeGLU"), L.GELU_TANH: ("tanh GELU", "tanh GeGLU")}
 
 
 class LayerSummary(NamedTuple):
@@ -35,6 +35,7 @@ class Summary:
     layers: list[LayerSummary]
     fused: dict[str, str]  # what each fused module does, by name
     coverage: float  # the share of matrix weights, embeddings aside, that run in FP8
+    not_fused: dict[str, str] = field(default_factory=dict)  # why, for each module that looks as if it could be
 
     def __repr__(self) -> str:
         count = sum(layer.fp8 for layer in self.layers)
@@ -43,6 +44,9 @@ class Summary:
         parts = [head, table(("layer", "weight", "runs in"), _folded(rows))]
         if self.fused:
             parts.append(table(("fused module", "as"), _folded(list(self.fused.items()))))
+        if self.not_fused:
+            reasons = [(name, printable(reason)) for name, reason in self.not_fused.items()]
+            parts.append(table(("not fused", "because"), _folded(reasons)))
         return "\n\n".join(parts)
 
 
@@ -60,29 +64,31 @@ def _folded(rows: list[Any]) -> list[tuple[str, ...]]:
     return [(printable(name), *key[1:]) for key, name in names.items()]
 
 
-def _fusion(module: nn.Module) -> str | None:
-    if isinstance(module, FusedNorm):
-        name = "LayerNorm" if module._fp8_plan.kind.centered else "RMSNorm"
-        return f"{name} + cast" if module._fp8_plan.feeds_fp8 else name
-    if not isinstance(module, (FusedFeedForward, SharedInput)):
-        return None
-    plan: Any = module._fp8_plan
-    names = plan if isinstance(module, SharedInput) else plan.layers
-    if not all(isinstance(module._modules.get(name), FP8Layer) for name in names):
-        return None
-    if isinstance(module, SharedInput):
-        return f"one cast for {', '.join(names)}"
-    activation = _ACTIVATIONS[plan.activation % L.GATED][plan.activation >= L.GATED]
-    return f"{activation} feed-forward of {', '.join(names)}" + (", low memory" if plan.low_memory else "")
+def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict[str, str]]:
+    """What is fused as the model is now, and why other likely modules are not."""
+    layers = {module for _, module in modules if isinstance(module, LinearLayer)}
+    training = [layer for layer in layers if isinstance(layer, FP8Layer)]
+    found = {name: fusion_now(module) for name, module in modules if isinstance(module, Fused)}
+    for _, module in modules:
+        for _fusion, match in module._fp8.candidates if isinstance(module, Fused) else ():
+            layers -= set(layers_of(module, match))
+    otherwise = "it was not there at conversion, or its parent changes its input in place"
+    if not training or not all(layer._fp8.fuse for layer in training):
+        otherwise = "fuse=False"
+    for name, module in modules:
+        if name not in found and (training or any(one in layers for one in module.modules())):
+            found[name] = None, why_not_fused(module, layers, otherwise)
+    ordered = [(name, *found[name]) for name, _ in modules if name in found]
+    return {name: how for name, how, _ in ordered if how}, {name: why for name, _, why in ordered if why}
 
 
 def _is_frozen(layer: nn.Module) -> bool:
-    return getattr(layer, "_fp8_frozen", False)
+    return isinstance(layer, LinearLayer) and not isinstance(layer, FP8Layer)
 
 
 def _is_bypassed(layer: nn.Module) -> bool:
     """Whether the instance was given a forward that is not known to wrap the class's."""
-    if not overrides_forward(layer):
+    if not hides_forward(layer):
         return False
     forward = inspect.unwrap(layer.forward, stop=inspect.ismethod)
     return getattr(forward, "__func__", None) is not type(layer).forward
@@ -95,7 +101,7 @@ def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> Layer
     if _is_frozen(layer):
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, False)
     if isinstance(layer, FP8Layer):
-        small = cost.is_small(stacks.get(layer._fp8_site.stack) or [layer])
+        small = cost.is_small(stacks.get(layer._fp8.scales.stack) or [layer])
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, small)
     reason = layer.__dict__.get("_fp8_reason") or candidate.reason or "not converted"
     shape = () if isinstance(layer.weight, nn.UninitializedParameter) else tuple(weight_of(layer).shape)
@@ -109,12 +115,12 @@ def _matrices_of(layer: nn.Module) -> list[Tensor]:
 
 
 def summary(model: nn.Module) -> Summary:
-    """Print it, or read `.layers`, `.fused` and `.coverage`."""
+    """Print it, or read `.layers`, `.fused`, `.not_fused` and `.coverage`."""
     candidates, modules = select_layers(model), named_modules(model)
     stacks: dict[Any, list[nn.Module]] = {}
     for one in candidates:
-        if isinstance(one.module, FP8Layer) and one.module._fp8_site.stack is not None:
-            stacks.setdefault(one.module._fp8_site.stack, []).append(one.module)
+        if isinstance(one.module, FP8Layer) and one.module._fp8.scales.stack is not None:
+            stacks.setdefault(one.module._fp8.scales.stack, []).append(one.module)
     layers = [_describe(one, stacks) for one in candidates]
     # Each matrix once, and whether FP8 covers it.
     matrices = {
@@ -129,5 +135,7 @@ def summary(model: nn.Module) -> Summary:
                 reason = f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
                 layers.append(LayerSummary(name, tuple(weight.shape), False, reason, False))
     total = sum(size for size, _ in matrices.values())
-    fused = {name: text for name, module in modules if (text := _fusion(module))}
-    return Summary(layers, fused, sum(size for size, fp8 in matrices.values() if fp8) / total if total else 0.0)
+    fused, not_fused = _fusions(modules)
+    return Summary(
+        layers, fused, sum(size for size, fp8 in matrices.values() if fp8) / total if total else 0.0, not_fused
+    )

@@ -7,17 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
-from ..kernels import layout as L
+from ..kernels.enums import Role
 from ..scaling.archive import Contents
 from ..scaling.meta import COUNTERS, Arrays
 from ..text import printable
 
 INPUT, WEIGHT, GRAD_OUTPUT, OUTPUT = "input", "weight", "grad_output", "output"
 _SLOTS = {
-    INPUT: ("scaling_fwd", L.INPUT),
-    WEIGHT: ("scaling_fwd", L.WEIGHT),
-    GRAD_OUTPUT: ("scaling_bwd", L.GRAD_OUTPUT),
-    OUTPUT: ("scaling_fwd", L.OUTPUT),
+    INPUT: ("scaling_fwd", Role.INPUT),
+    WEIGHT: ("scaling_fwd", Role.WEIGHT),
+    GRAD_OUTPUT: ("scaling_bwd", Role.GRAD_OUTPUT),
+    OUTPUT: ("scaling_fwd", Role.OUTPUT),
 }
 # Repairs are frequent above this share of the casts, once there are enough of them to tell.
 FREQUENT_RATE, FREQUENT_COUNT = 0.02, 5

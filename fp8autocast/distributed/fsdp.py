@@ -13,7 +13,8 @@ from ..nn.layers import fp8_layers
 from ..tensor.weights import ShardedWeight
 from ..torch_private import bookkeeping
 from .fsdp_private import is_managed
-from .gatherer import Gatherer, measure
+from .gatherer import Gatherer
+from .weight_scale import WeightScale, measure
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,11 +60,11 @@ def enable_fp8_all_gather(model: Model, *, recompute_weight: bool = True) -> Mod
     owners = collections.Counter(id(one) for module in model.modules() for one in module._parameters.values())
     for layer in layers.values():
         if isinstance(layer, nn.Linear) and owners[id(layer.weight)] == 1:
-            if "_fp8_gatherer" not in layer.__dict__:
+            if layer._fp8.gatherer is None:
                 layer.weight = nn.Parameter(_with_local(layer.weight.detach(), True), layer.weight.requires_grad)
                 layer.register_state_dict_post_hook(_save_plain)
                 layer.register_load_state_dict_pre_hook(_assign_wrapped)
-            layer.__dict__["_fp8_gatherer"] = Gatherer(recompute_weight)
+            layer._fp8.gatherer = Gatherer(recompute_weight)
     return model
 
 
@@ -75,16 +76,14 @@ def precompute_fp8_scales_for_fsdp(model: nn.Module | Iterable[nn.Module]) -> No
     """
     parts = list(model) if isinstance(model, (list, tuple)) else [model]
     converted: list[Any] = [layer for part in parts for layer in fp8_layers(part).values()]  # type: ignore[arg-type]
-    layers = [layer for layer in converted if "_fp8_gatherer" in layer.__dict__]
+    layers = [layer for layer in converted if layer._fp8.gatherer is not None]
     if converted and not layers:
         raise StateError("No weight of this model travels in FP8; call enable_fp8_all_gather before fully_shard.")
-    by_group: dict[Any, list[tuple[Any, Tensor]]] = {}
-    for layer in layers:
-        layer._fp8_gatherer.attach(layer)
-        managed = layer._fp8_gatherer.managed
-        by_group.setdefault(managed.group, []).append((layer, managed.shard.plain))
+    by_group: dict[object, list[WeightScale]] = {}
+    for scale in dict.fromkeys(layer._fp8.gatherer.attach(layer).scale for layer in layers):
+        by_group.setdefault(scale.group, []).append(scale)
     with bookkeeping():
-        for shards in by_group.values():
-            measure(shards)
-    for layer in layers:
-        layer._fp8_gatherer.precomputed_for = layer._fp8_gatherer.contents()
+        for scales in by_group.values():
+            measure(scales)
+            for scale in scales:
+                scale.precomputed_for = scale.contents()

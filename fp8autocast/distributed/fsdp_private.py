@@ -19,20 +19,21 @@ def is_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def _all_parameters() -> Iterator[Any]:
+def _all_parameters() -> Iterator[tuple[object, Any]]:
     from torch.distributed._composable_state import _module_state_mapping
 
     for held in list(_module_state_mapping.values()):
         state = held() if isinstance(held, weakref.ref) else held
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
         for group in groups:
-            yield from group.fsdp_params if group is not None else ()
+            yield from ((group, record) for record in (group.fsdp_params if group is not None else ()))
 
 
 class Managed:
     """FSDP2's record of one layer's weight."""
 
-    def __init__(self, record: Any) -> None:
+    def __init__(self, unit: object, record: Any) -> None:
+        self.unit = unit  # the parameters that are gathered together
         self._record, self._storage, self._generation = record, None, 0
         self.device: torch.device = record.device
         self.shape: torch.Size = record._orig_size
@@ -43,14 +44,18 @@ class Managed:
 
     @classmethod
     def find(cls, layer: nn.Module) -> Managed | None:
-        for record in _all_parameters():
+        for unit, record in _all_parameters():
             if record._module_info.module is layer and record._module_info.param_name == "weight":
-                return cls(record)
+                return cls(unit, record)
         return None
 
     @property
     def shard(self) -> Any:
         return self._record.sharded_param._local_tensor
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self._record.mp_policy.param_dtype or self.shard.dtype
 
     @property
     def generation(self) -> int:

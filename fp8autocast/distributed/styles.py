@@ -16,24 +16,24 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 
 from ..conversion.selection import is_linear
 from ..formats import HIGH_PRECISION, inverse_for, scale_for
-from ..functional.quantize import measured
-from ..functional.stage import scheme_of
-from ..kernels import layout as L
-from ..kernels import ops
-from ..nn.linear import FP8Layer, as_matrix
-from ..recipe import Scheme
-from ..state import local
+from ..frames import local
+from ..kernels.cast import cast_fixed, measure
+from ..kernels.enums import Stat, Status
+from ..kernels.producers import Producer
+from ..nn.base import as_matrix
+from ..nn.linear import FP8Layer
+from ..quantizers.base import LinearQuantizers
 from ..tensor import Float8Tensor
 from ..tensor.collectives import largest_of_all
 
 
 def _cast_with_all_ranks(x: Tensor, encoding: int, target: float, group: str) -> Tensor:
     matrix = as_matrix(x)
-    amax = largest_of_all(measured(matrix)[L.INFO_AMAX].reshape(1), group)[0]
+    amax = largest_of_all(measure(matrix)[Stat.AMAX].reshape(1), group)[0]
     scale = scale_for(amax, target)
     scale_inv = inverse_for(amax, scale)
-    info = torch.stack([scale_inv, scale, amax, torch.full_like(amax, L.CLEAN)])
-    data = ops.cast_fixed([matrix], L.ROWS, 0, L.WANT_ROW, encoding, info, None)[0]
+    stats = torch.stack([scale_inv, scale, amax, torch.full_like(amax, Status.CLEAN)])
+    data = cast_fixed(Producer([matrix]), stats, encoding).data
     return Float8Tensor(
         data[:, : x.shape[-1]].contiguous().view(x.shape), scale_inv, x.dtype, None, False, False, group
     )
@@ -60,31 +60,31 @@ class _CastBackward(torch.autograd.Function):
         return _cast_with_all_ranks(grad, *ctx.cast), None, None, None
 
 
-def _through(function: Any, x: DTensor, rule: Any) -> DTensor:
+def _through(function: Any, x: DTensor, quantizer: Any) -> DTensor:
     mesh = x.device_mesh
-    own = function.apply(x.to_local(), rule.encoding, rule.target, mesh.get_group().group_name)
+    own = function.apply(x.to_local(), quantizer.encoding, quantizer.target, mesh.get_group().group_name)
     return DTensor.from_local(own, mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
-def _common_scheme(layers: Sequence[Any]) -> Scheme | None:
-    """The layers' scheme, if they all take an FP8 operand as it is."""
-    level = local.level
-    if not level.enabled or level.calibrating or not layers or not all([isinstance(one, FP8Layer) for one in layers]):
+def _common_quantizers(layers: Sequence[Any]) -> LinearQuantizers | None:
+    """The layers' quantisers, if they all take an FP8 operand as it is."""
+    frame = local.frame
+    if not frame.enabled or frame.calibrating or not layers or not all([isinstance(one, FP8Layer) for one in layers]):
         return None
-    scheme = scheme_of(layers[0]._fp8_site)
-    same = all([scheme_of(one._fp8_site) == scheme for one in layers])
-    return scheme if same and scheme.symmetric and scheme.input.granularity == L.TENSOR else None
+    quantizers = layers[0]._fp8.quantizers()
+    same = all([one._fp8.scales.quantizers == layers[0]._fp8.scales.quantizers for one in layers])
+    return quantizers if same and quantizers.symmetric and quantizers.input.per_tensor else None
 
 
 def _gathered(x: Any, mesh: Any, given: Placement, wanted: Placement, layers: Sequence[Any]) -> DTensor | None:
     """x on every rank in FP8, or None if this is not an all-gather that FP8 can serve."""
-    scheme = _common_scheme(layers)
-    if scheme is None or not wanted.is_replicate() or not isinstance(x, Tensor) or x.dtype not in HIGH_PRECISION:
+    quantizers = _common_quantizers(layers)
+    if quantizers is None or not wanted.is_replicate() or not isinstance(x, Tensor) or x.dtype not in HIGH_PRECISION:
         return None
     x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, (given,))
     if not x.placements[0].is_shard() or not any([x.shape[-1] == one.weight.shape[1] for one in layers]):
         return None
-    return _through(_CastForward, x, scheme.input).redistribute(placements=(wanted,))
+    return _through(_CastForward, x, quantizers.input).redistribute(placements=(wanted,))
 
 
 class Float8ColwiseParallel(ColwiseParallel):
@@ -101,10 +101,10 @@ class Float8RowwiseParallel(RowwiseParallel):
 
     @staticmethod
     def _prepare_output_fn(wanted: Any, use_local: bool, module: Any, y: Any, mesh: Any) -> Any:  # type: ignore[override]
-        scheme = _common_scheme([module])
-        if scheme is None or not wanted[0].is_shard() or not y.requires_grad or module.bias is not None:
+        quantizers = _common_quantizers([module])
+        if quantizers is None or not wanted[0].is_shard() or not y.requires_grad or module.bias is not None:
             return RowwiseParallel._prepare_output_fn(wanted, use_local, module, y, mesh)
-        y = _through(_CastBackward, y.redistribute(placements=wanted), scheme.grad)
+        y = _through(_CastBackward, y.redistribute(placements=wanted), quantizers.grad)
         return y.to_local() if use_local else y
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..autocast import as_process_group
-from ..nn.layers import stores_of
+from ..nn.layers import model_scales_of
 from ..saving import converted_layers
 from ..scaling import reduction
 from ..torch_private import bookkeeping
@@ -20,12 +20,12 @@ def sync_meta(model: nn.Module, group: Any = None) -> None:
     were none it does nothing, and each rank's state stays its own.
     """
     converted_layers(model)
-    group, stores = None if group is None else as_process_group(group), stores_of(model)
+    group, all_scales = None if group is None else as_process_group(group), model_scales_of(model)
     if group is None:
-        work = [(one, [store]) for store in stores for one in reduction.groups_of(store)]
+        work = [(one, [scales]) for scales in all_scales for one in reduction.groups_of(scales)]
     else:
-        reduction.require_same_layout(stores, group)
-        work = [(group, stores)]
+        reduction.require_same_layout(all_scales, group)
+        work = [(group, all_scales)]
     with bookkeeping():
         for one, members in work:
-            reduction.reduce_pending([reduction.Binding.of(store) for store in members], one)
+            reduction.reduce_pending([reduction.Binding.of(scales) for scales in members], one)

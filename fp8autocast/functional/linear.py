@@ -1,108 +1,90 @@
 """A linear layer, or a stack of them on one input, as three FP8 products.
 
-    y  = x    @ W.T      sums over the input features
-    dx = dy   @ W        sums over the output features
-    dW = dy.T @ x        sums over the tokens
-
-The hardware wants the summed dimension contiguous in both operands, so backward needs x, W and dy transposed.
+The hardware computes a[m, k] @ b[n, k].T, with the summed dimension k contiguous in both operands. So forward needs
+x and W as they are, and backward needs both transposed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import layout as L
-from ..kernels.operand import multiply, row_range
-from . import direct
-from .gradients import Needs, bias_grads, dtypes_of, needs_of, refuse_double_backward, run, split_rows
-from .quantize import (
-    UNQUANTIZED,
-    Source,
-    cast_input,
-    cast_weights,
-    measure,
-    measure_gradient,
-    quantize,
-    restore,
-    save,
-    transposed,
-)
-from .stage import Slots, Stage
+from ..kernels.cast import ScaleAccess
+from ..kernels.enums import ProducerKind, Role
+from ..kernels.gemm import gemm
+from ..kernels.producers import Producer, side_by_side
+from ..kernels.quantized import CastOutputs, CastResult, Quantized
+from . import native
+from .calls import Grads, LinearCall
+from .plan import GradsNeeded, LinearPlan
+from .saved import Recast, Saved, quantize_and_save, restored
 
 
-class _Projection(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, stage: Stage, needs: Needs, dtype: torch.dtype, origin: Source | None, x: Tensor, *parameters: Any
-    ) -> tuple[Tensor, ...]:
-        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-        x8, held_x = cast_input(Source([x]) if origin is None else origin, stage, needs.weight)
-        w8, held_w = cast_weights(weights, stage, needs.input)
-        save(ctx, held_x, held_w)
-        ctx.stage, ctx.needs = stage.for_backward(), needs
-        ctx.sizes, ctx.bias_dtypes = [weight.shape[0] for weight in weights], dtypes_of(biases)
-        # One product each: slices of a shared output could not be changed in place, nor freed one by one.
-        outputs, start = [], 0
-        for size, bias in zip(ctx.sizes, biases, strict=True):
-            part = w8 if len(weights) == 1 else row_range(w8, start, start + size)
-            outputs.append(multiply(x8, part, dtype, stage.scheme.fast_accum[0], bias))
-            start += size
-        return tuple(outputs)
+def linear_forward(
+    x: Producer, weights: Sequence[Tensor], biases: Sequence[Tensor | None], call: LinearCall
+) -> tuple[list[Tensor], Saved]:
+    plan, quantizers = call.plan, call.plan.quantizers
+    if plan.key.one_output:
+        biases = [_joined(biases, plan.key.out_features)]
+    # An activation or a norm keeps its input for its own backward, so casting from that again holds nothing more.
+    recast_input = x.kind == ProducerKind.ACTIVATION or (x.kind == ProducerKind.NORM and plan.key.recast_in_backward)
+    if plan.native:
+        return native.linear_forward(x, weights, biases, call, recast_input)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        scheme, needs, (held_x, held_w) = ctx.stage.scheme, ctx.needs, restore(ctx)
-        wants = needs.wants() & ~L.WANT_COL if held_x.form == UNQUANTIZED else needs.wants()
-        source = Source(list(grads), L.COLUMNS if len(grads) > 1 else L.ROWS)
-        dy = quantize(source, scheme.grad, wants, ctx.stage.backward, L.GRAD_OUTPUT)
-        dx = dw = None
-        if needs.input:
-            dx = multiply(
-                dy.row, transposed(held_w, scheme.weight_t, dy.row.data), needs.input_dtype, scheme.fast_accum[1]
-            )
-        if held_x.form == UNQUANTIZED:
-            dw = (grads[0].t() @ held_x.tensors[0].to(grads[0].dtype)).to(needs.weight_dtype)
-        elif needs.weight:
-            dw = multiply(
-                dy.col, transposed(held_x, scheme.input_t, dy.col.data), needs.weight_dtype, scheme.fast_accum[2]
-            )
-        db = bias_grads(dy.sums if needs.bias else None, ctx.sizes, ctx.bias_dtypes)
-        return None, None, None, None, dx, *split_rows(dw, ctx.sizes), *db
+    other = None if quantizers.symmetric else quantizers.input_t
+    x8, input_t = quantize_and_save(
+        x, quantizers.input, other, call.scales, Role.INPUT, plan.grads.weight, recast_input
+    )
+    weight8, weight_t = call.weight.quantize(weights, plan, call.scales)
+    # A product for each output, since slices of a shared one could not be changed in place, nor freed one by one.
+    outputs, start = [], 0
+    for width, bias in zip(plan.widths, biases, strict=True):
+        part = weight8 if len(biases) == 1 else quantizers.weight.slice_rows(weight8, start, start + width)
+        # y[tokens, out] = x[tokens, in] @ W[out, in].T
+        outputs.append(gemm(x8, part, plan.out_dtype, quantizers.fast_accum.fprop, bias, plan.key.decoding))
+        start += width
+    return outputs, Saved(input_t, weight_t)
 
 
-def project(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    stage: Stage,
-    dtype: torch.dtype,
-    origin: Source | None = None,
-) -> Sequence[Tensor]:
-    """`x @ weight.T + bias` for each weight, for a matrix x. `origin` computes x, and is then read in its place."""
-    needs = needs_of(x, weights, biases)
-    if direct.fits(stage, weights, biases, dtype):
-        return run(direct.Projection, needs.wants() != 0, (stage, needs, dtype, origin), x, *weights, *biases)
-    return run(_Projection, needs.wants() != 0, stage, needs, dtype, origin, x, *weights, *biases)
+def _joined(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
+    present = [bias for bias in biases if bias is not None]
+    if not present or len(biases) == 1:
+        return biases[0]
+    return torch.cat([present[0].new_zeros(n) if one is None else one for one, n in zip(biases, widths, strict=True)])
 
 
-class _MeasureGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, slots: Slots | None) -> Tensor:
-        ctx.slots = slots
-        return y.clone()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return measure_gradient(dy, ctx.slots), None
+def quantize_grad(dy: Producer, outputs: CastOutputs, plan: LinearPlan, scales: ScaleAccess | None) -> CastResult:
+    return plan.quantizers.grad.quantize(dy, outputs, scales, Role.GRAD_OUTPUT)
 
 
-def observe(x: Tensor, weight: Tensor, y: Tensor, stage: Stage) -> Tensor:
-    """Records the amaxes of a layer whose product did not; returns y."""
-    measure(x.detach(), stage.forward, L.INPUT)
-    measure(weight.detach(), stage.forward, L.WEIGHT)
-    return _MeasureGradient.apply(y, stage.backward) if y.requires_grad else y
+def input_grad(dy: Quantized, weight_t: Quantized | Recast | None, plan: LinearPlan) -> Tensor:
+    """dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T"""
+    quantizers = plan.quantizers
+    return gemm(dy, restored(weight_t, quantizers.weight_t, dy.data), plan.key.input_dtype, quantizers.fast_accum.dgrad)
+
+
+def weight_grad(dy_t: Quantized, x_t: Quantized | Recast | None, plan: LinearPlan) -> Tensor:
+    """dW[out, in] = dy.T[out, tokens] @ x.T[in, tokens].T"""
+    quantizers = plan.quantizers
+    return gemm(dy_t, restored(x_t, quantizers.input_t, dy_t.data), plan.key.weight_dtype, quantizers.fast_accum.wgrad)
+
+
+def linear_backward(
+    dys: Sequence[Tensor], saved: Saved, wanted: GradsNeeded, plan: LinearPlan, scales: ScaleAccess | None
+) -> Grads:
+    """Of the stack as a whole. If `saved` has no input, the caller computes the weight's gradient, from `dy_t`."""
+    if plan.native and native.can_run_backward(saved):
+        return native.linear_backward(dys, saved, wanted, plan, scales)
+
+    quantizers, dy = plan.quantizers, side_by_side(dys)
+    outputs = CastOutputs(wanted.input, wanted.weight and quantizers.wgrad_in_fp8, wanted.bias)
+    dy8, db, _ = quantize_grad(dy, outputs, plan, scales)
+    dx = input_grad(dy8, saved.weight_t, plan) if wanted.input else None
+    dy_t = dw = None
+    if wanted.weight:
+        dy_t = (dy8 if quantizers.wgrad_in_fp8 else quantizers.grad_t.quantize(dy, outputs).matrix).t()
+        del dy8  # memory peaks with the weight's gradient
+        dw = None if saved.input_t is None else weight_grad(dy_t, saved.input_t, plan)
+    return Grads(dx, dw, db if wanted.bias else None, dy_t)

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import layout as L
-from ..kernels import ops
-from ..kernels.reference.producers import norm_stats, normalized
-from ..torch_private import apply_function
-from .gradients import refuse_double_backward
-from .quantize import Source
-
-
-class NormKind(NamedTuple):
-    eps: float
-    centered: bool  # LayerNorm, as opposed to RMSNorm
-    one_plus: bool  # multiplies by 1 + weight
+from ..kernels.norm import NormKind, norm_backward_op, norm_op, norm_stats, normalized
+from ..kernels.producers import Producer, norm_of
+from .autograd import refuse_double_backward, run
 
 
 class _Norm(torch.autograd.Function):
@@ -29,10 +20,10 @@ class _Norm(torch.autograd.Function):
         if torch.compiler.is_dynamo_compiling():
             # Inductor fuses this with the addition before it, and drops y if only casts read it.
             stats = norm_stats(x, kind.eps, kind.centered)
-            y = normalized(x, stats, weight, bias, kind.one_plus).clone()  # must not alias; see operand.py
+            y = normalized(x, stats, weight, bias, kind.one_plus).clone()  # must not alias; see kernels/gemm.py
         else:
             ctx.set_materialize_grads(False)
-            y, stats = ops.norm(x, weight, bias, *kind, True)
+            y, stats = norm_op(x, weight, bias, *kind)
         ctx.save_for_backward(x, stats, weight)
         ctx.mark_non_differentiable(stats)
         ctx.kind, ctx.wanted = kind, [one is not None and one.requires_grad for one in (weight, bias)]
@@ -43,12 +34,16 @@ class _Norm(torch.autograd.Function):
         refuse_double_backward()
         if dy is None:
             return None, None, None, None
-        dx, dw, db = ops.norm_backward(dy, *ctx.saved_tensors, ctx.kind.centered, ctx.kind.one_plus, *ctx.wanted)
+        dx, dw, db = norm_backward_op(dy, *ctx.saved_tensors, ctx.kind.centered, ctx.kind.one_plus, *ctx.wanted)
         return dx, dw if ctx.wanted[0] else None, db if ctx.wanted[1] else None, None
 
 
-def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> tuple[Tensor, Source]:
-    """The norm of a matrix's rows, and the same as a cast's source."""
-    y, stats = apply_function(_Norm, x, weight, bias, kind)
-    variant = L.HAS_WEIGHT * (weight is not None) | L.HAS_BIAS * (bias is not None) | L.ONE_PLUS_WEIGHT * kind.one_plus
-    return y, Source([one.detach() for one in (x, stats, weight, bias) if one is not None], L.NORM, variant)
+def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> tuple[Tensor, Tensor]:
+    """The norm of a matrix's rows, and each row's statistics."""
+    return run(_Norm, True, x, weight, bias, kind)
+
+
+def producer_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> Producer:
+    """The same norm, for a cast to compute. Its gradient still flows through `normalize`'s output."""
+    weight, bias = (None if one is None else one.detach() for one in (weight, bias))
+    return norm_of(x.detach(), stats.detach(), weight, bias, kind.one_plus)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,72 +10,90 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..formats import HIGH_PRECISION
-from ..functional.quantize import Source
-from ..kernels.operand import multiply
-from ..nn.adoption import adopt, set_class
-from ..nn.linear import FP8Layer, as_matrix, require_fitting, shaped_like
-from ..nn.origin import origin_of
-from ..nn.subclasses import is_plain
-from ..torch_private import bookkeeping, has_pre_hooks, in_forward_mode
-from .encoding import ROWWISE, STATIC, Encoded, cast, forward_product, info_for, weight_operand
+from ..functional.calls import LinearCall
+from ..functional.plan import PlanKey, make_plan
+from ..functional.weights import FrozenWeight
+from ..hardware import is_emulating
+from ..kernels.cast import ScaleAccess
+from ..nn.base import LinearLayer, Operands, autocast_dtype, project
+from ..nn.class_swap import mix_in, set_class
+from ..nn.linear import FP8Layer
+from ..nn.tensors import is_plain
+from ..quantizers.frozen import FROZEN, FROZEN_INLINE
+from ..runtime.flop_counting import register_flop_formulas
+from ..torch_private import bookkeeping, run_while_tracing
+from .encoding import ROWWISE, STATIC, Encoded, stats_for
+from .stack import FrozenStack, join, stack_of
 
 
-def needs_gradient(x: Tensor) -> bool:
-    # Forward mode too, so that the autograd function refuses it; the bare ops would answer with zeros.
-    return (torch.is_grad_enabled() and x.requires_grad) or in_forward_mode()
+@run_while_tracing
+def _compiler_has_fp8() -> bool:
+    return not is_emulating()
 
 
-class _Differentiable(torch.autograd.Function):
-    """Without it, whatever trains below a frozen layer would silently miss this path's gradient."""
+def frozen_call(
+    weight: FrozenWeight, input_stats: Tensor | None, operands: Operands, inline: bool = False
+) -> LinearCall:
+    x = operands.like_input
+    if operands.input_dtype not in HIGH_PRECISION or not is_plain(x):
+        raise InputError(
+            f"The input is a {x.dtype} {type(x).__name__}; pass a plain tensor in bfloat16, float16 or float32. "
+            "If the model casts to this layer's weight type, skip the layer when quantising."
+        )
+    key = PlanKey(
+        quantizers=FROZEN_INLINE if inline else FROZEN,
+        grads=operands.grads_needed(),
+        input_dtype=operands.input_dtype,
+        weight_dtype=operands.input_dtype,
+        bias_dtypes=operands.bias_dtypes(),
+        autocast_dtype=autocast_dtype(x),
+        in_features=weight.data.shape[1],
+        out_features=tuple([one.shape[0] for one in operands.weights]),
+        one_output=True,
+        recast_in_backward=False,
+        has_extension=False,
+        decoding=True,
+    )
+    return LinearCall(make_plan(key), weight, None if input_stats is None else ScaleAccess(input_stats, None, x), None)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, info: Any, bias: Any, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(weight, scale)
-        return multiply(cast(Source([x]), info), weight_operand(weight, scale), dtype, True, bias)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scale = ctx.saved_tensors
-        bias_grad = dy.sum(0) if ctx.needs_input_grad[4] else None
-        return dy @ (weight.float() * scale).to(dy.dtype), None, None, None, bias_grad, None
-
-
-class FrozenLinear(nn.Linear):
+class FrozenLinear(LinearLayer, nn.Linear):
     """Holds its weight only in FP8. The buffers have the names and shapes of an exported layer."""
 
     weight: Tensor  # type: ignore[assignment]
     weight_scale: Tensor
     input_scale: Tensor | None
     input_info: Tensor | None
-    _fp8_stack: Any = None  # set while it shares a product with its siblings
-    _fp8_frozen = True  # for `summary`, which lies below this package
+    fuse = True  # as it was frozen, for an export to pass on
+    _fp8: FrozenStack | None = None  # set while it shares a product with its siblings
 
     @property
     def scheme(self) -> str:
         return ROWWISE if self.input_scale is None else STATIC
 
-    def output_dtype(self, x: Tensor) -> torch.dtype:
-        """Checks the input."""
-        require_fitting(x, self.weight)
-        if x.dtype not in HIGH_PRECISION or not is_plain(x):
-            raise InputError(
-                f"The input is a {x.dtype} {type(x).__name__}; pass a plain tensor in bfloat16, float16 or float32. "
-                "If the model casts to this layer's weight type, skip the layer when quantising."
-            )
-        autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-        return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-
     def forward(self, input: Tensor) -> Tensor:
-        dtype, x, bias = self.output_dtype(input), as_matrix(input), self.bias
-        if needs_gradient(input) or (bias is not None and needs_gradient(bias)):
-            y = _Differentiable.apply(x, self.weight, self.weight_scale, self.input_info, bias, dtype)
-            return shaped_like(y, input)
-        stack = self._fp8_stack
-        y = None if stack is None or has_pre_hooks(self) else stack.collect(self, x, origin_of(input), dtype)
-        if y is None:
-            weight = weight_operand(self.weight, self.weight_scale)
-            y = forward_product(cast(Source([x]), self.input_info), weight, dtype, bias)
-        return shaped_like(y, input)
+        return project((self,), input)[0]
+
+    def _fp8_call(self, layers: Sequence[Any], operands: Operands, one_output: bool, fused: bool) -> LinearCall:
+        weight = (
+            FrozenWeight(self.weight, self.weight_scale) if len(layers) == 1 or self._fp8 is None else self._fp8.weight
+        )
+        # What attention and feed-forward blocks read comes from a norm, whose kernel a compiler can extend.
+        inline = fused and torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
+        return frozen_call(weight, self.input_info, operands, inline)
+
+    def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
+        every = layers if then is ... else [*layers, then]
+        if not all([isinstance(one, FrozenLinear) and one.fuse for one in every]) or (
+            len(layers) > 1 and stack_of(layers) is None
+        ):
+            return False
+        trained = [x, *[one.bias for one in every if one.bias is not None]]
+        return not (torch.is_grad_enabled() and any([one.requires_grad for one in trained]))
+
+    def _fp8_join(self, layers: Sequence[Any]) -> None:
+        if len(layers) > 1 and all(isinstance(one, FrozenLinear) for one in layers):
+            join(layers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         own = [self.weight, self.weight_scale, self.input_scale, self.input_info]
@@ -89,7 +107,7 @@ class FrozenLinear(nn.Linear):
                 return tensor.to(result.device)
             return tensor if result is as_bytes else result.view(tensor.dtype)
 
-        self._fp8_stack = None
+        self._fp8 = None
         return super()._apply(keeping_types, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -99,30 +117,32 @@ class FrozenLinear(nn.Linear):
             errors.append(f"{prefix}weight is {given.dtype}, but the layer is frozen in FP8; load before quantising.")
             return
         super()._load_from_state_dict(state, prefix, *args)
-        self._fp8_stack = None
+        self._fp8 = None
         with bookkeeping():
-            info = info_for(self.input_scale)
-            if info is not None and self.input_info is not None and self.input_info.device == info.device:
-                self.input_info.copy_(info)  # a CUDA graph may hold its address
+            stats = stats_for(self.input_scale)
+            if stats is not None and self.input_info is not None and self.input_info.device == stats.device:
+                self.input_info.copy_(stats)  # a CUDA graph may hold its address
             else:
-                self.input_info = info
+                self.input_info = stats
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scheme={self.scheme}"
 
 
-def freeze(layer: Any, encoded: Encoded) -> None:
+def freeze(layer: Any, encoded: Encoded, fuse: bool) -> None:
     """Turns a linear layer of any kind into a FrozenLinear, which keeps its identity, hooks and bias."""
     if isinstance(layer, nn.Linear) and type(layer) is not nn.Linear and not isinstance(layer, FP8Layer):
-        adopt(layer, FrozenLinear)
+        mix_in(layer, FrozenLinear)
     else:
         set_class(layer, FrozenLinear)
-    for name in ("_fp8_site", "_fp8_reason", "_fp8_stack"):
+    register_flop_formulas()
+    for name in ("_fp8", "_fp8_reason"):
         layer.__dict__.pop(name, None)
     del layer.weight
+    layer.fuse = fuse
     layer.out_features, layer.in_features = encoded.weight.shape
     for name, tensor in encoded._asdict().items():
         layer.register_buffer(name, tensor)
-    layer.register_buffer("input_info", info_for(encoded.input_scale), persistent=False)
+    layer.register_buffer("input_info", stats_for(encoded.input_scale), persistent=False)
     if layer.bias is not None:
         layer.bias.requires_grad_(False)

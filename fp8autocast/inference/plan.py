@@ -9,19 +9,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..conversion.fusion import Fusions
 from ..conversion.selection import Candidate, as_patterns, require_usable_weight, select_layers
 from ..errors import ConversionError, FP8Error, RecipeError
 from ..formats import E4M3
-from ..kernels import layout as L
+from ..fusions.planning import FusionPlan, plan_fusions
+from ..kernels.enums import Role
+from ..nn.base import weight_of
 from ..nn.layers import fp8_layers, named_modules
-from ..nn.linear import weight_of
-from ..nn.subclasses import is_plain
+from ..nn.tensors import is_plain
 from ..saving import meta_of
 from ..scaling.meta import Arrays
 from ..text import some
 from .encoding import SCHEMES, STATIC, Encoded, encode_weight, row_scales, stored_scale, tensor_scale
-from .fused import find_fusions
 from .linear import FrozenLinear
 from .readers import weight_readers
 
@@ -50,7 +49,7 @@ class Plan:
     layers: dict[str, nn.Module]  # to be frozen, or frozen already
     kept: dict[str, str]  # why the others are not
     groups: list[list[str]]  # every layer once, with those that share its scales
-    fusions: Fusions
+    fusions: FusionPlan | None  # None for fuse=False
     amaxes: dict[str, tuple[float, float]] = field(default_factory=dict)  # static: of the weight and of the input
     _row_scales: dict[str, Tensor] = field(default_factory=dict)  # costly, and ranking encodes for every batch
 
@@ -135,7 +134,7 @@ def _keep_groups_whole(model: nn.Module, layers: dict[str, nn.Module], kept: dic
                 kept[name] = f"{bond} it with {cause}, which is kept"
 
 
-def _groups(layers: dict[str, nn.Module], fusions: Fusions) -> list[list[str]]:
+def _groups(layers: dict[str, nn.Module], fusions: FusionPlan) -> list[list[str]]:
     name_of = {layer: name for name, layer in layers.items()}
     group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in layers}
     for names in [[name_of[layer] for layer in stack] for stack in fusions.stacks()] + _engine_groups(layers):
@@ -157,10 +156,10 @@ def _weight_amax(name: str, layer: nn.Module) -> float:
 
 def _input_amax(state: Arrays) -> float:
     """From the last calibration, or from the history if the layer has trained since. Zero if it never ran."""
-    amax = state["calibration_amax"][L.INPUT] or state["amax_history"][:, L.INPUT].max()
+    amax = state["calibration_amax"][Role.INPUT] or state["amax_history"][:, Role.INPUT].max()
     # A history of length 1 lives on only in the scale.
-    target = state["scale_target"][L.INPUT]
-    return float(amax or (E4M3.max if target < 0 else target) * state["scale_inv"][L.INPUT])
+    target = state["scale_target"][Role.INPUT]
+    return float(amax or (E4M3.max if target < 0 else target) * state["scale_inv"][Role.INPUT])
 
 
 def _input_amaxes(model: nn.Module, names: Collection[str]) -> dict[str, float]:
@@ -174,7 +173,17 @@ def _input_amaxes(model: nn.Module, names: Collection[str]) -> dict[str, float]:
     return amaxes
 
 
-def make_plan(model: nn.Module, scheme: str, skip: str | Iterable[str], *, for_engines: bool = False) -> Plan:
+def should_fuse(model: nn.Module, fuse: bool | None) -> bool:
+    """By default, as the model was converted or frozen before."""
+    if fuse is not None and not isinstance(fuse, bool):
+        raise ConversionError(f"fuse={fuse!r} is not valid; pass True, False or None.")
+    frozen = [module.fuse for module in model.modules() if isinstance(module, FrozenLinear)]
+    return all([*frozen, *(layer._fp8.fuse for layer in fp8_layers(model).values())]) if fuse is None else fuse
+
+
+def make_plan(
+    model: nn.Module, scheme: str, skip: str | Iterable[str], *, for_engines: bool = False, fuse: bool | None = None
+) -> Plan:
     """Checks everything, and changes nothing."""
     if not isinstance(scheme, str) or scheme not in SCHEMES:
         raise RecipeError(f"scheme={scheme!r} is not valid; pass 'static' or 'rowwise'.")
@@ -190,8 +199,8 @@ def make_plan(model: nn.Module, scheme: str, skip: str | Iterable[str], *, for_e
         _keep_groups_whole(model, layers, kept)
     weights = {name: _weight_amax(name, one) for name, one in layers.items() if not isinstance(one, FrozenLinear)}
     inputs = _input_amaxes(model, weights) if scheme == STATIC else {}
-    fusions = find_fusions(model, layers.values())
-    plan = Plan(layers, kept, _groups(layers, fusions), fusions)
+    fusions = plan_fusions(model, set(layers.values()), frozen=True) if should_fuse(model, fuse) else None
+    plan = Plan(layers, kept, _groups(layers, fusions or FusionPlan()), fusions)
     for group in plan.groups:
         members = [name for name in group if name in inputs]
         for name in members:

@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..functional.quantize import Source
-from ..hardware import is_emulating
-from ..kernels.operand import Operand
-from ..nn.origin import Origin
-from ..torch_private import bookkeeping, has_pre_hooks, run_while_tracing, static_address
-from .encoding import cast, forward_product, traced_cast, weight_operand
-from .linear import FrozenLinear
-
-
-@run_while_tracing
-def _compiler_has_fp8() -> bool:
-    return not is_emulating()
-
-
-def _cast_module_input(x: Tensor, info: Tensor | None) -> Operand:
-    # What attention and feed-forward blocks read comes from a norm, whose kernel a compiler can extend.
-    fold = torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
-    return traced_cast(x, info) if fold else cast(Source([x]), info)
+from ..functional.weights import FrozenWeight
+from ..torch_private import bookkeeping, static_address
 
 
 def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
@@ -37,7 +21,7 @@ def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
     return True
 
 
-def _join(layers: Sequence[FrozenLinear], name: str) -> Tensor:
+def _joined(layers: Sequence[Any], name: str) -> Tensor:
     """One tensor, of which each layer's buffer is then a view. Moves nothing if that is already so."""
     parts = [getattr(layer, name) for layer in layers]
     sizes, width = [len(part) for part in parts], parts[0].shape[1]
@@ -50,7 +34,7 @@ def _join(layers: Sequence[FrozenLinear], name: str) -> Tensor:
 
 
 def _can_stack(layers: Sequence[Any]) -> bool:
-    if not all(isinstance(layer, FrozenLinear) and not layer.weight.is_meta for layer in layers):
+    if any(layer.weight.is_meta for layer in layers):
         return False
     if len({(layer.scheme, layer.weight.device, layer.in_features) for layer in layers}) > 1:
         return False
@@ -58,49 +42,25 @@ def _can_stack(layers: Sequence[Any]) -> bool:
     return len({(layer.weight_scale.item(), layer.input_scale.item()) for layer in static}) <= 1
 
 
-class Stack:
-    def __init__(self, layers: Sequence[FrozenLinear]) -> None:
-        first = layers[0]
-        with bookkeeping():
-            self.weight = _join(layers, "weight")
-            self.scale = _join(layers, "weight_scale") if first.input_scale is None else first.weight_scale
-        self.parts, self.sizes = [layer.weight for layer in layers], [layer.out_features for layer in layers]
-
-    def multiply(self, layers: Sequence[FrozenLinear], x: Tensor, dtype: torch.dtype) -> Tensor:
-        """All the layers' outputs, side by side."""
-        bias: Tensor | None = layers[0].bias
-        if len(layers) > 1 and any([layer.bias is not None for layer in layers]):
-            bias = torch.cat([x.new_zeros(one.out_features) if one.bias is None else one.bias for one in layers])
-        weight = weight_operand(self.weight, self.scale)
-        return forward_product(_cast_module_input(x, layers[0].input_info), weight, dtype, bias)
-
-    def collect(self, layer: FrozenLinear, x: Tensor, origin: Origin | None, dtype: torch.dtype) -> Tensor | None:
-        """The first sibling to be called computes for all; each then takes its own output, once."""
-        if origin is None or not origin.siblings or getattr(origin.siblings[0], "_fp8_stack", None) is not self:
-            return None
-        if not origin.outputs:
-            origin.outputs = list(self.multiply(origin.siblings, x, dtype).split(self.sizes, 1))
-        position = [sibling is layer for sibling in origin.siblings].index(True)
-        y, origin.outputs[position] = origin.outputs[position], None
-        return None if y is None or y.dtype != dtype else y.contiguous()
+class FrozenStack(NamedTuple):
+    weight: FrozenWeight
+    parts: list[Tensor]  # the layers' own weights, which are views of it
 
 
-def restack(layers: Sequence[Any]) -> None:
+def join(layers: Sequence[Any]) -> None:
+    """Lays frozen layers' weights end to end, if their scales allow it."""
     if _can_stack(layers):
-        stack = Stack(layers)
+        with bookkeeping():
+            first, data = layers[0], _joined(layers, "weight")
+            scale = _joined(layers, "weight_scale") if first.input_scale is None else first.weight_scale
+        stack = FrozenStack(FrozenWeight(data, scale), [layer.weight for layer in layers])
         for layer in layers:
-            layer._fp8_stack = stack
+            layer._fp8 = stack
 
 
-def stack_of(layers: Sequence[Any]) -> Stack | None:
-    """The layers' stack, unless something has replaced a layer or its weight since, or may be about to."""
-    stack: Any = getattr(layers[0], "_fp8_stack", None)
+def stack_of(layers: Sequence[Any]) -> FrozenStack | None:
+    """The layers' stack, unless something has replaced a layer or its weight since."""
+    stack = layers[0]._fp8
     if stack is None or len(stack.parts) != len(layers):
         return None
-    parts = stack.parts
-    for position, layer in enumerate(layers):
-        if getattr(layer, "_fp8_stack", None) is not stack or layer.weight is not parts[position]:
-            return None
-        if has_pre_hooks(layer) or (layer.bias is not None and layer.bias.requires_grad):
-            return None
-    return stack
+    return stack if all([one.weight is part for one, part in zip(layers, stack.parts, strict=True)]) else None

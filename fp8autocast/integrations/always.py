@@ -12,8 +12,8 @@ from torch import nn
 from ..autocast import fp8_autocast
 from ..conversion.convert import ensure_converted
 from ..errors import ConversionError
+from ..frames import local
 from ..recipe import Recipe, recipe_or_default
-from ..state import local
 from ..torch_private import never_traced
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,13 +25,13 @@ class _QuietBlock(fp8_autocast):
     @never_traced
     def __enter__(self) -> None:
         super().__enter__()
-        if local.level.block is not None:
-            local.level.block.expected_fp8 = False
+        if local.frame.update is not None:
+            local.frame.update.expected_fp8 = False
 
 
 def outermost_block(recipe: Recipe | None, group: Any) -> contextlib.AbstractContextManager[None]:
     """A block, unless one is open already, which then decides."""
-    return contextlib.nullcontext() if local.level.depth else _QuietBlock(recipe, group=group)
+    return contextlib.nullcontext() if local.frame.depth else _QuietBlock(recipe, group=group)
 
 
 class _Forward:

@@ -13,8 +13,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..autocast import fp8_autocast
 from ..errors import FP8Warning, StateError
+from ..frames import FP8State
 from ..recipe import recipe_or_default
-from ..state import FP8State
 from .always import always_fp8
 from .resuming import StateFiles, warn_of_fresh_state
 

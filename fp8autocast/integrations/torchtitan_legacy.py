@@ -10,7 +10,6 @@ from torch import nn
 from ..distributed import enable_fp8_all_gather, precompute_fp8_scales_for_fsdp
 from ..errors import ConversionError
 from ..hardware import EMULATE, is_emulating
-from ..kernels import layout as L
 from ..recipe import recipe_from_name
 from .always import always_fp8
 from .titan_common import checked_filters, convert_filtered, scaling_state
@@ -46,7 +45,7 @@ class FP8ModelConverter:
         # Releases that dropped the option always recompute.
         self._recompute = bool(getattr(options, _RECOMPUTE, True))
         if self._gather:
-            per_tensor = self._recipe.scheme.weight.granularity == L.TENSOR
+            per_tensor = self._recipe.quantizers.weight.per_tensor
             _require(per_tensor, _GATHER, f"one scale per tensor, which recipe_name={name!r} does not have")
             _require(parallel_dims.dp_shard_enabled, _GATHER, "a data_parallel_shard_degree above 1")
         for option in (_PRECOMPUTE, _RECOMPUTE):

@@ -1,1 +1,1 @@
-"""The ops: a CUDA kernel, a plain-torch reference and a fake for each."""
+"""The ops. Each family's file holds its schemas, plain-torch references, fakes and typed wrappers."""

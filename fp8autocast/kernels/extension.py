@@ -14,6 +14,7 @@ import torch
 
 from ..errors import FP8Warning, HardwareError
 from ..hardware import EMULATE, is_emulating, is_fp8_available
+from ..torch_private import run_while_tracing
 
 LIBRARY = Path(__file__).with_name("_cuda.so")
 HOW_TO_BUILD = "to build it, put nvcc 12.9 or later on PATH and run `pip install .` in the source"
@@ -70,3 +71,9 @@ def backend(device: torch.device) -> Backend:
     message = f"fp8autocast: {problem}, so casts run in plain torch, which is slow; {HOW_TO_BUILD}."
     warnings.warn(message, FP8Warning, stacklevel=2)
     return Backend(TORCH, f"{problem}; {HOW_TO_BUILD}")
+
+
+@run_while_tracing
+def serves(device: torch.device) -> bool:
+    """Whether our kernels run on the device."""
+    return backend(device).name == CUDA

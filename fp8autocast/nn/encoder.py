@@ -1,4 +1,4 @@
-"""Keeps nn.TransformerEncoderLayer, inside a block, off the fast path that never calls its layers."""
+"""Keeps nn.TransformerEncoderLayer off the fast path that never calls its layers, whenever those run in FP8."""
 
 from __future__ import annotations
 
@@ -7,29 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..state import local
-from .adoption import adopt
+from ..frames import local
+from .base import LinearLayer
+from .class_swap import Mixin, mix_in
 from .linear import FP8Layer
 
 
-def _in_block() -> bool:
-    return local.level.enabled or local.level.calibrating
-
-
-class CallsItsLayers(nn.Module):
-    _fp8_activation: int
+class CallsItsLayers(Mixin):
+    def _runs_in_fp8(self) -> bool:
+        in_block = local.frame.enabled or local.frame.calibrating
+        return in_block or any(
+            [isinstance(one, LinearLayer) and not isinstance(one, FP8Layer) for one in self.children()]
+        )
 
     @property
     def activation_relu_or_gelu(self) -> int:
         """Torch takes the fast path only if this is not zero."""
-        return 0 if _in_block() else self._fp8_activation
+        return 0 if self._runs_in_fp8() else vars(self).get("activation_relu_or_gelu", 0)
 
     @activation_relu_or_gelu.setter
     def activation_relu_or_gelu(self, value: int) -> None:
-        self._fp8_activation = value
+        vars(self)["activation_relu_or_gelu"] = value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not (_in_block() and args and isinstance(args[0], Tensor) and args[0].is_nested):
+        if not (args and isinstance(args[0], Tensor) and args[0].is_nested and self._runs_in_fp8()):
             return super().forward(*args, **kwargs)
         # nn.TransformerEncoder has turned its padding mask into a nested tensor, which only the fast path takes.
         lengths, padded = [len(row) for row in args[0].unbind()], args[0].to_padded_tensor(0.0)
@@ -40,7 +41,7 @@ class CallsItsLayers(nn.Module):
 
 def close_fast_paths(model: nn.Module) -> None:
     for module in model.modules():
-        is_new = isinstance(module, nn.TransformerEncoderLayer) and not isinstance(module, CallsItsLayers)
-        if is_new and any(isinstance(child, FP8Layer) for child in module.children()):
-            module.__dict__["_fp8_activation"] = getattr(module, "activation_relu_or_gelu", 0)
-            adopt(module, CallsItsLayers)
+        if isinstance(module, nn.TransformerEncoderLayer) and any(
+            isinstance(one, LinearLayer) for one in module.children()
+        ):
+            mix_in(module, CallsItsLayers)

@@ -1,13 +1,15 @@
-"""Finding a model's FP8 layers, and giving them one store."""
+"""Finding a model's FP8 layers, and giving them one table of scales."""
 
 from __future__ import annotations
 
 from torch import nn
 
 from ..errors import InputError
-from ..scaling.storage import Group, Site, Store
-from .adoption import adopt, set_class
-from .linear import FP8Layer, Linear, weight_of
+from ..scaling.tables import LayerScales, ModelScales, SharedCast
+from .base import weight_of
+from .class_swap import mix_in, set_class
+from .layer_state import LayerState
+from .linear import FP8Layer, Linear
 
 # What torch.compile, checkpoint_wrapper and the first FSDP put into a path.
 _WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -40,37 +42,34 @@ def fp8_layers(model: nn.Module) -> dict[str, FP8Layer]:
     return {name: layer for layer, name in first.items()}
 
 
-def stores_of(model: nn.Module) -> list[Store]:
-    return list(dict.fromkeys(layer._fp8_site.store for layer in fp8_layers(model).values()))
+def model_scales_of(model: nn.Module) -> list[ModelScales]:
+    return list(dict.fromkeys(layer._fp8.scales.model for layer in fp8_layers(model).values()))
 
 
 def stack(layers: list[FP8Layer]) -> None:
-    """Lets layers of one store and one input width share their casts."""
-    sites = [layer._fp8_site for layer in layers]
-    shape = sum(site.own.shape[0] for site in sites), sites[0].own.shape[1]
-    group = sites[0].store.new_group(tuple(site.row for site in sites), shape, sites[0].bank.device)
-    for position, site in enumerate(sites):
-        site.join(group, position)
+    """Lets layers of one model and one input width share their casts."""
+    cast = SharedCast(tuple(layer._fp8.scales.row for layer in layers), layers[0]._fp8.scales.tables.device)
+    for position, layer in enumerate(layers):
+        layer._fp8.scales.stack, layer._fp8.scales.position = cast, position
+        layer._fp8.link(layer)
 
 
-def house_together(layers: dict[str, nn.Module]) -> None:
-    """Converts the layers that are not yet, and moves all into one new store, so that one launch updates them."""
-    shapes = [(name, *weight_of(layer).shape) for name, layer in layers.items()]
-    store = Store([(name, int(outputs), int(inputs)) for name, outputs, inputs in shapes])
-    stacks: dict[Group, dict[int, FP8Layer]] = {}
+def assign_scale_rows(layers: dict[str, nn.Module]) -> None:
+    """Converts the layers that are not yet, and gives all a row in one new table, so that one launch updates them."""
+    model = ModelScales([(name, *map(int, weight_of(layer).shape)) for name, layer in layers.items()])  # type: ignore[misc]
+    stacks: dict[SharedCast, dict[int, FP8Layer]] = {}
     for row, layer in enumerate(layers.values()):
-        site = Site(store, row, store.layout[row][1:], weight_of(layer).device)
+        scales = LayerScales(model, row, weight_of(layer).device)
         if isinstance(layer, FP8Layer):
-            old = layer._fp8_site
-            site.take_state(old.bank, old.row)
-            site.scheme, site.recompute = old.scheme, old.recompute
+            old, layer._fp8.scales = layer._fp8.scales, scales
+            scales.take_state(old.tables, old.row)
+            scales.quantizers, scales.recast_in_backward = old.quantizers, old.recast_in_backward
             if old.stack is not None:
                 stacks.setdefault(old.stack, {})[old.position] = layer
-        elif type(layer) is nn.Linear:
-            set_class(layer, Linear)
         else:
-            adopt(layer, FP8Layer)
-        layer.__dict__["_fp8_site"] = site
-    for group, members in stacks.items():
-        if len(members) == group.size:
-            stack([members[position] for position in range(group.size)])
+            set_class(layer, Linear) if type(layer) is nn.Linear else mix_in(layer, FP8Layer)
+            vars(layer)["_fp8"] = LayerState(scales)
+        vars(layer)["_fp8"].link(layer)
+    for cast, members in stacks.items():
+        if len(members) == cast.size:
+            stack([members[position] for position in range(cast.size)])

@@ -7,145 +7,149 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..errors import InputError, StateError
-from ..formats import HIGH_PRECISION
-from ..functional.linear import observe, project
-from ..functional.stage import Stage, enter_stage, is_delayed, refuse_foreign_recomputation, scheme_of
+from ..frames import local
+from ..functional.calls import LinearCall
+from ..functional.observing import observe
+from ..functional.plan import PlanKey, make_plan, output_dtype
+from ..functional.weights import CastEachCall
+from ..kernels import extension
+from ..kernels.cast import ScaleAccess
+from ..runtime.access import scale_access
+from ..runtime.checkpointing import refuse_foreign_recomputation
 from ..scaling.meta import FP8TensorMeta
-from ..scaling.storage import Site, Store, drop_kept
-from ..state import expose_to_compiled, local
-from ..torch_private import has_pre_hooks, never_traced, reshaped
-from . import shortcut, subclasses
-from .origin import Origin, origin_of
+from ..scaling.tables import LayerScales, ModelScales, SharedCast
+from ..scaling.weight_cache import invalidate
+from ..tensor import Float8Tensor
+from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
+from ..torch_private import has_pre_hooks, never_traced
+from .base import LinearLayer, Operands, as_matrix, autocast_dtype, local_operands, local_products, project, weight_of
+from .handover import take_norm
+from .layer_state import LayerState
+from .tensors import is_plain, local_part
 
 
-def weight_of(layer: nn.Module) -> Tensor:
-    """[out, in]. Hugging Face's Conv1D stores it transposed."""
-    weight: Any = layer.weight
-    return weight if isinstance(layer, nn.Linear) else weight.t()
+class FP8Layer(LinearLayer):
+    """What every converted layer is, whichever class it had."""
 
+    _fp8: LayerState
 
-def require_fitting(x: Tensor, weight: Tensor) -> None:
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise InputError(
-            f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {weight.shape[1]}."
+    @property
+    def fp8_meta(self) -> dict[str, FP8TensorMeta]:
+        scales = self._fp8.scales
+        return {"scaling_fwd": FP8TensorMeta._of(scales, True), "scaling_bwd": FP8TensorMeta._of(scales, False)}
+
+    def forward(self, input: Tensor) -> Tensor:
+        frame = local.frame
+        if frame.calibrating and not (frame.enabled and self._fp8.quantizers().input.uses_history):
+            return self._calibrate(input)
+        if not frame.enabled:
+            refuse_foreign_recomputation(self._fp8.scales.model)
+            return super().forward(input)
+        norm = take_norm(input)
+        return project((self,), input, None if norm is None or has_pre_hooks(self) else norm)[0]
+
+    def _fp8_call(self, layers: Sequence[Any], operands: Operands, one_output: bool, fused: bool) -> LinearCall:
+        state, weights, x = self._fp8, operands.weights, operands.like_input
+        cast, scales, grad_scales = self._enter(layers, x.device)
+        source = state.weight_source(layers, weights, cast)
+        # A subclass reaches the cast ops, and takes them over; the C++ twin would hide them from it.
+        plain = _is_plain(x) & (_is_plain(weights[0]) or not isinstance(source, CastEachCall))
+        key = PlanKey(
+            quantizers=state.quantizers(),
+            grads=operands.grads_needed(),
+            input_dtype=operands.input_dtype,
+            weight_dtype=weights[0].dtype,
+            bias_dtypes=operands.bias_dtypes(),
+            autocast_dtype=autocast_dtype(x),
+            in_features=weights[0].shape[1],
+            out_features=tuple([weight.shape[0] for weight in weights]),
+            one_output=one_output,
+            recast_in_backward=state.scales.recast_in_backward,
+            has_extension=plain and not operands.sharded and extension.serves(x.device),
         )
-    if x.device != weight.device:
-        raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
+        return LinearCall(make_plan(key), source, scales, grad_scales)
+
+    def _enter(
+        self, layers: Sequence[Any], device: torch.device
+    ) -> tuple[SharedCast, ScaleAccess | None, ScaleAccess | None]:
+        state, scales = self._fp8, self._fp8.scales
+        refuse_foreign_recomputation(scales.model)
+        if scales.tables.device != device:  # weights can move without the module being told
+            _follow(layers, device)
+        cast = scales.alone if len(layers) == 1 or scales.stack is None else scales.stack
+        return cast, *scale_access(scales, state.compiled, cast, state.quantizers(), self.training)
+
+    def _calibrate(self, x: Tensor) -> Tensor:
+        """Records amaxes where the product does not: in high precision, or under a recipe without history."""
+        operands, sharded = local_operands((self,), x)
+        (weight,), (bias,), own_x = operands.weights, operands.biases, operands.like_input
+        output_dtype(x.dtype, weight.dtype, autocast_dtype(own_x))
+        _, scales, grad_scales = self._enter((self,), x.device)
+        if local.frame.enabled:
+            y = local_products((self,), operands, None)[0]
+        else:
+            y = super().forward(x) if sharded is None else F.linear(own_x, weight, bias)
+        y = observe(as_matrix(own_x), weight, y, scales, grad_scales)
+        return y if sharded is None else sharded.output(y, x, self)
+
+    def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
+        frame, first, every = local.frame, self._fp8.scales, layers if then is ... else [*layers, then]
+        if not frame.enabled or frame.calibrating or not all([isinstance(one, FP8Layer) for one in every]):
+            return False
+        for position, layer in enumerate(every):
+            scales = layer._fp8.scales
+            if scales.tables is not first.tables or scales.quantizers != first.quantizers:
+                return False
+            in_place = scales.stack is not None and scales.stack is first.stack and scales.position == position
+            if 1 < len(layers) > position and not (in_place and scales.stack.size == len(layers)):
+                return False
+        quantizers, weights = self._fp8.quantizers(), [local_part(weight_of(one)) for one in every]
+        stacked, last = weights[: len(layers)], weights[len(layers) :]
+        widths = [one.shape[0] for one in stacked] + [one.shape[1] for one in last]
+        aligned = not any([width % quantizers.weight.alignment for width in widths])
+        return quantizers.symmetric and aligned and stack_alike(stacked)
+
+    def _follow_weight(self) -> None:
+        _follow((self,), weight_of(self).device)
+        invalidate([cast.cache for cast in self._fp8.scales.casts()])
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._fp8.scales.require_can_follow(fn(torch.empty(0, device=weight_of(self).device)).device)
+        result = super()._apply(fn, recurse)
+        self._follow_weight()
+        return result
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._follow_weight()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._fp8.link(self)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if local.frame.enabled or local.frame.calibrating:
+            raise StateError("nn.DataParallel runs its replicas outside the block; use DistributedDataParallel.")
+        return super()._replicate_for_data_parallel()
 
 
-def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
-    """Checks the input as nn.Linear would."""
-    require_fitting(x, weight)
-    if x.dtype not in HIGH_PRECISION or weight.dtype not in HIGH_PRECISION:
-        raise InputError(f"The input is {x.dtype} and the weight {weight.dtype}; use bfloat16, float16 or float32.")
-    kind = "cuda" if x.is_cuda else x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    if x.dtype != weight.dtype:
-        raise InputError(f"The input is {x.dtype} and the weight {weight.dtype}; cast one, or use torch.autocast.")
-    return x.dtype
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
-
-
-def shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == 2 else reshaped(y, (*x.shape[:-1], y.shape[1]))
+def _is_plain(tensor: Tensor) -> bool:
+    """Refuses the subclasses that the casts do not know."""
+    if is_plain(tensor):
+        return True
+    if not isinstance(tensor, (Float8Tensor, GatheredWeight, ShardedWeight)):
+        raise InputError(f"An FP8 layer cannot multiply a {type(tensor).__name__}; pass a plain tensor, or skip it.")
+    return False
 
 
 @never_traced
 def _follow(layers: Sequence[FP8Layer], device: torch.device) -> None:
     for layer in layers:
-        layer._fp8_site.follow(device)
-    expose_to_compiled()
-
-
-def stage_of(layers: Sequence[FP8Layer], device: torch.device, may_keep: bool = True) -> Stage:
-    """Enters one layer, or all the layers of a stack."""
-    site = layers[0]._fp8_site
-    if site.bank.device != device:  # weights can move without the module being told
-        _follow(layers, device)
-    group = site.own if len(layers) == 1 or site.stack is None else site.stack
-    return enter_stage(site, group, layers[0].training, may_keep)
-
-
-def _collect(layer: FP8Layer, x: Tensor, origin: Origin, dtype: torch.dtype) -> Tensor | None:
-    """The first sibling to be called computes for all; each then takes its own output, once."""
-    site, siblings = layer._fp8_site, origin.siblings
-    if site.stack is None or not isinstance(siblings[0], FP8Layer) or site.stack is not siblings[0]._fp8_site.stack:
-        return None
-    settings = scheme_of(site), dtype, torch.is_grad_enabled()
-    if not origin.outputs:
-        weights, biases = [weight_of(one) for one in siblings], [one.bias for one in siblings]
-        outputs = project(as_matrix(x), weights, biases, stage_of(siblings, x.device), dtype, origin.norm)
-        origin.outputs, origin.settings = list(outputs), settings
-    y, origin.outputs[site.position] = origin.outputs[site.position], None
-    return y if origin.settings == settings else None
-
-
-def _fp8_forward(layer: FP8Layer, x: Tensor, weight: Tensor, key: tuple[Any, ...] | None) -> Tensor:
-    dtype, origin, norm = output_dtype(x, weight), origin_of(x), None
-    if origin is not None and not has_pre_hooks(layer) and scheme_of(layer._fp8_site).symmetric:
-        y, norm = _collect(layer, x, origin, dtype) if origin.siblings else None, origin.norm
-        if y is not None:
-            return shaped_like(y, x)
-    stage = stage_of((layer,), x.device)
-    if key is not None:
-        shortcut.remember(layer, key, x, stage, dtype)
-    return shaped_like(project(as_matrix(x), (weight,), (layer.bias,), stage, dtype, norm)[0], x)
-
-
-class FP8Layer(nn.Module):
-    """What every converted layer is, whichever class it had."""
-
-    _fp8_site: Site
-    bias: Any
-
-    @property
-    def fp8_meta(self) -> dict[str, FP8TensorMeta]:
-        site = self._fp8_site
-        return {"scaling_fwd": FP8TensorMeta._of(site, True), "scaling_bwd": FP8TensorMeta._of(site, False)}
-
-    def forward(self, input: Tensor) -> Tensor:
-        level = local.level
-        refuse_foreign_recomputation(self._fp8_site)
-        if not (level.enabled or level.calibrating):
-            return super().forward(input)
-        key = None if torch.compiler.is_dynamo_compiling() else shortcut.signature(self, input)
-        if key is not None and (last := self._fp8_site.own.last_call) is not None and last[0] == key:
-            return shaped_like(shortcut.repeat(self, as_matrix(input), last[1]), input)
-        weight = weight_of(self)
-        if not (subclasses.is_plain(input) and subclasses.is_plain(weight)):
-            return subclasses.forward(self, input, weight)
-        if level.enabled:
-            y = _fp8_forward(self, input, weight, key)
-            if not level.calibrating or is_delayed(scheme_of(self._fp8_site)):
-                return y
-        else:
-            output_dtype(input, weight)
-            y = super().forward(input)
-        return observe(as_matrix(input), weight, y, stage_of((self,), input.device))
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        site = self._fp8_site
-        site.require_can_follow(fn(torch.empty(0, device=weight_of(self).device)).device)
-        result = super()._apply(fn, recurse)
-        site.follow(weight_of(self).device)
-        drop_kept(site.groups())
-        return result
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._fp8_site.follow(weight_of(self).device)
-        drop_kept(self._fp8_site.groups())
-
-    def _replicate_for_data_parallel(self) -> Any:
-        if local.level.enabled or local.level.calibrating:
-            raise StateError("nn.DataParallel runs its replicas outside the block; use DistributedDataParallel.")
-        return super()._replicate_for_data_parallel()
+        layer._fp8.scales.follow(device)
+        layer._fp8.link(layer)
 
 
 class Linear(FP8Layer, nn.Linear):
@@ -160,8 +164,8 @@ class Linear(FP8Layer, nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         nn.Linear.__init__(self, in_features, out_features, bias, device, dtype)
-        shape = out_features, in_features
-        self._fp8_site = Site(Store([("", *shape)]), 0, shape, self.weight.device)
+        self._fp8 = LayerState(LayerScales(ModelScales([("", out_features, in_features)]), 0, self.weight.device))
+        self._fp8.link(self)
 
     def _get_name(self) -> str:
         return "FP8Linear"

@@ -1,7 +1,8 @@
-"""A layer whose weight is a DTensor: each rank multiplies its own shards, with its own scales."""
+"""Layers and norms on DTensors: each rank computes on its own shards, with its own scales."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..errors import InputError
-from .linear import require_fitting
-from .subclasses import forward_on_rank
 
 
 class Split(NamedTuple):
@@ -42,36 +41,65 @@ def _own_part(tensor: DTensor, placements: list[Placement], gradient: list[Place
     return tensor.to_local(grad_placements=gradient)
 
 
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _joined(y: Tensor, mesh: Any, placements: list[Placement], shape: tuple[int, ...]) -> DTensor:
     strides = [1]
     for size in shape[:0:-1]:
         strides.insert(0, strides[0] * size)
-    return tuple(strides)
+    return DTensor.from_local(y, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
 
 
-def _require_distributed(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    for name, tensor in (("input", x), ("weight", weight), ("bias", weight if bias is None else bias)):
-        if not isinstance(tensor, DTensor):
-            raise InputError(
-                f"This layer got DTensors, but its {name} is not one. Give the layer a parallel style; "
-                "under FSDP2, call it through the module that fully_shard was applied to."
-            )
+class ShardedProduct(NamedTuple):
+    mesh: Any
+    splits: list[Split]  # for each dimension of the mesh
+
+    @staticmethod
+    def of(x: Any, weights: Sequence[Any], biases: Sequence[Any]) -> ShardedProduct:
+        present = [bias for bias in biases if bias is not None]
+        for name, tensors in (("input", [x]), ("weight", weights), ("bias", present)):
+            if not all([isinstance(one, DTensor) for one in tensors]):
+                raise InputError(
+                    f"This layer got DTensors, but its {name} is not one. Give the layer a parallel style; "
+                    "under FSDP2, call it through the module that fully_shard was applied to."
+                )
+        mesh = weights[0].device_mesh
+        if x.device_mesh != mesh:
+            raise InputError(f"The input is on {x.device_mesh} and the weight on {mesh}; put them on one mesh.")
+        pairs = zip(weights[0].placements, x.placements, strict=True)
+        return ShardedProduct(mesh, [_split(*pair, x.dim() - 1) for pair in pairs])
+
+    def followed_by(self, weight: Any, x: Tensor) -> ShardedProduct:
+        """The product that takes this one's output, which comes from x."""
+        pairs = zip(weight.placements, self.splits, strict=True)
+        return ShardedProduct(self.mesh, [_split(placement, split.y, x.dim() - 1) for placement, split in pairs])
+
+    def local_input(self, x: Any) -> Tensor:
+        return _own_part(x, [one.x for one in self.splits], [one.x_grad for one in self.splits])
+
+    def _local_bias(self, bias: Any) -> Tensor:
+        bias = _own_part(bias, [one.bias for one in self.splits], [one.bias_grad for one in self.splits])
+        if any([one.y.is_partial() and self.mesh.get_local_rank(dim) > 0 for dim, one in enumerate(self.splits)]):
+            return bias - bias.detach()  # one rank adds it to the sum, and all get its gradient
+        return bias
+
+    def local_parameters(self, weights: Sequence[Any], biases: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+        own = [weight.to_local(grad_placements=[one.weight_grad for one in self.splits]) for weight in weights]
+        return own, [None if bias is None else self._local_bias(bias) for bias in biases]
+
+    def output(self, y: Tensor, x: Tensor, layer: Any) -> DTensor:
+        return _joined(y, self.mesh, [one.y for one in self.splits], (*x.shape[:-1], layer.weight.shape[0]))
 
 
-def forward(layer: Any, x: Any, weight: Any) -> Tensor:
-    bias = layer.bias
-    _require_distributed(x, weight, bias)
-    mesh = weight.device_mesh
-    if x.device_mesh != mesh:
-        raise InputError(f"The input is on {x.device_mesh} and the weight on {mesh}; put them on one mesh.")
-    require_fitting(x, weight)
-    splits = [_split(*pair, x.dim() - 1) for pair in zip(weight.placements, x.placements, strict=True)]
-    own_x = _own_part(x, [one.x for one in splits], [one.x_grad for one in splits])
-    own_weight = weight.to_local(grad_placements=[one.weight_grad for one in splits])
-    if bias is not None:
-        bias = _own_part(bias, [one.bias for one in splits], [one.bias_grad for one in splits])
-        if any([one.y.is_partial() and mesh.get_local_rank(dim) > 0 for dim, one in enumerate(splits)]):
-            bias = bias - bias.detach()  # one rank adds it to the sum, and all get its gradient
-    y, shape = forward_on_rank(layer, own_x, own_weight, bias), (*x.shape[:-1], weight.shape[0])
-    placements = [one.y for one in splits]
-    return DTensor.from_local(y, mesh, placements, shape=torch.Size(shape), stride=contiguous_strides(shape))
+def has_whole_rows(x: Any, parameters: Sequence[Any]) -> bool:
+    """Whether each rank can normalise its own tokens, as under sequence parallelism."""
+    if not all([isinstance(one, DTensor) and one.device_mesh == x.device_mesh for one in parameters]):
+        return False
+    whole = all([placement.is_replicate() for one in parameters for placement in one.placements])
+    return whole and all([one.is_replicate() or (type(one) is Shard and one.dim < x.dim() - 1) for one in x.placements])
+
+
+def local_norm_parameter(parameter: Any, x: Any) -> Tensor:
+    return parameter.to_local(grad_placements=[one if one.is_replicate() else Partial() for one in x.placements])
+
+
+def placed_like(y: Tensor, x: Any) -> DTensor:
+    return _joined(y, x.device_mesh, list(x.placements), tuple(x.shape))

@@ -45,7 +45,7 @@ def _category(name: str, op: str) -> str:
         return OTHER if op.startswith(OURS + "norm") or name.startswith("fp8_norm") else OVERHEAD
     if not name.startswith("triton_") and (_ATTENTION.search(name) or "attention" in op):
         return OTHER
-    if _PRODUCT.search(name) or "splitKreduce" in name or op in TORCH_PRODUCTS or op == OURS + "product":
+    if _PRODUCT.search(name) or "splitKreduce" in name or op in TORCH_PRODUCTS or op == OURS + "gemm":
         return PRODUCT
     return OVERHEAD if op.startswith(OURS) or _PEER_CAST.search(name) else OTHER
 

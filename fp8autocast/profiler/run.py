@@ -16,10 +16,10 @@ from torch import nn
 
 from ..conversion.convert import convert
 from ..files import PathLike
+from ..frames import FP8State
 from ..kernels.extension import backend
 from ..nn.layers import fp8_layers
 from ..recipe import RECIPES, Recipe, as_recipe
-from ..state import FP8State
 from . import memory, options, timing, tracing
 from .breakdown import breakdown
 from .contenders import BF16, FLOOR, OURS, TE_FUSED, TE_SWAP, TORCHAO, Contender

@@ -16,12 +16,13 @@ from torch.utils import _pytree as pytree
 
 from ..conversion.selection import select_layers
 from ..formats import E4M3
-from ..functional.quantize import Source, quantize
-from ..functional.stage import Slots
-from ..kernels import layout as L
-from ..nn.linear import weight_of
+from ..kernels.cast import ScaleAccess
+from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, Role
+from ..kernels.producers import Producer
+from ..kernels.quantized import CastOutputs, round_up
+from ..nn.base import weight_of
 from ..recipe import MXFP8Scaling, Recipe
-from ..scaling.storage import Table
+from ..scaling.tables import ScaleTable
 from ..scaling.update import update_tables
 from ..torch_private import tensors_in
 from .options import TRAIN, ProfileError
@@ -172,7 +173,7 @@ def _products(case: Case) -> list[tuple[int, int, int, bool]]:
     for name in case.layers:
         model.get_submodule(name).register_forward_hook(note)
     ModelStep(case, model, contextlib.nullcontext).infer()
-    return [(m, L.round_up(k), L.round_up(n), forward) for m, k, n, forward in found if m * k * n]
+    return [(m, round_up(k), round_up(n), forward) for m, k, n, forward in found if m * k * n]
 
 
 class FloorStep(Step):
@@ -204,14 +205,14 @@ class CastStep(Step):
         self.run: Callable[[], Any] = functools.partial(torch.mul, matrix, 1)
         if recipe is None:
             return
-        rule = (MXFP8Scaling() if case.mode == "cast_mx" else recipe).scheme.input
-        table = Table(1, L.FORWARD_SLOTS, matrix.device)
-        slots = Slots(table.slots, table.slots, torch.zeros(1, dtype=torch.int32, device=matrix.device))
-        wants = L.WANT_ROW | L.WANT_COL * (case.mode == "cast_both")
-        self.run = functools.partial(quantize, Source([matrix]), rule, wants, slots, L.INPUT)
+        quantizer = (MXFP8Scaling() if case.mode == "cast_mx" else recipe).quantizers.input
+        table = ScaleTable(1, FORWARD_SLOTS, matrix.device)
+        scales = ScaleAccess(table.slots, table.slots, torch.zeros(1, dtype=torch.int32, device=matrix.device))
+        outputs = CastOutputs(data_t=case.mode == "cast_both")
+        self.run = functools.partial(quantizer.quantize, Producer([matrix]), outputs, scales, Role.INPUT)
         if recipe.delayed is not None:  # an unset scale would be repaired on every call
             self.run()
-            update_tables(table, Table(1, L.BACKWARD_SLOTS, matrix.device), None, recipe.delayed, calibrating=False)
+            update_tables(table, ScaleTable(1, BACKWARD_SLOTS, matrix.device), None, recipe.delayed, calibrating=False)
 
     def direct(self, after_forward: Callable[[], None] | None = None) -> None:
         self.run()

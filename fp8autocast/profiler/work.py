@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..kernels import layout as L
+from ..kernels.enums import Granularity, Policy, ProducerKind
+from ..kernels.producers import Producer
+from ..kernels.quantized import CastOutputs
 from .tracing import Event
 
 OURS = "fp8autocast::"
 # Where each of torch's products has its first matrix.
 TORCH_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 _SIZES = {"float": 4, "c10::BFloat16": 2, "c10::Half": 2}
-_PRODUCERS = {L.NORM: "norm + ", L.ACTIVATION: "activation + ", L.ACTIVATION_GRAD: "activation backward + "}
+_PRODUCERS = {
+    ProducerKind.NORM: "norm + ",
+    ProducerKind.ACTIVATION: "activation + ",
+    ProducerKind.ACTIVATION_GRAD: "activation backward + ",
+}
+# By whether the cast writes the matrix, and its transpose.
 _ORIENTATIONS = {
-    0: "amax",
-    L.WANT_ROW: "cast",
-    L.WANT_COL: "transposed cast",
-    L.WANT_ROW | L.WANT_COL: "cast both ways",
+    (False, False): "amax",
+    (True, False): "cast",
+    (False, True): "transposed cast",
+    (True, True): "cast both ways",
 }
 # The launches of a per-tensor cast, in order.
 _DELAYED, _CURRENT, _ONCE = ("cast", "guard"), ("measure", "cast"), ("cast",)
@@ -49,6 +56,16 @@ class _Arguments:
         value = self.values[name]
         return int(value == "True" if value in ("True", "False") else value)
 
+    def flag(self, name: str) -> bool:
+        return bool(self.number(name))
+
+    def producer(self, name: str, kind: int = ProducerKind.ROWS) -> Producer:
+        """Of the list of tensors that `name` holds."""
+        tensors = [torch.empty(shape, device="meta") for shape in self.shapes[name]]
+        return Producer(
+            tensors, *((self.number("producer"), self.number("variant")) if name == "inputs" else (kind, 0))
+        )
+
     def size(self, name: str) -> int:
         return math.prod(self.shapes[name]) * _SIZES.get(self.types[name], 1)
 
@@ -57,51 +74,43 @@ def _product(m: int, k: int, n: int, batch: int = 1) -> Work:
     return Work(f"{batch} x " * (batch > 1) + f"{m} x {k} x {n}", flops=2 * batch * m * k * n)
 
 
-def _launches(call: _Arguments) -> tuple[str, ...]:
+def _launches(call: _Arguments, x: Producer, outputs: CastOutputs) -> tuple[str, ...]:
     if call.op == "cast_fixed":
         return _ONCE
     if call.op == "cast_lines":
-        in_one = call.number("wants") == L.WANT_ROW and call.number("producer") != L.ACTIVATION_GRAD
-        return _CURRENT if call.number("granularity") == L.ROW and not in_one else _ONCE
-    return _CURRENT if "policy" in call.values and call.number("policy") >= L.CURRENT else _DELAYED
+        in_one = outputs == CastOutputs() and x.kind != ProducerKind.ACTIVATION_GRAD
+        return _CURRENT if call.number("granularity") == Granularity.ROW and not in_one else _ONCE
+    return _CURRENT if call.number("policy") in (Policy.CURRENT, Policy.CURRENT_POW2) else _DELAYED
 
 
-def _source(call: _Arguments, name: str) -> tuple[list[Tensor], int, int]:
-    inputs = [torch.empty(shape, device="meta") for shape in call.shapes[name]]
-    return (inputs, call.number("producer"), call.number("variant")) if name == "inputs" else (inputs, L.ROWS, 0)
-
-
-def _cast(call: _Arguments, name: str, wants: int, element: int | None) -> Work:
-    """The cast of the list of tensors that `name` holds."""
-    inputs, producer, variant = _source(call, name)
-    rows, cols = L.produced_shape(inputs, producer, variant)
-    orientations = wants & (L.WANT_ROW | L.WANT_COL)
-    label = f"{_PRODUCERS.get(producer, '')}{_ORIENTATIONS[orientations]}, {rows} x {cols}"
+def _cast(call: _Arguments, x: Producer, outputs: CastOutputs, element: int | None) -> Work:
+    (rows, cols), launches = x.shape(), _launches(call, x, outputs)
+    label = f"{_PRODUCERS.get(x.kind, '')}{_ORIENTATIONS[outputs.data, outputs.data_t]}, {rows} x {cols}"
     if element is None:
-        return Work(label, launches=_launches(call))
-    matrices = {L.ROWS: inputs, L.COLUMNS: inputs, L.ACTIVATION_GRAD: inputs[:2]}.get(producer, inputs[:1])
+        return Work(label, launches=launches)
+    first, *others = x.tensors
+    matrices = [first] if x.kind == ProducerKind.NORM else [one for one in x.tensors if one.dim() == 2]
     read = sum(one.numel() for one in matrices) * element
-    # One info more than the granularity needs belongs to a pre-activation that is itself FP8.
-    if producer == L.ACTIVATION_GRAD and len(inputs) == (3 if call.op == "cast_lines" else 4):
-        read -= inputs[0].numel() * (element - 1)
-    hidden = inputs[1].numel() if wants & L.WANT_HIDDEN else 0
-    return Work(label, read, rows * cols * orientations.bit_count() + hidden, launches=_launches(call))
+    # After the gradient come the stats of an FP8 pre-activation, and per tensor those of a rebuilt output.
+    stats_for_hidden = outputs.hidden_t and call.op != "cast_lines"
+    if x.kind == ProducerKind.ACTIVATION_GRAD and len(others) > 1 + stats_for_hidden:
+        read -= first.numel() * (element - 1)
+    hidden = others[0].numel() if outputs.hidden_t else 0
+    return Work(label, read, rows * cols * (outputs.data + outputs.data_t) + hidden, launches=launches)
 
 
 def _linear_forward(call: _Arguments, element: int | None) -> list[Work]:
-    m, k = L.produced_shape(*_source(call, "inputs"))
-    widths = [shape[0] for shape in call.shapes["weights"]]
-    return [
-        _cast(call, "inputs", L.WANT_ROW | L.WANT_COL * call.number("keep_input"), element),
-        _cast(call, "weights", L.WANT_ROW | L.WANT_COL * call.number("keep_weight"), element),
-        *(_product(m, k, n) for n in (widths if call.number("separate") else [sum(widths)])),
-    ]
+    x, weights = call.producer("inputs"), call.producer("weights")
+    works = [_cast(call, x, CastOutputs(data_t=call.flag("want_x_t")), element)]
+    if not call.shapes["weight_stats"]:
+        works.append(_cast(call, weights, CastOutputs(data_t=call.flag("want_weight_t")), element))
+    return works + [_product(*x.shape(), n) for n in json.loads(call.values["widths"])]
 
 
 def _linear_backward(call: _Arguments, element: int | None) -> list[Work]:
-    (m, n), x_t, weight_t = L.produced_shape(*_source(call, "inputs")), call.shapes["x_t"], call.shapes["weight_t"]
-    wants = call.number("wants") | L.WANT_ROW * bool(weight_t) | L.WANT_COL * bool(x_t)
-    works = [_cast(call, "inputs", wants, element)]
+    dy, x_t, weight_t = call.producer("dy", ProducerKind.COLUMNS), call.shapes["x_t"], call.shapes["weight_t"]
+    works = [_cast(call, dy, CastOutputs(bool(weight_t), bool(x_t) or call.flag("want_dy_t")), element)]
+    m, n = dy.shape()
     if weight_t:
         works.append(_product(m, n, weight_t[0]))
     if x_t:
@@ -115,11 +124,15 @@ def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: in
 
 
 def _our_work(call: _Arguments, element: int | None) -> list[Work]:
-    if call.op in ("cast_tensor", "cast_and_record", "cast_gradient", "cast_fixed", "cast_lines"):
-        return [_cast(call, "inputs", call.number("wants"), element)]
-    if call.op == "keep_weight":
-        return [_cast(call, "weights", L.WANT_ROW | L.WANT_COL, element)]
-    if call.op in ("product", "portable_product"):
+    if call.op in ("cast_tensor", "cast_and_record", "cast_gradient", "cast_lines"):
+        outputs = CastOutputs(*(call.flag(f"want_{name}") for name in CastOutputs._fields))
+        return [_cast(call, call.producer("inputs"), outputs, element)]
+    if call.op == "cast_fixed":
+        transposed = call.flag("transposed")
+        return [_cast(call, call.producer("inputs"), CastOutputs(not transposed, transposed), element)]
+    if call.op == "fill_cache":
+        return [_cast(call, call.producer("weights"), CastOutputs(data_t=True), element)]
+    if call.op in ("gemm", "portable_gemm"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
         return [_product(m, k, n)]
     if call.op in ("linear_forward", "linear_forward_and_record"):
@@ -127,9 +140,9 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
     if call.op == "linear_backward":
         return _linear_backward(call, element)
     if call.op == "transpose":
-        return _matrix_work(call, "data", "transpose", 1, 1)
+        return [Work(f"transpose, {rows} x {cols}", rows * cols, rows * cols) for rows, cols in call.shapes["parts"]]
     if call.op == "norm":
-        return _matrix_work(call, "x", "norm", 1, call.number("want_output"))
+        return _matrix_work(call, "x", "norm", 1, 1)
     return _matrix_work(call, "x", "norm backward", 2, 1) if call.op == "norm_backward" else []
 
 

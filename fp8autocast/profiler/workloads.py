@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..kernels.layout import round_up
+from ..kernels.quantized import round_up
 from .options import ProfileError, require, require_count
 
 LINEAR, LN_LINEAR, FEED_FORWARD, LLAMA = "linear", "ln_linear", "norm_ffn_norm", "llama"

@@ -15,12 +15,12 @@ from numpy.lib import format as npy
 
 from ..errors import MetaError
 from ..files import PathLike, regular, writing
-from ..kernels import layout as L
+from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS
 from ..text import some
 from .meta import FIELDS, Arrays, check_form, validated
 
 FORMAT_VERSION = 1
-DIRECTIONS = {"scaling_fwd": L.FORWARD_SLOTS, "scaling_bwd": L.BACKWARD_SLOTS}
+DIRECTIONS = {"scaling_fwd": FORWARD_SLOTS, "scaling_bwd": BACKWARD_SLOTS}
 MAX_BYTES = 2 << 30  # of all arrays; 1,000 layers with the default history take 20 MB
 MAX_HEADER = 4096  # numpy writes 128 bytes
 Contents = dict[str, dict[str, Arrays]]  # by layer, then direction

@@ -10,14 +10,20 @@ import torch
 from torch import Tensor
 
 from ..errors import MetaError, RecipeError, StateError
-from ..kernels import layout as L
+from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, SLOT_WIDTH, Slot
+from ..process import require_movable
 from ..recipe import MAX_HISTORY, DelayedScaling, as_recipe
 from ..torch_private import bookkeeping
-from .storage import Site, Table, require_movable, with_length
+from .tables import LayerScales, ScaleTable, with_length
 from .update import update_tables
 
 REQUIRED = ("scale", "scale_inv", "amax_history")
-FLOAT_COLUMNS = {"scale": L.SCALE, "scale_inv": L.SCALE_INV, "scale_target": L.TARGET, "calibration_amax": L.PEAK}
+FLOAT_COLUMNS = {
+    "scale": Slot.SCALE,
+    "scale_inv": Slot.SCALE_INV,
+    "scale_target": Slot.TARGET,
+    "calibration_amax": Slot.PEAK,
+}
 COUNTERS = ("casts", "overflows", "underflows", "nonfinite")
 FIELDS = (*FLOAT_COLUMNS, "amax_history", *COUNTERS)
 MAX_GEMMS = 1024
@@ -69,16 +75,16 @@ def as_arrays(slots: np.ndarray, history: np.ndarray) -> Arrays:
     """One row of a table, already on the host, as `to_numpy` shows it."""
     arrays = {name: slots[:, column].copy() for name, column in FLOAT_COLUMNS.items()}
     arrays["amax_history"] = history.T.copy()
-    arrays["amax_history"][0] = np.maximum(history[:, 0], slots[:, L.AMAX])
-    return arrays | {name: slots[:, L.CASTS + i].copy().view(np.uint32) for i, name in enumerate(COUNTERS)}
+    arrays["amax_history"][0] = np.maximum(history[:, 0], slots[:, Slot.AMAX])
+    return arrays | {name: slots[:, Slot.CASTS + i].copy().view(np.uint32) for i, name in enumerate(COUNTERS)}
 
 
-def write_row(table: Table, row: int, arrays: Arrays) -> None:
-    slots = np.zeros((len(arrays["scale"]), L.SLOT_WIDTH), np.float32)
+def write_row(table: ScaleTable, row: int, arrays: Arrays) -> None:
+    slots = np.zeros((len(arrays["scale"]), SLOT_WIDTH), np.float32)
     for name, column in FLOAT_COLUMNS.items():
         slots[:, column] = arrays[name]
     for i, name in enumerate(COUNTERS):
-        slots.view(np.uint32)[:, L.CASTS + i] = arrays[name]
+        slots.view(np.uint32)[:, Slot.CASTS + i] = arrays[name]
     with bookkeeping():
         table.slots[row] = torch.from_numpy(slots)
         table.history[row] = with_length(torch.from_numpy(arrays["amax_history"].T.copy()), table.length)
@@ -92,48 +98,51 @@ class FP8TensorMeta:
 
     def __init__(self, is_forward: bool) -> None:
         self.is_forward = bool(is_forward)
-        self._site: Site | None = None
-        self._own: Table | None = None
+        self._layer: LayerScales | None = None
+        self._own: ScaleTable | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _layer=state.get("_layer") or state.get("_site"))  # its name until 0.1.1
 
     @classmethod
-    def _of(cls, site: Site, is_forward: bool) -> FP8TensorMeta:
+    def _of(cls, layer: LayerScales, is_forward: bool) -> FP8TensorMeta:
         meta = cls(is_forward)
-        meta._site = site
+        meta._layer = layer
         return meta
 
-    def _place(self) -> tuple[Table, int]:
-        if self._site is not None:
-            return self._site.bank.forward if self.is_forward else self._site.bank.backward, self._site.row
+    def _place(self) -> tuple[ScaleTable, int]:
+        if self._layer is not None:
+            return self._layer.tables.forward if self.is_forward else self._layer.tables.backward, self._layer.row
         if self._own is None:
             raise StateError("This FP8TensorMeta has no storage yet; call prepare(num_gemms, amax_history_len) first.")
         return self._own, 0
 
     @property
     def _slots_per_gemm(self) -> int:
-        return L.FORWARD_SLOTS if self.is_forward else L.BACKWARD_SLOTS
+        return FORWARD_SLOTS if self.is_forward else BACKWARD_SLOTS
 
     @property
     def is_initialized(self) -> bool:
         """Whether it has storage."""
-        return self._site is not None or self._own is not None
+        return self._layer is not None or self._own is not None
 
     @property
     def scale(self) -> Tensor:
         table, row = self._place()
-        return table.slots[row, :, L.SCALE]
+        return table.slots[row, :, Slot.SCALE]
 
     @property
     def scale_inv(self) -> Tensor:
         table, row = self._place()
-        return table.slots[row, :, L.SCALE_INV]
+        return table.slots[row, :, Slot.SCALE_INV]
 
     @property
     def amax_history(self) -> Tensor:
         """[length, slots]. Row 0 takes in the casts since the last update when this property is read."""
         table, row = self._place()
         with bookkeeping():
-            table.history[row, :, 0].clamp_(min=table.slots[row, :, L.AMAX])
-            table.slots[row, :, L.AMAX].zero_()
+            table.history[row, :, 0].clamp_(min=table.slots[row, :, Slot.AMAX])
+            table.slots[row, :, Slot.AMAX].zero_()
         return table.history[row].t()
 
     def prepare(self, num_gemms: int, amax_history_len: int, *, device: torch.device | str | None = None) -> None:
@@ -143,13 +152,13 @@ class FP8TensorMeta:
             raise RecipeError(f"num_gemms={num_gemms!r} is not valid; pass an integer from 1 to {MAX_GEMMS}.")
         slots = num_gemms * self._slots_per_gemm
         if not self.is_initialized:
-            self._own = Table(1, slots, torch.device(device or torch.get_default_device()), length)
+            self._own = ScaleTable(1, slots, torch.device(device or torch.get_default_device()), length)
         table, _ = self._place()
         if table.slots.shape[1] != slots:
             if self._own is None:
                 raise RecipeError(f"num_gemms={num_gemms} is not valid for a layer's meta, which has one; pass 1.")
             require_movable(f"Changing num_gemms to {num_gemms}")
-            self._own, shared = Table(1, slots, table.slots.device, table.length), min(slots, table.slots.shape[1])
+            self._own, shared = ScaleTable(1, slots, table.slots.device, table.length), min(slots, table.slots.shape[1])
             self._own.slots[:, :shared], self._own.history[:, :shared] = (
                 table.slots[:, :shared],
                 table.history[:, :shared],
@@ -184,10 +193,10 @@ def amax_and_scale_update(meta: FP8TensorMeta, recipe: DelayedScaling) -> None:
         raise RecipeError(f"recipe={recipe!r} keeps no history; pass a DelayedScaling.")
     table, row = meta._place()
     table.resize(delayed.amax_history_len)
-    absent = Table(len(table.slots), 0, table.slots.device)
+    absent = ScaleTable(len(table.slots), 0, table.slots.device)
     with bookkeeping():
         # The caller writes row 0 here, with no cast in between to keep out what is not finite.
         table.history[row, :, 0].nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
-        layers = torch.full((1,), row, dtype=torch.int32, device=table.slots.device)
+        rows = torch.full((1,), row, dtype=torch.int32, device=table.slots.device)
         forward, backward = (table, absent) if meta.is_forward else (absent, table)
-        update_tables(forward, backward, layers, delayed, calibrating=False)
+        update_tables(forward, backward, rows, delayed, calibrating=False)

@@ -12,47 +12,48 @@ import torch
 import torch.distributed as dist
 
 from ..errors import StateError
-from ..kernels import layout as L
-from .storage import Store, require_not_capturing
+from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, Slot
+from ..process import require_not_capturing
+from .tables import ModelScales
 
-SLOTS = L.FORWARD_SLOTS + L.BACKWARD_SLOTS
+SLOTS = FORWARD_SLOTS + BACKWARD_SLOTS
 
 
 class Binding(NamedTuple):
     # A freed model keeps its place in the buffer, because ranks collect garbage at different times.
-    store: weakref.ref[Store]
+    model: weakref.ref[ModelScales]
     layers: int
 
     @classmethod
-    def of(cls, store: Store) -> Binding:
-        return cls(weakref.ref(store), len(store.layout))
+    def of(cls, model: ModelScales) -> Binding:
+        return cls(weakref.ref(model), len(model.layout))
 
 
-_bindings: weakref.WeakKeyDictionary[Any, list[Binding]] = weakref.WeakKeyDictionary()
+_bindings: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Binding]] = weakref.WeakKeyDictionary()
 
 
-def wire_device(group: Any) -> torch.device:
+def wire_device(group: dist.ProcessGroup) -> torch.device:
     on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
-def bound_stores(group: Any) -> list[Store]:
-    return [store for binding in _bindings.get(group, ()) if (store := binding.store()) is not None]
+def bound_models(group: dist.ProcessGroup) -> list[ModelScales]:
+    return [model for binding in _bindings.get(group, ()) if (model := binding.model()) is not None]
 
 
-def groups_of(store: Store) -> list[Any]:
+def groups_of(model: ModelScales) -> list[dist.ProcessGroup]:
     """The groups that the model is bound to, in the order of binding."""
-    return [group for group in list(_bindings) if store in bound_stores(group)]
+    return [group for group in list(_bindings) if model in bound_models(group)]
 
 
-def from_every_rank(mine: Any, group: Any) -> list[Any]:
+def from_every_rank(mine: Any, group: dist.ProcessGroup) -> list[Any]:
     everyone: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyone, mine, group=group)
     return everyone
 
 
-def _identity(store: Store) -> tuple[int, str]:
-    return len(store.layout), hashlib.sha256(repr(store.layout).encode()).hexdigest()
+def _identity(model: ModelScales) -> tuple[int, str]:
+    return len(model.layout), hashlib.sha256(repr(model.layout).encode()).hexdigest()
 
 
 def _different_models(everyone: list[list[tuple[int, str]]]) -> StateError:
@@ -63,27 +64,27 @@ def _different_models(everyone: list[list[tuple[int, str]]]) -> StateError:
     )
 
 
-def require_same_layout(stores: Sequence[Store], group: Any) -> None:
-    mine = [_identity(store) for store in stores]
+def require_same_layout(models: Sequence[ModelScales], group: dist.ProcessGroup) -> None:
+    mine = [_identity(model) for model in models]
     everyone = from_every_rank(mine, group)
     if any(theirs != mine for theirs in everyone):
         raise _different_models(everyone)
 
 
-def _agree_on(ran: list[Store], group: Any) -> list[Store]:
+def _agree_on(ran: list[ModelScales], group: dist.ProcessGroup) -> list[ModelScales]:
     """This rank's copy of every model that ran on any rank, in one order."""
-    mine = [_identity(store) for store in ran]
+    mine = [_identity(model) for model in ran]
     everyone = from_every_rank(mine, group)
     if all(theirs == mine for theirs in everyone):
         return ran
     gc.collect()  # a deleted model must not pass for one that was idle here
-    idle = [store for store in Store.live if store not in ran and store not in bound_stores(group)]
+    idle = [model for model in ModelScales.live if model not in ran and model not in bound_models(group)]
     agreed, complete = [], True
     for identity in sorted({identity for theirs in everyone for identity in theirs}):
         count = max(theirs.count(identity) for theirs in everyone)
-        found = [store for store in ran if _identity(store) == identity]
+        found = [model for model in ran if _identity(model) == identity]
         if len(found) < count:
-            found += [store for store in idle if _identity(store) == identity]
+            found += [model for model in idle if _identity(model) == identity]
         complete &= len(found) == count
         agreed += found
     if not all(from_every_rank(complete, group)):
@@ -91,35 +92,35 @@ def _agree_on(ran: list[Store], group: Any) -> list[Store]:
     return agreed
 
 
-def bind(stores: Sequence[Store], group: Any) -> None:
+def bind(models: Sequence[ModelScales], group: dist.ProcessGroup) -> None:
     """At a group's first exit all ranks take part, even one on which nothing ran."""
-    bound = bound_stores(group)
-    new = [store for store in stores if store not in bound]
+    bound = bound_models(group)
+    new = [model for model in models if model not in bound]
     if new or group not in _bindings:
         require_not_capturing("A model's first block with a group")
         agreed = _agree_on(new, group)
-        _bindings.setdefault(group, []).extend(Binding.of(store) for store in agreed)
+        _bindings.setdefault(group, []).extend(Binding.of(model) for model in agreed)
 
 
-def reduce_pending(bindings: Sequence[Binding], group: Any) -> None:
+def reduce_pending(bindings: Sequence[Binding], group: dist.ProcessGroup) -> None:
     """One MAX all-reduce of every amax gathered since the last update."""
     buffer = torch.zeros(sum(b.layers for b in bindings), SLOTS, dtype=torch.float32, device=wire_device(group))
     pairs = []
     for binding, rows in zip(bindings, buffer.split([b.layers for b in bindings]), strict=True):
-        store = binding.store()
-        for bank in store.banks if store else ():
-            parts = rows.split([L.FORWARD_SLOTS, L.BACKWARD_SLOTS], 1)
-            for table, part in zip((bank.forward, bank.backward), parts, strict=True):
-                pending = torch.maximum(table.slots[..., L.AMAX], table.history[..., 0])
+        model = binding.model()
+        for tables in model.devices if model else ():
+            parts = rows.split([FORWARD_SLOTS, BACKWARD_SLOTS], 1)
+            for table, part in zip((tables.forward, tables.backward), parts, strict=True):
+                pending = torch.maximum(table.slots[..., Slot.AMAX], table.history[..., 0])
                 part.clamp_(min=pending.to(part.device))
                 pairs.append((table, part))
     dist.all_reduce(buffer, dist.ReduceOp.MAX, group=group)
     for table, part in pairs:
-        table.slots[..., L.AMAX].copy_(part)
+        table.slots[..., Slot.AMAX].copy_(part)
 
 
-def reduce_bound(group: Any) -> list[Store]:
+def reduce_bound(group: dist.ProcessGroup) -> list[ModelScales]:
     """Reduces all models bound to the group, and returns them."""
     if bindings := _bindings.get(group):
         reduce_pending(bindings, group)
-    return bound_stores(group)
+    return bound_models(group)

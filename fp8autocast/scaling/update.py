@@ -1,80 +1,133 @@
-"""Applies a DelayedScaling recipe to tables: one kernel, or the reference's steps around the recipe's callables."""
+"""The scale update at the exit of a block: one launch for each model, after at most one all-reduce."""
 
 from __future__ import annotations
 
-from typing import Any
+import warnings
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..errors import RecipeError
+from ..errors import FP8Warning
 from ..formats import E4M3
-from ..kernels import ops
-from ..kernels.reference.update import largest, latest, update_table
+from ..hardware import is_capturing
+from ..kernels.enums import Slot
+from ..kernels.update import update_op
+from ..process import process
 from ..recipe import DelayedScaling
-from .storage import Bank, Table
+from ..torch_private import bookkeeping
+from . import reduction
+from .callables import update_with_callables
+from .tables import DeviceScales, ModelScales, ScaleTable
+from .weight_cache import CacheBuffers
 
-
-def _checked(result: Any, like: Tensor, name: str) -> Tensor:
-    if not isinstance(result, Tensor) or result.numel() != like.numel():
-        got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)
-        raise RecipeError(f"{name} returned {got}; it must return a tensor with one value per slot ({like.numel()}).")
-    return result.to(like).reshape(like.shape)
-
-
-def _update_with_callables(
-    table: Table, layers: Tensor | None, recipe: DelayedScaling, calibrating: bool, is_forward: bool
-) -> tuple[Tensor, Tensor]:
-    amax_algo, scale_algo = recipe.amax_compute_algo, recipe.scaling_factor_compute_algo
-    fp8_max = (E4M3 if is_forward else recipe.fp8_format.gradients).max
-
-    def pick_amax(histories: Tensor) -> Tensor:
-        if not callable(amax_algo):
-            return (largest if amax_algo == "max" else latest)(histories)
-        picked = [_checked(amax_algo(one.t().contiguous()), one[:, 0], "amax_compute_algo") for one in histories]
-        return torch.stack(picked)
-
-    def pick_scale(amaxes: Tensor, scales: Tensor) -> Tensor:
-        name = "scaling_factor_compute_algo"
-        pairs = zip(amaxes.clone(), scales, strict=True)
-        return torch.stack([_checked(getattr(recipe, name)(a, s, fp8_max, recipe), s, name) for a, s in pairs])
-
-    slots, history = table.slots.clone(), table.history.clone()
-    if slots.numel():
-        target = fp8_max / 2**recipe.margin
-        update_table(slots, history, layers, target, pick_amax, scale_algo and pick_scale, calibrating, is_forward)
-    return slots, history
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def update_tables(
-    forward: Table, backward: Table, layers: Tensor | None, recipe: DelayedScaling, calibrating: bool
+    forward: ScaleTable, backward: ScaleTable, rows: Tensor | None, recipe: DelayedScaling, calibrating: bool
 ) -> None:
-    forward.last_snapshot = None
+    """Rolls the amax histories of `rows`, or of all layers, and sets their next scales."""
     if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo:
-        # On copies, so that a callable that raises leaves nothing half updated.
-        tables = (forward, backward)
-        results = [_update_with_callables(table, layers, recipe, calibrating, table is forward) for table in tables]
-        for table, (slots, history) in zip(tables, results, strict=True):
-            table.slots.copy_(slots)
-            table.history.copy_(history)
-        return
-    targets = recipe.scheme.input.target, recipe.scheme.grad.target
+        return update_with_callables(forward, backward, rows, recipe, calibrating)
+    targets = [encoding.max / 2**recipe.margin for encoding in (E4M3, recipe.fp8_format.gradients)]
     most_recent = recipe.amax_compute_algo == "most_recent"
-    ops.update(
-        forward.slots, forward.history, backward.slots, backward.history, layers, *targets, most_recent, calibrating
+    update_op(
+        forward.slots, forward.history, backward.slots, backward.history, rows, *targets, most_recent, calibrating
     )
 
 
-def update_bank(bank: Bank, uses: list[tuple[DelayedScaling, set[int]]], calibrating: bool) -> None:
-    """Layers that ran under a later recipe of `uses` follow it; all others follow the first."""
-    length = max(recipe.amax_history_len for recipe, _ in uses)
-    bank.forward.resize(length)
-    bank.backward.resize(length)
-    # An update zeroes row 0, so the last, whole-table launch passes over the layers that are done.
-    for recipe, rows in uses[:0:-1]:
-        if rows:
-            key = frozenset(rows)
-            if key not in bank.subsets:
-                bank.subsets[key] = torch.tensor(sorted(rows), dtype=torch.int32, device=bank.device)
-            update_tables(bank.forward, bank.backward, bank.subsets[key], recipe, calibrating)
-    update_tables(bank.forward, bank.backward, None, uses[0][0], calibrating)
+@dataclass
+class Recorded:
+    """How a block recorded amaxes into one device's tables."""
+
+    model: ModelScales
+    recipes: list[tuple[DelayedScaling, set[int]]] = field(default_factory=list)  # each with the rows that it served
+    group: ProcessGroup | None = None
+    calibrating: bool = False
+
+    def update(self, tables: DeviceScales) -> None:
+        """Layers that ran under a later recipe follow it; all others follow the first."""
+        (first, _), *later = self.recipes
+        tables.resize(max(recipe.amax_history_len for recipe, _ in self.recipes))
+        # An update clears the pending amaxes, so the last, whole-table launch passes over the rows that are done.
+        for recipe, rows in reversed(later):
+            if key := frozenset(rows):
+                if key not in tables.subsets:
+                    tables.subsets[key] = torch.tensor(sorted(rows), dtype=torch.int32, device=tables.device)
+                update_tables(tables.forward, tables.backward, tables.subsets[key], recipe, self.calibrating)
+        update_tables(tables.forward, tables.backward, None, first, self.calibrating)
+        self.model.recipe = first
+
+
+class PendingUpdate:
+    """What one outermost block has seen so far."""
+
+    def __init__(self, recording: bool) -> None:
+        self.recording = recording
+        self.expected_fp8 = False
+        self.ran: dict[ModelScales, bool] = {}  # each model that ran, and whether it did so to train or calibrate
+        self.recorded: dict[DeviceScales, Recorded] = {}
+        self.groups: dict[ProcessGroup, DelayedScaling] = {}  # in order of entry, each with its block's recipe
+        self.under_join = False  # of DistributedDataParallel
+        # What recomputation needs once the scales have moved on.
+        self.snapshots: dict[DeviceScales, Tensor] = {}
+        self.cached: dict[Hashable, CacheBuffers | None] = {}
+
+    def record(self, model: ModelScales, tables: DeviceScales, recipe: DelayedScaling, rows: Iterable[int]) -> Recorded:
+        recorded = self.recorded.get(tables)
+        if recorded is None:
+            tables.resize(recipe.amax_history_len)
+            recorded = self.recorded[tables] = Recorded(model)
+        for known, served in recorded.recipes:
+            if known is recipe or known == recipe:
+                served.update(rows)
+                return recorded
+        recorded.recipes.append((recipe, set(rows)))
+        return recorded
+
+    def snapshot(self, tables: DeviceScales) -> Tensor:
+        if tables not in self.snapshots:
+            self.snapshots[tables] = tables.forward.snapshot()
+        return self.snapshots[tables]
+
+    def forward_amaxes(self) -> dict[DeviceScales, Tensor]:
+        with bookkeeping():
+            return {tables: tables.forward.slots[..., Slot.AMAX].clone() for tables in self.recorded}
+
+    def discard_forward_amaxes(self, earlier: dict[DeviceScales, Tensor]) -> None:
+        with bookkeeping():
+            for tables in self.recorded:
+                tables.forward.slots[..., Slot.AMAX] = earlier.get(tables, 0.0)
+                tables.forward.history[..., 0] = 0.0
+
+    def _only_evaluated(self, group: ProcessGroup) -> bool:
+        """Whether the group's models ran without gradients alone, which one rank may do without the others."""
+        bound = reduction.bound_models(group)
+        return not any(self.ran.values()) and any(model in bound or not bound for model in self.ran)
+
+    def _reduce(self, group: ProcessGroup, recipe: DelayedScaling) -> None:
+        mine = {tables: one.model for tables, one in self.recorded.items() if one.group is group}
+        if self.under_join:
+            message = "Under DistributedDataParallel.join each rank keeps its own scales, as ranks may stop early."
+            warnings.warn(f"{message} Drop group= from fp8_autocast.", FP8Warning, stacklevel=5)
+        elif self._only_evaluated(group):
+            for tables in mine:  # their amaxes wait for the next reduction, so that the ranks' scales stay equal
+                del self.recorded[tables]
+        else:
+            reduction.bind(list(dict.fromkeys(mine.values())), group)
+            for model in reduction.reduce_bound(group):
+                for tables in model.devices:
+                    if tables not in self.recorded:  # it ran only on other ranks
+                        self.record(model, tables, model.recipe or recipe, ())
+
+    def apply(self) -> None:
+        process.pinned |= is_capturing()
+        with bookkeeping():
+            for group, recipe in self.groups.items():
+                self._reduce(group, recipe)
+            for tables, recorded in self.recorded.items():
+                recorded.update(tables)

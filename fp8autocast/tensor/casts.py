@@ -1,24 +1,24 @@
-"""What this package's cast ops do with a matrix that is in FP8 already: they hand it over as it is.
+"""What the cast ops do with a Float8Tensor: they take its bytes as they are, where those fit.
 
-A layer therefore runs the same three products whether its input, weight or gradient arrives in FP8 or not.
+This happens in dispatch because a compiler traces backward before it knows that a gradient will arrive in FP8.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..formats import ENCODINGS
-from ..kernels import layout as L
-from ..kernels import ops
+from ..kernels import cast
+from ..kernels.enums import ProducerKind, Stat
+from ..kernels.library import nothing
+from ..kernels.line_cast import cast_lines_op
+from ..kernels.linear import backward_op
 from .float8 import Float8Tensor, dense
 from .table import implements
 from .views import on_bytes
-
-PER_TENSOR_CASTS = ops.cast_tensor, ops.cast_and_record, ops.cast_gradient, ops.cast_fixed
 
 
 def padded(data: Tensor) -> Tensor:
@@ -28,31 +28,33 @@ def padded(data: Tensor) -> Tensor:
     return data.contiguous()
 
 
-def can_hand_over(data: Tensor, args: Sequence[Any]) -> bool:
-    inputs, producer, _, _, encoding, *_ = args
-    return len(inputs) == 1 and producer == L.ROWS and data.dtype == ENCODINGS[encoding].dtype
+def _usable(inputs: list[Tensor], producer: int, encoding: int) -> Float8Tensor | None:
+    x = inputs[0]
+    fits = len(inputs) == 1 and producer == ProducerKind.ROWS and isinstance(x, Float8Tensor) and x.axis is None
+    return x if fits and isinstance(x, Float8Tensor) and x.fp8_data.dtype == ENCODINGS[encoding].dtype else None
 
 
-def hand_over(op: Any, data: Tensor, info: Tensor, args: Sequence[Any]) -> tuple[Tensor, ...]:
-    """The results of one of PER_TENSOR_CASTS for `args`, whose matrix is `data` with the scale in `info`."""
-    wants, row = args[3], padded(data)
-    after = args[-1] if op is ops.cast_fixed else None
-    col = ops.transpose(row, data.shape[1], after) if wants & L.WANT_COL else L.nothing(info)
-    if op is ops.cast_fixed:
-        return row, col
-    if op is ops.cast_and_record:
-        ops.record(args[-3], [args[-2]], [args[-1]], [info])
-    elif op is ops.cast_gradient:
-        info = ops.record_gradient(*args[-3:], info)
-    sums = data.float().sum(0) * info[L.INFO_SCALE_INV] if wants & L.WANT_SUMS else L.nothing(info)
-    return row, col, info, sums, L.nothing(info)
+@implements(cast_lines_op, backward_op)
+def _dequantized(op: Any, inputs: list[Tensor], *rest: Any) -> Any:
+    return op([dense(one) for one in inputs], *rest)
 
 
-@implements(*PER_TENSOR_CASTS, ops.cast_lines)
+@implements(cast.cast_op, cast.cast_and_record_op, cast.cast_gradient_op)
 def _cast(op: Any, *args: Any) -> Any:
-    x = args[0][0]
-    if op is not ops.cast_lines and isinstance(x, Float8Tensor) and x.axis is None and can_hand_over(x.fp8_data, args):
-        # The amax is unknown, and the status of zero keeps it out of the history.
-        unknown = torch.zeros_like(x.scale_inv)
-        return hand_over(op, x.fp8_data, torch.stack([x.scale_inv, x.scale_inv.reciprocal(), unknown, unknown]), args)
-    return op([dense(one) for one in args[0]], *args[1:])
+    call = cast.CastCall(*args)
+    if (x := _usable(call.inputs, call.producer, call.encoding)) is None:
+        return _dequantized(op, *args)
+    # The amax is unknown, and the status of zero keeps it out of the history.
+    unknown = torch.zeros_like(x.scale_inv)
+    stats, data = torch.stack([x.scale_inv, x.scale_inv.reciprocal(), unknown, unknown]), padded(x.fp8_data)
+    data_t = cast.transpose_op([data], x.shape[1], None) if call.want_data_t else nothing(stats)
+    sums = x.fp8_data.float().sum(0) * stats[Stat.SCALE_INV] if call.want_sums else nothing(stats)
+    return data, data_t, stats, sums, nothing(stats)
+
+
+@implements(cast.cast_fixed_op)
+def _cast_fixed(op: Any, inputs: list[Tensor], producer: int, *rest: Any) -> Any:
+    _variant, transposed, encoding, _stats, after = rest
+    if (x := _usable(inputs, producer, encoding)) is None:
+        return _dequantized(op, inputs, producer, *rest)
+    return cast.transpose_op([padded(x.fp8_data)], x.shape[1], after) if transposed else padded(x.fp8_data)

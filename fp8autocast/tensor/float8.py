@@ -10,8 +10,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..formats import E4M3, ENCODINGS, HIGH_PRECISION, Encoding
-from ..kernels import layout as L
-from ..kernels import ops
+from ..kernels.cast import cast_tensor
+from ..kernels.enums import Granularity, Policy, Stat
+from ..kernels.line_cast import cast_lines
+from ..kernels.producers import Producer
+from ..kernels.quantized import CastOutputs
 from .table import HANDLERS, unsupported
 
 
@@ -49,11 +52,11 @@ def quantized(x: Tensor, encoding: Encoding, axis: int | None) -> tuple[Tensor, 
     """FP8 values and inverse scales. They are contiguous, unless x's lines along the axis are."""
     lines = x if axis is None else x.movedim(axis, -1)
     cols = lines.shape[-1] if lines.dim() else 1
-    source = [lines.reshape(math.prod(lines.shape[:-1]), cols)], L.ROWS, 0, L.WANT_ROW, encoding.code
+    matrix = Producer([lines.reshape(math.prod(lines.shape[:-1]), cols)])
     if axis is None:
-        data, _, info, _, _ = ops.cast_tensor(*source, L.CURRENT, encoding.max, None, None, 0)
-        return data[:, :cols].contiguous().view(x.shape), info[L.INFO_SCALE_INV].clone()
-    data, scale_inv = ops.cast_lines(*source, L.ROW, False, None)[:2]
+        data, stats, *_ = cast_tensor(matrix, CastOutputs(), encoding.code, Policy.CURRENT, encoding.max).matrix
+        return data[:, :cols].contiguous().view(x.shape), stats[Stat.SCALE_INV].clone()
+    data, scale_inv, *_ = cast_lines(matrix, CastOutputs(), encoding.code, Granularity.ROW, pow2=False).matrix
     data = data[:, :cols].contiguous().view(lines.shape).movedim(-1, axis)
     return data if lines.is_contiguous() else data.contiguous(), scale_inv.view(scale_shape(x.shape, axis))
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..formats import E5M2
-from ..kernels import layout as L
-from ..kernels.operand import Operand, multiply
+from ..kernels.enums import Granularity
+from ..kernels.gemm import gemm
+from ..kernels.quantized import Quantized
 from .casts import padded
 from .float8 import Float8Tensor, dense
 from .table import implements, unsupported
@@ -18,15 +19,15 @@ from .table import implements, unsupported
 aten = torch.ops.aten
 
 
-def _operand(op: Any, x: Float8Tensor, summed: int) -> Operand:
+def _operand(op: Any, x: Float8Tensor, summed: int) -> Quantized:
     data = padded(x.fp8_data if summed == 1 else x.fp8_data.t())
     if x.axis is None:
-        return Operand(data, x.scale_inv.reshape(1), L.TENSOR)
+        return Quantized(data, x.scale_inv.reshape(1), Granularity.TENSOR)
     if x.axis != summed:
         side = "left" if summed == 1 else "right"
         reason = f"the {side} operand's scale changes along the summed dimension"
         raise unsupported(op, reason, f"quantise it with axis={summed - 2} or axis=None, or call .dequantize()")
-    return Operand(data, x.scale_inv.flatten().contiguous(), L.ROW)
+    return Quantized(data, x.scale_inv.flatten().contiguous(), Granularity.ROW)
 
 
 def _product(op: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None, bias: Tensor | None = None) -> Tensor:
@@ -40,7 +41,7 @@ def _product(op: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None, bi
         return a @ b if bias is None else torch.addmm(bias.to(dtype), a, b)
     if a.fp8_data.dtype == b.fp8_data.dtype == E5M2.dtype:
         raise unsupported(op, "FP8 hardware cannot multiply E5M2 by E5M2", "make one operand E4M3")
-    return multiply(_operand(op, a, 1), _operand(op, b, 0), dtype, a.fast_accum and b.fast_accum, bias)
+    return gemm(_operand(op, a, 1), _operand(op, b, 0), dtype, a.fast_accum and b.fast_accum, bias)
 
 
 @implements(aten.mm.default, aten.mm.dtype)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import StateError
-from ..kernels import layout as L
-from .casts import PER_TENSOR_CASTS, can_hand_over, hand_over
-from .float8 import wrapper_like
+from .float8 import Float8Tensor, wrapper_like
 
 aten = torch.ops.aten
 
@@ -25,6 +23,13 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
     names = [one.name for one in op._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
     return tree_leaves([given.get(name) for name in names])
+
+
+class WeightGatherer(Protocol):
+    """Takes one layer's weight through FSDP2's all-gather."""
+
+    def send(self, layer: Any, shard: Tensor, dtype: torch.dtype) -> Tensor: ...
+    def receive(self, parameter: Any) -> Any: ...
 
 
 class ShardedWeight(Tensor):
@@ -45,7 +50,7 @@ class ShardedWeight(Tensor):
         pass
 
     def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> Any:
-        gatherer = module._fp8_gatherer
+        gatherer = module._fp8.gatherer
         return (gatherer.send(module, self.plain, policy.param_dtype or self.dtype),), gatherer
 
     def fsdp_post_all_gather(self, outputs: Any, gatherer: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
@@ -77,15 +82,16 @@ class ShardedWeight(Tensor):
 class GatheredWeight(Tensor):
     """A whole weight between FSDP2's unshard and reshard: in FP8 if `in_fp8`, and otherwise `precise`.
 
-    FSDP2 frees and refills the storage behind both. Per-tensor casts take the FP8 form; every other op takes the
+    FSDP2 frees and refills the storage behind both. The layer reads the FP8 form itself. Every op takes the
     precise one, which `fetch` gathers if it is missing.
     """
 
     fp8_data: Tensor
-    info: Tensor
+    stats: Tensor
     precise: Tensor
     in_fp8: bool
-    recompute: bool
+    recast: bool  # backward transposes what is gathered again
+    stack_agrees: bool  # its siblings have the same scale
     fetch: Callable[[], None] | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -94,18 +100,24 @@ class GatheredWeight(Tensor):
     def __new__(cls: Any, dtype: torch.dtype, **fields: Any) -> GatheredWeight:
         like = fields["fp8_data" if fields["in_fp8"] else "precise"]
         self = wrapper_like(cls, like, dtype)
-        self.__dict__.update({"fp8_data": None, "info": None, "precise": None, "fetch": None} | fields)
+        self.__dict__.update({"fp8_data": None, "stats": None, "precise": None, "fetch": None} | fields)
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["fp8_data", "info"] if self.in_fp8 else ["precise"], (self.dtype, self.in_fp8, self.recompute)
+        return ["fp8_data", "stats"] if self.in_fp8 else ["precise"], (
+            self.dtype,
+            self.in_fp8,
+            self.recast,
+            self.stack_agrees,
+        )
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], fields: Any, size: Any, stride: Any) -> GatheredWeight:
-        return GatheredWeight(fields[0], in_fp8=fields[1], recompute=fields[2], **inner)
+        dtype, in_fp8, recast, stack_agrees = fields
+        return GatheredWeight(dtype, in_fp8=in_fp8, recast=recast, stack_agrees=stack_agrees, **inner)
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self.shape, self.device, self.requires_grad, self.__tensor_flatten__()))
@@ -130,15 +142,21 @@ class GatheredWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = args[0][0] if op in PER_TENSOR_CASTS else args[0]
-        if isinstance(first, GatheredWeight):
-            if first._is_only_renamed(op, args):
-                return GatheredWeight(first.dtype, **{name: getattr(first, name) for name in cls.__annotations__})
-            if op in PER_TENSOR_CASTS and first.in_fp8 and can_hand_over(first.fp8_data, args):
-                # A transposed copy outlives this gather; without one, backward reads what the next gather brings.
-                return hand_over(op, first.fp8_data, first.info.clone() if args[3] & L.WANT_COL else first.info, args)
+        first = args[0]
+        if isinstance(first, GatheredWeight) and first._is_only_renamed(op, args):
+            return GatheredWeight(first.dtype, **{name: getattr(first, name) for name in cls.__annotations__})
         args, kwargs = tree_map_only(cls, GatheredWeight._values, (args, kwargs or {}))
         return op(*args, **kwargs)
+
+
+def stack_alike(weights: Sequence[Tensor]) -> bool:
+    """Whether the weights can be one operand: of one type, and if they are in FP8 already, of one scale."""
+    first = weights[0]
+    if len(weights) == 1:
+        return True
+    if isinstance(first, GatheredWeight) and first.in_fp8:
+        return all([isinstance(one, GatheredWeight) and one.in_fp8 and one.stack_agrees for one in weights])
+    return all([one.dtype == first.dtype and not isinstance(one, Float8Tensor) for one in weights])
 
 
 torch.serialization.add_safe_globals([ShardedWeight])

@@ -364,5 +364,5 @@ class Counting(nn.Module):
 def test_conversion_does_not_advance_a_modules_state():
     model = Counting()
     before = copy.deepcopy(model.state_dict())
-    assert fp8.summary(fp8.convert(model)).fused == {"": "one cast for a, b"} and not model.seen
+    assert "in place" in fp8.summary(fp8.convert(model)).not_fused[""] and not model.seen
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -272,7 +272,7 @@ def what_backward_keeps(device):
         with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
             loss = loss_of(model, batch(device, 0), is_first_microbatch=True)
         held[recompute] = sum(t.untyped_storage().nbytes() for t in saved if t.dtype == torch.float8_e4m3fn)
-        assert all(group.kept is None for group in model[0].ffn.up._fp8_site.store.groups)
+        assert all(cast.cache.buffers is None for cast in model[0].ffn.up._fp8.scales.casts())
         loss.backward()
     assert held[False] - held[True] == 6 * 32 * 64
 
@@ -295,7 +295,7 @@ def from_meta(device, assign):
     saved = model.state_dict()
     assert list(saved) == list(plain.state_dict())
     assert {type(one.to_local()) for one in saved.values()} == {torch.Tensor}
-    assert gathered(model[0].ffn.up._fp8_gatherer.latest) == ["fp8"] * dist.get_world_size()
+    assert gathered(model[0].ffn.up._fp8.gatherer.latest) == ["fp8"] * dist.get_world_size()
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -112,7 +112,7 @@ def same_as_stock(device, name, bias):
     assert torch.equal(*map(torch.stack, results))
     assert_gradients(*models, 1e-6)
     half = x.numel() // 2
-    forward = [half] * (2 if name == "fp8" else 4)
+    forward = [half] * 2  # gate and up share one
     assert sent[0]["all_gather"] == [4 * half] * 5  # the one in the middle collects the output for the loss
     assert sent[1]["all_gather"] == [*forward, 4 * half, *[4 * half if bias else half] * 2]
     assert sent[1]["all_reduce"].count(4) == len(forward) + (0 if bias else 2)
@@ -177,7 +177,7 @@ def two_dimensions(device, name, enable_first, shape=(2, 2)):
         for optimizer in optimizers:
             optimizer.step()
         precompute_fp8_scales_for_fsdp(in_fp8)
-    assert in_fp8[0].ffn.down._fp8_gatherer.latest == "fp8"
+    assert in_fp8[0].ffn.down._fp8.gatherer.latest == "fp8"
 
 
 @pytest.mark.parametrize(("name", "enable_first"), [("tensor", True), ("fp8", False)])

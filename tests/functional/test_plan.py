@@ -1,4 +1,4 @@
-"""A layer repeats its last call's choices only while nothing that they depend on has changed."""
+"""A cached plan serves a call only if nothing that it depends on has changed."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8autocast as fp8
-from fp8autocast.nn import shortcut
+from fp8autocast.functional import plan
 from tests.support.zoo import assert_same
 
 CHANGES = {
@@ -35,16 +35,15 @@ def step(layer, x, recipe=None, outer=None):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_same_as_the_long_way(device, name, monkeypatch):
+def test_same_as_a_new_plan(device, name, monkeypatch):
     first = fp8.Linear(32, 16, device=device, dtype=torch.bfloat16)
     layers, x, results = (first, copy.deepcopy(first)), torch.randn(8, 32).to(first.weight), []
     for layer in layers:
         call = {"x": x.clone()}
         step(layer, **call)
-        assert (layer._fp8_site.own.last_call is not None) == (layer is first)
         CHANGES[name](layer, call)
         results.append([step(layer, **call) for _ in range(2)])
-        monkeypatch.setattr(shortcut, "signature", lambda *_: None)
+        monkeypatch.setattr(plan, "_cached_plan", plan._make_plan)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert_same(*layers)
 

@@ -82,7 +82,7 @@ def test_low_memory(device, recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_casting_again_in_backward_changes_no_number(device, recipe):
-    models = net(device, layers=1), net(device, layers=1, recompute=True)
+    models = net(device, layers=1), net(device, layers=1, large=True)
     assert torch.equal(*(train(model, batches(device, 3), recipe) for model in models))
     assert_same(*models)
 
@@ -134,7 +134,7 @@ FEED_FORWARDS = {
     "geglu": (lambda m, x: m.r(F.gelu(m.p(x)) * m.q(x)), "GeGLU feed-forward of p, q, r"),
     "tanh": (lambda m, x: m.r(F.gelu(m.p(x), approximate="tanh") * m.q(x)), "tanh GeGLU feed-forward of p, q, r"),
     "reads a type": (lambda m, x: m.r(F.gelu(m.p(x)).to(m.r.weight.dtype) * m.q(x)), "GeGLU feed-forward of p, q, r"),
-    "relu": (lambda m, x: m.r(F.relu(m.p(x)) * m.q(x)), None),
+    "relu": (lambda m, x: m.r(F.relu(m.p(x)) * m.q(x)), "ReGLU feed-forward of p, q, r"),
     "clamped": (lambda m, x: m.r(F.silu(m.p(x)) * m.q(x).clamp(-1e4, 1e4)), None),
     "detached": (lambda m, x: m.r(F.silu(m.p(x)) * (lambda u: u / 2 + u.detach() / 2)(m.q(x))), None),
     "residual": (lambda m, x: x + m.r(F.silu(m.p(x)) * m.q(x)), None),
@@ -172,8 +172,8 @@ MORE_THAN_ARITHMETIC = {
 
 @pytest.mark.parametrize("name", MORE_THAN_ARITHMETIC)
 def test_a_forward_that_does_more_than_arithmetic_still_runs(name):
-    model = fp8.convert(Custom(lambda m, x: MORE_THAN_ARITHMETIC[name](m, x)))
-    assert "feed-forward" not in str(fp8.summary(model))
+    model = fp8.convert(Custom(lambda m, x: MORE_THAN_ARITHMETIC[name](m, x)).bfloat16())
+    assert "feed-forward" not in str(fp8.summary(model).fused)
 
 
 def test_sequential_with_dropout(device):
@@ -263,7 +263,7 @@ def test_a_subclass_with_its_own_forward_is_called(device):
     model.w3 = Doubling(WIDTH, 64)
     with fp8.fp8_autocast():
         y = fp8.convert(model.to(device))(x)
-    assert error(y, model(x)) < 0.1 and "feed-forward" not in str(fp8.summary(model))
+    assert error(y, model(x)) < 0.1 and "feed-forward" not in str(fp8.summary(model).fused)
 
 
 def test_a_norm_output_changed_in_place_is_read_afresh(device):

@@ -48,15 +48,12 @@ def test_later_readers_get_the_right_values(device, mode, prepare, norm, change)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("prepare", [lambda model: model, compiled], ids=["eager", "compiled"])
 def test_an_unchanged_input_is_still_shared(device, mode, prepare):
-    model = Parent(None).to(device)
-    model.b.weight.data *= 1e-6
-    model.b.bias.data.zero_()
-    seen = []
-    model.b.register_forward_hook(lambda _, __, y: seen.append(y))
-    fp8.convert(model)
-    with mode(), fp8.fp8_autocast("tensorwise"):
+    model = fp8.convert(Parent(None).to(device))
+    model.b.weight.data *= 0.5
+    with fp8.fp8_autocast(), mode():
         prepare(model)(batches(device)[0].clone())
-    assert not seen[0].any()  # under its sibling's scale, so small a weight is all zeros
+    a, b = (layer.fp8_meta["scaling_fwd"].to_numpy() for layer in (model.a, model.b))
+    assert a["scale"][1] == b["scale"][1] != 1 and b["casts"].tolist() == [1, 1, 0]
 
 
 class UpcastingNorm(nn.Module):

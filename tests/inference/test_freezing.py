@@ -340,7 +340,7 @@ def test_all_layers_compile_to_one_graph_with_two_casts_of_its_own(scheme):
     torch.testing.assert_close(logits(model, ids), expected, rtol=0, atol=1e-4)
     (graph,) = graphs
     targets = [str(node.target) for node in graph.graph.nodes if str(node.target).startswith("fp8autocast.")]
-    assert [sum(word in target for target in targets) for word in (".cast", "product")] == [2, 4]
+    assert [sum(word in target for target in targets) for word in (".cast", "gemm")] == [2, 4]
 
 
 class Gated(nn.Module):
@@ -412,7 +412,7 @@ def test_a_layer_whose_weight_is_read_from_above_is_kept(scheme):
 def test_forward_mode_derivatives_are_refused_not_zero():
     x = torch.randn(9, 64)
     model = frozen(Gated(), "rowwise", x)
-    with torch.no_grad(), pytest.raises(RuntimeError, match=r"setup_context|jvp"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="jvp"):
         torch.func.jvp(model, (x,), (x,))
 
 

@@ -1,26 +1,42 @@
 """The CUDA kernels against the references, and the references against independent arithmetic."""
 
+import contextlib
 import itertools
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from fp8autocast.formats import E4M3, E5M2, ENCODINGS
-from fp8autocast.kernels import extension, ops
-from fp8autocast.kernels import layout as L
-from fp8autocast.kernels.operand import Operand, multiply
-from fp8autocast.kernels.reference.line_cast import inverse_scales, mx_in_bfloat16
-from fp8autocast.kernels.reference.producers import norm_stats
-from fp8autocast.scaling.storage import Table
+from fp8autocast.kernels import cast, enums, extension, linear
+from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Stat, Status
+from fp8autocast.kernels.gemm import gemm, gemm_op, mx_in_bfloat16, portable_gemm_op
+from fp8autocast.kernels.line_cast import cast_lines, cast_lines_op
+from fp8autocast.kernels.norm import norm_backward_op, norm_op, norm_stats
+from fp8autocast.kernels.producers import (
+    Activation,
+    Producer,
+    activation_grad,
+    activation_of,
+    norm_of,
+    rounded_to,
+    side_by_side,
+)
+from fp8autocast.kernels.quantized import CastOutputs, inverse_scales
+from fp8autocast.kernels.update import update_op
+from fp8autocast.scaling.tables import ScaleTable
+from tests.support.paths import ROOT
+from tests.support.twin import twin_on_the_cpu
 from tests.support.zoo import error
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = [(0, 16), (16, 0), (1, 1), (1, 50), (7, 712), (17, 8), (128, 128), (129, 255), (300, 1040), (1030, 130)]
-LINES = [L.ROW, L.BLOCK_1X128, L.BLOCK_128X128, L.MX]
-BOTH = L.WANT_ROW | L.WANT_COL
+LINES = [Granularity.ROW, Granularity.BLOCK_1X128, Granularity.BLOCK_128X128, Granularity.MX]
+PLAIN, BOTH, TRANSPOSED = CastOutputs(), CastOutputs(data_t=True), CastOutputs(data=False, data_t=True)
+PLAIN_AND_SUMS, BOTH_AND_SUMS = CastOutputs(sums=True), CastOutputs(data_t=True, sums=True)
 INDEX = torch.tensor([2, 0], dtype=torch.int32)
 
 
@@ -57,10 +73,10 @@ def assert_nearly_same_bytes(got, expected):
 
 
 def table_with(scale, target=448.0):
-    slots = Table(3, 3, torch.device("cpu"), 1).slots
+    slots = ScaleTable(3, 3, torch.device("cpu"), 1).slots
     if scale is not None:
-        slots[..., L.SCALE], slots[..., L.TARGET] = scale, target
-        slots[0, :, L.SCALE] *= 2
+        slots[..., Slot.SCALE], slots[..., Slot.TARGET] = scale, target
+        slots[0, :, Slot.SCALE] *= 2
     return slots
 
 
@@ -73,8 +89,31 @@ def every_finite(dtype):
     return torch.where(values.isfinite(), values, 0).reshape(256, 256)
 
 
-def info_with(scale):
+def stats_with(scale):
     return torch.tensor([1 / scale, scale, 0, 0])
+
+
+def both_ways(x, stats, encoding=0):
+    return [cast.cast_fixed(Producer([x]), stats, encoding, transposed=one).data for one in (False, True)]
+
+
+def test_the_enums_are_those_of_the_kernels():
+    header = (ROOT / "csrc/kernels/api.h").read_text()
+    theirs = {
+        name: re.findall(r"(\w+)(?: = (\d+))?", body)
+        for name, body in re.findall(r"enum class (\w+) : int {(.*?)}", header, re.S)
+    }
+    kinds = {"Producer": ProducerKind, "Activation": ActivationKind, "Role": enums.Role}
+    for name, kind in (kinds | {one.__name__: one for one in (Policy, Granularity, Status)}).items():
+        ours = {
+            key.replace("_", "").lower(): value for key, value in vars(kind).items() if key.isupper() and key != "NONE"
+        }
+        numbered = {
+            key.lower(): int(given or index) for index, (key, given) in enumerate(theirs[name]) if key != "Fixed"
+        }
+        assert ours == numbered, name
+    for name, value in (("kMaxParts", enums.MAX_PARTS), ("kTile", enums.TILE), ("kMaxNormWidth", enums.MAX_NORM_WIDTH)):
+        assert f"{name} = {value};" in header
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=["e4m3", "e5m2"])
@@ -83,7 +122,7 @@ def test_every_finite_value_rounds_as_ml_dtypes_does(device, dtype, encoding):
     ml_dtypes = pytest.importorskip("ml_dtypes")
     x = every_finite(dtype)
     for scale in (1.0, 0.37, 3e4, 2.0**-100, 2.0**100):
-        row, col = ops.cast_fixed([x.to(device)], L.ROWS, 0, BOTH, encoding.code, info_with(scale).to(device), None)
+        row, col = both_ways(x.to(device), stats_with(scale).to(device), encoding.code)
         with np.errstate(over="ignore"):
             scaled = np.clip(x.float().numpy() * np.float32(scale), -encoding.max, encoding.max)
         expected = scaled.astype(ml_dtypes.float8_e4m3fn if encoding is E4M3 else ml_dtypes.float8_e5m2).view(np.uint8)
@@ -92,12 +131,12 @@ def test_every_finite_value_rounds_as_ml_dtypes_does(device, dtype, encoding):
 
 
 def check_tensor_cast(inputs, producer, wants, encoding, policy, table):
-    args = inputs, producer, 0, wants, encoding.code, policy, encoding.max, table, INDEX, 1
-    got, expected, moved = on_both(ops.cast_and_record, *args)
-    for ours, theirs in zip((*got[:3], moved[7]), (*expected[:3], table), strict=True):
+    args = inputs, producer, 0, *wants, encoding.code, policy, encoding.max, table, INDEX, 1
+    got, expected, moved = on_both(cast.cast_and_record_op, *args)
+    for ours, theirs in zip((*got[:3], moved[10]), (*expected[:3], table), strict=True):
         assert_same_bits(ours, theirs)
     torch.testing.assert_close(got[3].cpu(), expected[3], rtol=1e-4, atol=1e-3, equal_nan=True)
-    return expected[2][L.INFO_STATUS].item()
+    return expected[2][Stat.STATUS].item()
 
 
 @gpu
@@ -105,15 +144,17 @@ def check_tensor_cast(inputs, producer, wants, encoding, policy, table):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_tensor_cast(shape, dtype):
     x, statuses = heavy_tailed(*shape, dtype), set()
-    for encoding, policy in itertools.product(ENCODINGS, (L.GUARDED, L.UNGUARDED, L.CURRENT, L.CURRENT_POW2)):
+    for encoding, policy in itertools.product(
+        ENCODINGS, (Policy.GUARDED, Policy.UNGUARDED, Policy.CURRENT, Policy.CURRENT_POW2)
+    ):
         for scale, wants in (
             (None, BOTH),
-            (1.0, BOTH | L.WANT_SUMS),
-            (1e6, L.WANT_ROW | L.WANT_SUMS),
-            (1e-6, L.WANT_COL),
+            (1.0, BOTH_AND_SUMS),
+            (1e6, PLAIN_AND_SUMS),
+            (1e-6, TRANSPOSED),
         ):
-            statuses.add(check_tensor_cast([x], L.ROWS, wants, encoding, policy, table_with(scale)))
-    assert x.numel() < 100 or statuses == {L.CLEAN, L.FIRST, L.OVERFLOW, L.UNDERFLOW}
+            statuses.add(check_tensor_cast([x], ProducerKind.ROWS, wants, encoding, policy, table_with(scale)))
+    assert x.numel() < 100 or statuses == {Status.CLEAN, Status.FIRST, Status.OVERFLOW, Status.UNDERFLOW}
 
 
 @gpu
@@ -122,9 +163,12 @@ def test_tensor_cast(shape, dtype):
 def test_non_finite_values(bad, dtype):
     x = heavy_tailed(200, 300, dtype)
     x[150, 299] = bad
-    assert check_tensor_cast([x], L.ROWS, BOTH | L.WANT_SUMS, E5M2, L.GUARDED, table_with(1.0)) == L.NONFINITE
+    assert (
+        check_tensor_cast([x], ProducerKind.ROWS, BOTH_AND_SUMS, E5M2, Policy.GUARDED, table_with(1.0))
+        == Status.NON_FINITE
+    )
     for granularity in LINES:
-        got, expected, _ = on_both(ops.cast_lines, [x], L.ROWS, 0, BOTH, 0, granularity, True, None)
+        got, expected, _ = on_both(cast_lines_op, [x], ProducerKind.ROWS, 0, *BOTH, 0, granularity, True, None)
         for ours, theirs in zip(got, expected, strict=True):
             assert_same_bits(ours, theirs)
 
@@ -132,11 +176,15 @@ def test_non_finite_values(bad, dtype):
 @gpu
 def test_stacks_and_awkward_memory():
     parts = [heavy_tailed(rows, 200, torch.bfloat16) for rows in (144, 16, 48)]
-    check_tensor_cast(parts, L.ROWS, BOTH, E4M3, L.GUARDED, table_with(1e6))
-    check_tensor_cast([part.t() for part in parts], L.COLUMNS, BOTH | L.WANT_SUMS, E5M2, L.GUARDED, table_with(1.0))
+    check_tensor_cast(parts, ProducerKind.ROWS, BOTH, E4M3, Policy.GUARDED, table_with(1e6))
+    check_tensor_cast(
+        [part.t() for part in parts], ProducerKind.COLUMNS, BOTH_AND_SUMS, E5M2, Policy.GUARDED, table_with(1.0)
+    )
     flat = torch.randn(64 * 64 + 1, dtype=torch.bfloat16, device="cuda")
     for x in (flat[1:].view(64, 64), flat[:64].expand(32, 64), flat[:-1].view(64, 64)[::2, 3:20]):
-        got, expected = (ops.cast_tensor([one], 0, 0, BOTH, 0, L.CURRENT, 448.0, None, None, 0) for one in (x, x.cpu()))
+        got, expected = (
+            cast.cast_op([one], 0, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0) for one in (x, x.cpu())
+        )
         assert_same_bits(got[1], expected[1])
 
 
@@ -144,10 +192,12 @@ def test_stacks_and_awkward_memory():
 @pytest.mark.parametrize("granularity", LINES)
 @pytest.mark.parametrize("shape", [*SHAPES, (3, 20000)], ids=str)
 def test_line_cast(shape, granularity):
-    cases = zip(DTYPES * 2, ENCODINGS * 3, (BOTH | L.WANT_SUMS, L.WANT_ROW, L.WANT_COL) * 2, strict=True)
+    cases = zip(DTYPES * 2, ENCODINGS * 3, (BOTH_AND_SUMS, PLAIN, TRANSPOSED) * 2, strict=True)
     for (dtype, encoding, wants), pow2 in itertools.product(cases, (True, False)):
         x = heavy_tailed(*shape, dtype)
-        got, expected, _ = on_both(ops.cast_lines, [x], L.ROWS, 0, wants, encoding.code, granularity, pow2, None)
+        got, expected, _ = on_both(
+            cast_lines_op, [x], ProducerKind.ROWS, 0, *wants, encoding.code, granularity, pow2, None
+        )
         for ours, theirs in zip(got[:4], expected[:4], strict=True):
             assert_same_bits(ours, theirs)
         torch.testing.assert_close(got[4].cpu(), expected[4], rtol=1e-4, atol=1e-3)
@@ -159,36 +209,47 @@ def test_line_cast(shape, granularity):
 def test_line_casts_of_stacks_and_of_extreme_values(granularity, dtype):
     parts = [heavy_tailed(rows, 200, dtype) for rows in (144, 8, 16, 50)]
     extremes = every_finite(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype)
-    for inputs, producer in ((parts, L.ROWS), ([part.t() for part in parts], L.COLUMNS), ([extremes], L.ROWS)):
-        got, expected, _ = on_both(ops.cast_lines, inputs, producer, 0, BOTH, 0, granularity, True, None)
+    for inputs, producer in (
+        (parts, ProducerKind.ROWS),
+        ([part.t() for part in parts], ProducerKind.COLUMNS),
+        ([extremes], ProducerKind.ROWS),
+    ):
+        got, expected, _ = on_both(cast_lines_op, inputs, producer, 0, *BOTH, 0, granularity, True, None)
         for ours, theirs in zip(got, expected, strict=True):
             assert_same_bits(ours, theirs)
 
 
 def fused_sources(rows, cols, dtype):
     x, weight, bias = heavy_tailed(rows, cols, dtype), torch.randn(cols).to(dtype), torch.randn(cols).to(dtype)
-    yield [x, norm_stats(x, 1e-5, False)], L.NORM, 0
-    yield [x, norm_stats(x, 1e-5, False), weight], L.NORM, L.HAS_WEIGHT | L.ONE_PLUS_WEIGHT
-    yield [x, norm_stats(x, 1e-5, True), weight, bias], L.NORM, L.HAS_WEIGHT | L.HAS_BIAS
-    for kind, gated in itertools.product((L.SILU, L.GELU, L.GELU_TANH), (0, L.GATED)):
+    yield norm_of(x, norm_stats(x, 1e-5, False), None, None, False)
+    yield norm_of(x, norm_stats(x, 1e-5, False), weight, None, True)
+    yield norm_of(x, norm_stats(x, 1e-5, True), weight, bias, False)
+    for kind, (gated, up_first) in itertools.product(range(4), ((False, False), (True, False), (True, True))):
         pre, grad = torch.randn(rows, cols * (2 if gated else 1)) * 2, torch.randn(rows, cols).to(dtype)
-        yield [pre.to(dtype)], L.ACTIVATION, kind | gated
-        yield [pre.to(dtype), grad, info_with(4.0)], L.ACTIVATION_GRAD, kind | gated
-        yield [(pre * 8).to(E4M3.dtype), grad, info_with(8.0), info_with(4.0)], L.ACTIVATION_GRAD, kind | gated
+        activation = Activation(kind, gated, up_first)
+        yield activation_of(pre.to(dtype), activation)
+        yield activation_grad(pre.to(dtype), grad, activation, None, stats_with(4.0))
+        yield activation_grad((pre * 8).to(E4M3.dtype), grad, activation, stats_with(8.0), stats_with(4.0))
 
 
 def wants_of(producer):
-    return BOTH | L.WANT_SUMS | L.WANT_HIDDEN * (producer == L.ACTIVATION_GRAD)
+    return CastOutputs(True, True, True, producer == ProducerKind.ACTIVATION_GRAD)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_float32_is_rounded_within_the_cast(device, dtype):
+    x, stats = torch.randn(300, 203, device=device), stats_with(37.0).to(device)
+    assert_same_bits(cast.cast_fixed(rounded_to(x, dtype), stats).data, both_ways(x.to(dtype), stats)[0].cpu())
 
 
 @gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(131, 48), (260, 400)], ids=str)
-@pytest.mark.parametrize("policy, scale", [(L.GUARDED, 2.0), (L.GUARDED, 1e6), (L.CURRENT_POW2, None)])
+@pytest.mark.parametrize("policy, scale", [(Policy.GUARDED, 2.0), (Policy.GUARDED, 1e6), (Policy.CURRENT_POW2, None)])
 def test_fused_tensor_casts(shape, dtype, policy, scale):
     for inputs, producer, variant in fused_sources(*shape, dtype):
-        args = inputs, producer, variant, wants_of(producer), 0, policy, 448.0, table_with(scale), INDEX, 0
-        got, expected, _ = on_both(ops.cast_tensor, *args)
+        args = inputs, producer, variant, *wants_of(producer), 0, policy, 448.0, table_with(scale), INDEX, 0
+        got, expected, _ = on_both(cast.cast_op, *args)
         for at in (0, 1, 4):
             assert_nearly_same_bytes(got[at], expected[at])
         torch.testing.assert_close(got[2].cpu(), expected[2], rtol=1e-5, atol=0)
@@ -199,9 +260,9 @@ def test_fused_tensor_casts(shape, dtype, policy, scale):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("granularity", LINES)
 def test_fused_line_casts(granularity, dtype):
-    for inputs, producer, variant in fused_sources(150, 400 if granularity == L.ROW else 384, dtype):
-        for wants in (wants_of(producer), L.WANT_ROW | L.WANT_SUMS):
-            got, expected, _ = on_both(ops.cast_lines, inputs, producer, variant, wants, 0, granularity, True, None)
+    for inputs, producer, variant in fused_sources(150, 400 if granularity == Granularity.ROW else 384, dtype):
+        for wants in (wants_of(producer), PLAIN_AND_SUMS):
+            got, expected, _ = on_both(cast_lines_op, inputs, producer, variant, *wants, 0, granularity, True, None)
             for at in (0, 1, 2, 3, 5, 6):
                 assert_nearly_same_bytes(got[at], expected[at])
             assert error(got[4].cpu(), expected[4]) < 1e-3
@@ -210,21 +271,23 @@ def test_fused_line_casts(granularity, dtype):
 @gpu
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_transpose(shape):
-    row, col = ops.cast_fixed([torch.randn(shape)], L.ROWS, 0, BOTH, 0, info_with(1.0), None)
-    assert_same_bits(ops.transpose(row.cuda(), shape[1], None), col)
+    row, col = both_ways(torch.randn(shape), stats_with(1.0))
+    assert_same_bits(cast.transpose_op([row.cuda()], shape[1], None), col)
+    unpadded = row[:, : shape[1]].cuda()
+    assert_same_bits(cast.transpose_op(list(unpadded.split(48)), shape[1], None), col)
 
 
-def test_keep_weight_casts_only_when_told_or_empty(device):
+def test_the_cache_is_filled_only_when_told_or_empty(device):
     def kept_after(value, refresh):
         flag = torch.tensor([refresh], dtype=torch.int32, device=device)
-        ops.keep_weight(
-            [torch.full((16, 32), value, device=device)], L.CURRENT, 448.0, None, None, 1, flag, row, col, info
+        cast.fill_cache_op(
+            [torch.full((16, 32), value, device=device)], Policy.CURRENT, 448.0, None, None, 1, flag, row, col, stats
         )
         assert torch.equal(row.view(torch.uint8).t(), col.view(torch.uint8))
-        return (row.float() * info[L.INFO_SCALE_INV]).mean().item()
+        return (row.float() * stats[Stat.SCALE_INV]).mean().item()
 
     row, col = (torch.zeros(shape, device=device).to(E4M3.dtype) for shape in ((16, 32), (32, 16)))
-    info = torch.zeros(4, device=device)
+    stats = torch.zeros(4, device=device)
     assert [kept_after(2.0, 0), kept_after(-3.0, 0), kept_after(-5.0, 1)] == pytest.approx([2, 2, -5])
 
 
@@ -235,8 +298,8 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
     x, dy, weight, bias = (
         torch.randn(size, device=device).add(0.5).to(dtype) for size in (shape, shape, shape[1], shape[1])
     )
-    y, stats = ops.norm(x, weight, bias, 1e-3, centered, not centered, True)
-    grads = ops.norm_backward(dy, x, stats, weight, centered, not centered, True, True)
+    y, stats = norm_op(x, weight, bias, 1e-3, centered, not centered)
+    grads = norm_backward_op(dy, x, stats, weight, centered, not centered, True, True)
     leaves = x64, weight64, bias64 = [one.double().requires_grad_() for one in (x, weight, bias)]
     if centered:
         exact = torch.nn.functional.layer_norm(x64, shape[1:], weight64, bias64, 1e-3)
@@ -254,30 +317,30 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
 def test_update(length, most_recent, calibrating, layers):
     state = []
     for count in (3, 2):
-        table = Table(5, count, torch.device("cpu"), length)
+        table = ScaleTable(5, count, torch.device("cpu"), length)
         table.history.copy_(torch.randn_like(table.history).mul(5).exp())
         table.history[..., 0] = 0
-        table.slots[..., L.AMAX : L.PEAK + 1] = torch.randn(5, count, 2).mul(20).exp()
-        table.slots[2, :2, L.AMAX] = torch.tensor([0, 1e-38])
+        table.slots[..., Slot.AMAX : Slot.PEAK + 1] = torch.randn(5, count, 2).mul(20).exp()
+        table.slots[2, :2, Slot.AMAX] = torch.tensor([0, 1e-38])
         state += [table.slots, table.history]
-    _, _, moved = on_both(ops.update, *state, layers, 224.0, 57344.0, most_recent, calibrating)
+    _, _, moved = on_both(update_op, *state, layers, 224.0, 57344.0, most_recent, calibrating)
     for ours, theirs in zip(moved, state, strict=False):
         assert_same_bits(ours, theirs)
 
 
 def quantized(x, granularity, encoding):
-    if granularity == L.TENSOR:
-        data, _, scale, *_ = ops.cast_tensor([x], L.ROWS, 0, L.WANT_ROW, encoding, L.CURRENT, 448.0, None, None, 0)
+    if granularity == Granularity.TENSOR:
+        matrix = cast.cast_tensor(Producer([x]), PLAIN, encoding, Policy.CURRENT, 448.0).matrix
     else:
-        data, scale, *_ = ops.cast_lines([x], L.ROWS, 0, L.WANT_ROW, encoding, granularity, True, None)
-    return Operand(data, scale, granularity), data.double() * inverse_scales(scale, granularity, *data.shape).double()
+        matrix = cast_lines(Producer([x]), PLAIN, encoding, granularity, True).matrix
+    return matrix, matrix.data.double() * inverse_scales(matrix).double()
 
 
 @pytest.mark.parametrize("encoding", [0, 1])
 def test_mx_values_fit_bfloat16_exactly(device, encoding):
     x = torch.randn(130, 9, 32) * 2.0 ** torch.randint(-90, 90, (130, 9, 1))
-    operand, exact = quantized(x.flatten(1)[:, :270].to(device), L.MX, encoding)
-    assert torch.equal(mx_in_bfloat16(operand.data, operand.scale).double(), exact)
+    operand, exact = quantized(x.flatten(1)[:, :270].to(device), Granularity.MX, encoding)
+    assert torch.equal(mx_in_bfloat16(operand).double(), exact)
 
 
 PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]
@@ -298,7 +361,7 @@ def test_product_against_float64(device, granularities, m, n, k):
         b, b64 = quantized(heavy_tailed(n, k, dtype).to(device), granularities[1], 0)
         assert not a64.numel() or a64.abs().max() > 0
         bias = torch.randn(n, device=device).to(dtype) if biased and k else None
-        got, exact = multiply(a, b, dtype, False, bias), a64 @ b64.t() + (0 if bias is None else bias.double())
+        got, exact = gemm(a, b, dtype, False, bias), a64 @ b64.t() + (0 if bias is None else bias.double())
         assert got.shape == (m, n) and got.dtype == dtype
         assert (got.double() - exact).norm() <= (4e-3 if dtype == torch.bfloat16 else 1e-3) * exact.norm()
 
@@ -310,7 +373,9 @@ def test_work_goes_to_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
         x.fill_(3)
-        assert ops.cast_tensor([x], L.ROWS, 0, BOTH, 0, L.CURRENT, 448.0, None, None, 0)[2][L.INFO_AMAX] == 3
+        assert (
+            cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0)[2][Stat.AMAX] == 3
+        )
 
 
 @gpu
@@ -319,44 +384,92 @@ def test_more_than_two_billion_values():
         pytest.skip("needs 12 GiB of free GPU memory")
     x = torch.zeros(2**16 + 16, 2**15, dtype=torch.bfloat16, device="cuda")
     x[-1, -3] = -7
-    row, col, info, *_ = ops.cast_tensor([x], L.ROWS, 0, BOTH, 0, L.CURRENT, 448.0, None, None, 0)
-    assert (info[L.INFO_AMAX].item(), row[-1, -3].float().item(), col[-3, -1].float().item()) == (7, -448, -448)
+    row, col, stats, *_ = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0)
+    assert (stats[Stat.AMAX].item(), row[-1, -3].float().item(), col[-3, -1].float().item()) == (7, -448, -448)
     del x, row, col
     torch.cuda.empty_cache()
 
 
+@pytest.mark.gpu
+def test_running_out_of_memory_raises_torchs_own_error():
+    # The input takes no memory until the op makes it contiguous; then its outputs would not fit either.
+    x = torch.ones(1, 1, device="cuda", dtype=torch.bfloat16).expand(2**20, 2**20)
+    small = torch.ones(2**20, 16, device="cuda").to(E4M3.dtype), stats_with(1.0).cuda(), Granularity.TENSOR
+    for call in (lambda: cast.measure(x), lambda: gemm_op(*small, *small, None, torch.float32, False)):
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+            call()
+
+
 def samples(device):
     x, w, bias = (torch.randn(shape, device=device).bfloat16() for shape in ((24, 32), (16, 32), (16,)))
-    table, index, info = table_with(2.0).to(device), INDEX.to(device), info_with(2.0).to(device)
-    x8, x_t = ops.cast_fixed([x], L.ROWS, 0, BOTH, 0, info, None)
-    w8, w_t = ops.cast_fixed([w], L.ROWS, 0, BOTH, 0, info, None)
-    stats, history, bf16 = norm_stats(x, 1e-5, True), torch.rand(3, 3, 4, device=device), torch.bfloat16
-    hidden_grad, delayed = x[:, :16].contiguous(), (table, index, True, 448.0)
+    table, rows, stats = table_with(2.0).to(device), INDEX.to(device), stats_with(2.0).to(device)
+    (x8, x_t), (w8, w_t) = both_ways(x, stats), both_ways(w, stats)
+    history, bf16, dy = torch.rand(3, 3, 4, device=device), torch.bfloat16, x[:, :16].contiguous()
+    norm = norm_of(x, norm_stats(x, 1e-5, True), None, None, False)
+    grad = activation_grad(x, dy, Activation(ActivationKind.SILU, True), None, stats)
+    guarded, operands = (Policy.GUARDED, 448.0), (x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR)
     return {
-        "cast_tensor": ([x, hidden_grad, info], L.ACTIVATION_GRAD, L.GATED, 15, 1, L.GUARDED, 448.0, table, index, 0),
-        "cast_and_record": ([x, w], L.ROWS, 0, L.WANT_COL, 0, L.GUARDED, 448.0, table, index, 1),
-        "cast_gradient": ([x], L.ROWS, 0, BOTH, 1, L.GUARDED, 448.0, table, index[:0], 0),
-        "record": (table, [index], [1], [torch.tensor([1.0, 1, 5, L.OVERFLOW], device=device)]),
-        "record_gradient": (table, index[:0], 0, info),
-        "cast_fixed": ([x, stats], L.NORM, 0, L.WANT_COL, 0, info, x),
-        "keep_weight": ([w], L.GUARDED, 448.0, table, index, 1, index[:1], w8, w_t, info),
-        "cast_lines": ([x], L.ROWS, 0, BOTH | L.WANT_SUMS, 0, L.MX, True, None),
-        "transpose": (x8, 32, None),
-        "product": (x8, info, L.TENSOR, w8, info, L.TENSOR, bias, bf16, True),
-        "portable_product": (x8, info, L.TENSOR, w8, info, L.TENSOR, None, bf16, False),
-        "linear_forward": ([x], L.ROWS, 0, [w, w], [bias, bias], True, *delayed, True, False, bf16, True),
-        "linear_forward_and_record": ([x, stats], L.NORM, 0, [w, w], [], False, *delayed, False, True, bf16, True),
-        "linear_backward": ([hidden_grad], 0, 0, 6, x_t, info, w_t, info, *delayed, False, 1, bf16, bf16, False, False),
-        "norm": (x, x[0], None, 1e-5, True, False, True),
-        "norm_backward": (x, x, stats, x[0], True, False, True, False),
-        "update": (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
-    }  # fmt: skip
+        cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0),
+        cast.cast_and_record_op: (*Producer([x, w]), *TRANSPOSED, 0, *guarded, table, rows, 1),
+        cast.cast_gradient_op: (*side_by_side([x, x]), *BOTH, 1, *guarded, table, rows[:0], 0),
+        cast.record_op: (table, rows, [1], [torch.tensor([1.0, 1, 5, Status.OVERFLOW], device=device)]),
+        cast.record_gradient_op: (table, rows[:0], 0, stats),
+        cast.cast_fixed_op: (*norm, True, 0, stats, x),
+        cast.fill_cache_op: ([w], *guarded, table, rows, 1, rows[:1], w8, w_t, stats),
+        cast.transpose_op: ([w8, x8], 32, None),
+        cast_lines_op: (*Producer([x]), *BOTH_AND_SUMS, 0, Granularity.MX, True, None),
+        gemm_op: (*operands, bias, bf16, True),
+        portable_gemm_op: (*operands, None, bf16, False),
+        linear.forward_op: (*norm, [w, w], None, [bias, bias], [16, 16], table, rows, *guarded, True, True, bf16, True),
+        linear.forward_and_record_op: (*norm, [w8], stats, [], [16], table, rows, *guarded, False, False, bf16, True),
+        linear.backward_op: (
+            [dy],
+            True,
+            True,
+            x_t,
+            stats,
+            w_t,
+            stats,
+            table,
+            rows,
+            False,
+            1,
+            *guarded,
+            bf16,
+            bf16,
+            False,
+            False,
+        ),
+        norm_op: (x, x[0], None, 1e-5, True, False),
+        norm_backward_op: (x, x, norm.tensors[1], x[0], True, False, True, False),
+        update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
+    }
 
 
-@pytest.mark.parametrize("name", [name for name, op in vars(ops).items() if isinstance(op, torch._ops.OpOverload)])
+OPS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fp8autocast::"))
+
+
+@pytest.mark.parametrize("name", OPS)
 def test_opcheck(device, name, monkeypatch):
-    # The backward ops record nothing here; ops.py says why their schemas leave that out.
     # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
-    torch.library.opcheck(getattr(ops, name), samples(device)[name])
+    ((op, sample),) = [pair for pair in samples(device).items() if pair[0].name() == name]
+    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
+        torch.library.opcheck(op, sample)
+
+
+@pytest.mark.parametrize("op", [cast.cast_gradient_op, cast.record_gradient_op, linear.backward_op], ids=str)
+def test_an_undeclared_write_changes_only_amaxes_and_counters(device, op):
+    """opcheck cannot be given these three while they record; kernels/cast.py says why their schemas leave it out."""
+    call = dict(zip((one.name for one in op._schema.arguments), samples(device)[op], strict=True))
+    call |= {"rows": INDEX.to(device)} | ({"record": True} if "record" in call else {})
+    if "stats" in call:
+        call["stats"] = torch.tensor([1.0, 1, 5, Status.CLEAN], device=device)
+    table, before = call["table"], call["table"].clone()
+    version = table._version
+    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
+        op(*call.values())
+    changed = {tuple(place) for place in (table.view(torch.int32) != before.view(torch.int32)).nonzero().tolist()}
+    assert changed == {(row, 0, column) for row in (0, 2) for column in (Slot.AMAX, Slot.CASTS)}
+    assert table._version == version

@@ -279,7 +279,7 @@ def test_a_deleted_model_frees_its_state_and_kept_weights(device):
     model = two_layers(device)
     step(model, peaked(1, device), is_first_microbatch=True)
     meta = model[0].fp8_meta["scaling_fwd"]
-    tensors = meta.scale, meta.amax_history, *model[0]._fp8_site.own.kept, model[0].weight
+    tensors = meta.scale, meta.amax_history, *model[0]._fp8.scales.alone.cache.buffers, model[0].weight
     storages = [weakref.ref(one.untyped_storage()) for one in tensors]
     del meta, tensors
     assert all(one() is not None for one in storages)

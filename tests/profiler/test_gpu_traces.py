@@ -8,6 +8,7 @@ import fp8autocast as fp8
 from fp8autocast.profiler import tracing
 from fp8autocast.profiler.breakdown import breakdown
 from fp8autocast.profiler.workloads import SwiGLU
+from tests.support.twin import twin_on_the_cpu
 
 M, K, N = 48, 32, 64
 SPACE = "fp8::(anonymous namespace)::"
@@ -22,7 +23,8 @@ def recorded_ops(model, name, recipe=None, **options):
         with fp8.fp8_autocast(recipe):
             model(torch.randn(M, K, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
 
-    events = tracing.record(step, torch.device("cpu"), 1)["traceEvents"]
+    with twin_on_the_cpu():
+        events = tracing.record(step, torch.device("cpu"), 1)["traceEvents"]
     return sorted((event for event in events if event["name"] == f"fp8autocast::{name}"), key=lambda event: event["ts"])
 
 
@@ -64,11 +66,9 @@ def test_current_scaling_measures_first_and_casts_second():
     assert [one["bytes"] for one in read(op, (CAST, 9), (CAST, 8))["kernels"]] == [2 * M * K, 4 * M * K]
 
 
-@pytest.mark.parametrize(
-    ("low_memory", "name", "pre_activation"), [(False, "linear_backward", 2), (True, "cast_and_record", 1)]
-)
-def test_the_activations_backward_counts_all_that_it_moves(low_memory, name, pre_activation):
-    op = recorded_ops(SwiGLU(K, N), name, low_memory=low_memory)[-1]
+@pytest.mark.parametrize(("low_memory", "pre_activation"), [(False, 2), (True, 1)])
+def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activation):
+    op = recorded_ops(SwiGLU(K, N), "cast_and_record", low_memory=low_memory)[-1]
     read_in, written = pre_activation * M * 2 * N + 2 * M * N, 2 * M * 2 * N + M * N
     assert read(op, (CAST, 9), (CAST, 1))["kernels"][0]["bytes"] == read_in + written
 

@@ -15,8 +15,10 @@ from torch import nn
 
 import fp8autocast as fp8
 from fp8autocast.formats import E4M3, E5M2
-from fp8autocast.kernels import layout as L
-from fp8autocast.kernels import ops
+from fp8autocast.kernels.cast import ScaleAccess, cast_tensor
+from fp8autocast.kernels.enums import SLOT_WIDTH, Policy, Slot, Stat
+from fp8autocast.kernels.producers import Producer
+from fp8autocast.kernels.quantized import CastOutputs
 from tests.support.layer_steps import backward_state, exact, forward_state, peaked, step
 from tests.support.zoo import error
 
@@ -189,11 +191,11 @@ def real_tensors():
 
 
 def cast_with(scale, values, encoding, policy):
-    table = torch.zeros(1, 1, L.SLOT_WIDTH)
-    table[0, 0, [L.SCALE, L.SCALE_INV, L.TARGET]] = torch.tensor([scale, 1 / scale, encoding.max])
-    place = table.to(values.device), torch.zeros(1, dtype=torch.int32, device=values.device), 0
-    data, _, info, *_ = ops.cast_tensor([values], L.ROWS, 0, L.WANT_ROW, encoding.code, policy, encoding.max, *place)
-    return data.float() * info[L.INFO_SCALE_INV]
+    table = torch.zeros(1, 1, SLOT_WIDTH)
+    table[0, 0, [Slot.SCALE, Slot.SCALE_INV, Slot.TARGET]] = torch.tensor([scale, 1 / scale, encoding.max])
+    scales = ScaleAccess(table.to(values.device), None, torch.zeros(1, dtype=torch.int32, device=values.device))
+    data, stats, *_ = cast_tensor(Producer([values]), CastOutputs(), encoding.code, policy, encoding.max, scales).matrix
+    return data.float() * stats[Stat.SCALE_INV]
 
 
 @pytest.mark.hub
@@ -205,7 +207,7 @@ def test_the_promise_holds_on_a_real_models_tensors(real_tensors, device):
         right = encoding.max / values.abs().max().item()
         for factor in staleness:
             costs[encoding].append(
-                cost_of_delay(cast_with(right * factor, values, encoding, L.GUARDED), values, encoding)
+                cost_of_delay(cast_with(right * factor, values, encoding, Policy.GUARDED), values, encoding)
             )
     for encoding, found in costs.items():
         print(f"\n{encoding.dtype}: {len(found)} casts, median {np.median(found):.3f}x, worst {max(found):.3f}x")

@@ -130,6 +130,6 @@ def test_bad_mixes_change_nothing():
         fp8.set_recipe(model, "stem", "delayed")
     with pytest.raises(fp8.ConversionError, match="'stem'"):
         fp8.set_recipe(model, ["stem", "stme"], "rowwise")
-    assert model.stem._fp8_site.scheme is None
+    assert model.stem._fp8.scales.quantizers is None
     with pytest.raises(fp8.RecipeError, match="rowwise_with_gw_hp"):
         as_recipe("row-wise")

@@ -8,8 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
-from fp8autocast.nn.layers import fp8_layers, stores_of
-from fp8autocast.state import _Process, local
+from fp8autocast.frames import local
+from fp8autocast.nn.layers import fp8_layers
 from tests.support.zoo import (
     RECIPES,
     WIDTH,
@@ -31,7 +31,6 @@ saving = functools.partial(checkpoint, use_reentrant=False)
 @pytest.fixture
 def inductor():
     torch._dynamo.reset()
-    _Process.kept_kinds.clear()
     return CompileCounterWithBackend("inductor")
 
 
@@ -57,7 +56,7 @@ def test_whole_model_twenty_steps_with_a_spike(device, inductor):
     assert inductor.frame_count == 1
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"low_memory": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"large": True}, {"low_memory": True}], ids=str)
 def test_block_by_block_is_one_graph(device, inductor, options):
     compiled = by_block(net(device, layers=3, **options), inductor)
     assert_trains_alike(net(device, layers=3, **options), compiled, batches(device, 4))
@@ -149,7 +148,7 @@ def test_snapshots_share_an_address_unless_one_is_still_needed(device):
     def forward():
         with fp8.fp8_autocast():
             y = saving(layer, torch.ones(4, 16, device=device))
-            return y, local.level.block.frozen[layer._fp8_site.bank].data_ptr()
+            return y, local.frame.update.snapshots[layer._fp8.scales.tables].data_ptr()
 
     forward()
     assert len({forward()[1] for _ in range(5)}) <= 2
@@ -181,8 +180,8 @@ def test_kept_weights(device, inductor, call):
 
 
 def kept_bytes(model):
-    groups = [group for store in stores_of(model) for group in store.groups if group.kept is not None]
-    return sum(group.kept.row.nbytes + group.kept.col.nbytes for group in groups)
+    casts = {cast for layer in fp8_layers(model).values() for cast in layer._fp8.scales.casts()}
+    return sum(one.data.nbytes + one.data_t.nbytes for cast in casts if (one := cast.cache.buffers))
 
 
 def linear_weights(model):
@@ -191,7 +190,7 @@ def linear_weights(model):
 
 @pytest.mark.parametrize("compiled", ["whole", "by_block", "only_before"])
 def test_weights_are_kept_once_and_only_in_the_model_that_runs(device, inductor, compiled):
-    model, bystander = net(device), fp8.Linear(48, 80, device=device)
+    model, bystander = net(device), net(device)
     if compiled == "only_before":
         train(torch.compile(net(device, layers=0), backend=inductor), batches(device, 1))
     run = torch.compile(model, backend=inductor, fullgraph=True) if compiled == "whole" else None

@@ -21,6 +21,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fp8autocast as fp8
+from fp8autocast.process import process as process_state
 
 SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"]
 TIMEOUT = 240  # seconds for one case, the start of the processes included
@@ -48,7 +49,7 @@ def _serve(rank, size, backend, device, folder, pipe):
         except BaseException:
             pipe.send(f"rank {rank}:\n{traceback.format_exc()}")
         faulthandler.cancel_dump_traceback_later()
-        fp8.FP8State.disable_cudagraph()
+        process_state.reset()
 
 
 class Ranks:

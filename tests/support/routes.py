@@ -12,14 +12,13 @@ import hashlib
 import json
 import sys
 import warnings
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
-from tests.support.zoo import RECIPES, WIDTH, Net, loss_of
+from tests.support.zoo import RECIPES, WIDTH, Net, as_if_large, loss_of
 
 PORTABLE = {
     "ATEN_CPU_CAPABILITY": "default",
@@ -65,7 +64,7 @@ def training(
     device, kind="net", recipe="delayed", dtype=BF16, bias=False, large=False, prepare=None, call=None, **options
 ):
     cached, calibrating, autocast = (options.pop(name, False) for name in ("cached", "calibrating", "autocast"))
-    with mock.patch("fp8autocast.conversion.cost.RECOMPUTE_FROM_WEIGHTS", 0 if large else 2**29):
+    with as_if_large(large):
         model = fp8.convert(build(kind, bias).to(device, dtype), **options)
     run = prepare(model) if prepare else model
     outputs, gradients, saved = [], [], set()

@@ -1,5 +1,7 @@
 """Small models and comparisons that the tests of fusion, recomputation, compilation and graphs share."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -59,14 +61,16 @@ class Net(nn.Module):
         return x
 
 
-def net(device, call=None, layers=2, bias=False, dtype=torch.float32, recompute=False, **options):
-    """The same weights on every call. `recompute` is what `convert` chooses for large models."""
+def as_if_large(large=True):
+    """Makes `convert` choose as it does for a large model: backward casts again what it can."""
+    return mock.patch("fp8autocast.conversion.cost.RECOMPUTE_FROM_WEIGHTS", 0 if large else 2**29)
+
+
+def net(device, call=None, layers=2, bias=False, dtype=torch.float32, large=False, **options):
+    """The same weights on every call."""
     torch.manual_seed(1)
-    model = fp8.convert(Net(layers, bias, call).to(device, dtype), **options)
-    for layer in model.modules():
-        if recompute and isinstance(layer, fp8.Linear):
-            layer._fp8_site.recompute = True
-    return model
+    with as_if_large(large):
+        return fp8.convert(Net(layers, bias, call).to(device, dtype), **options)
 
 
 def batches(device, count=20, tokens=32, dtype=torch.float32):

@@ -1,0 +1,114 @@
+"""Each thread's stack of open blocks, and FP8State, which shows it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from .process import process
+from .quantizers.base import LinearQuantizers
+from .recipe import DelayedScaling, Recipe
+from .scaling.update import PendingUpdate
+from .scaling.weight_cache import WeightCache
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+DEFAULT_RECIPE = DelayedScaling()
+
+
+@dataclass(eq=False)
+class AutocastFrame:
+    """One `with fp8_autocast(...)`. Compiled code guards on the fields that it reads, so those do not vary by step."""
+
+    recipe: Recipe
+    quantizers: LinearQuantizers
+    enabled: bool = False
+    calibrating: bool = False
+    recording: bool = False
+    group: ProcessGroup | None = None
+    first_microbatch: bool | Tensor | None = None
+    caches_weights: bool = False
+    refreshed: set[WeightCache] = field(default_factory=set)  # under this value of `first_microbatch`
+    depth: int = 0
+    update: PendingUpdate | None = None  # shared with the frames around it
+    outer: AutocastFrame | None = None
+    closed: bool = False
+
+
+OUTSIDE = AutocastFrame(DEFAULT_RECIPE, DEFAULT_RECIPE.quantizers)
+
+
+class _Local(threading.local):
+    # Not a ContextVar, whose `get` would break a compiled graph.
+    def __init__(self) -> None:
+        self.frame = OUTSIDE
+        # For runtime/checkpointing.py. A checkpoint lists the updates of the blocks that its first pass opens.
+        self.first_passes: tuple[list[PendingUpdate], ...] = ()
+        self.recomputing: Iterator[PendingUpdate] | None = None
+        self.grad_under_checkpoint = False  # a reentrant first pass turns gradients off, but counts as on
+        # For fusions/norm_handover.py.
+        self.trusted_norms: list[nn.Module] | None = None
+
+
+local = _Local()
+
+
+def gradients_on() -> bool:
+    return torch.is_grad_enabled() or local.grad_under_checkpoint
+
+
+class FP8State:
+    """A view of the calling thread's open blocks, and of the process-wide CUDA graph switch."""
+
+    @staticmethod
+    def is_fp8_enabled() -> bool:
+        return local.frame.enabled
+
+    @staticmethod
+    def is_fp8_calibration() -> bool:
+        return local.frame.calibrating
+
+    @staticmethod
+    def get_fp8_recipe() -> Recipe:
+        """The innermost block's recipe; outside any block, the default."""
+        return local.frame.recipe
+
+    @staticmethod
+    def get_fp8_group() -> ProcessGroup | None:
+        return local.frame.group
+
+    @property
+    def depth(self) -> int:
+        return local.frame.depth
+
+    @staticmethod
+    def get_autocast_id() -> int:
+        """How many outermost blocks this process has opened."""
+        return process.blocks_opened
+
+    @staticmethod
+    def enable_cudagraph() -> None:
+        """Pins all scaling state to its addresses: loading copies in place, and whatever would move it raises."""
+        process.pinned = True
+
+    @staticmethod
+    def disable_cudagraph() -> None:
+        """Lets state move again. Graphs captured before may then be stale."""
+        process.pinned = False
+
+    @staticmethod
+    def is_cudagraph_enabled() -> bool:
+        return process.pinned
+
+
+_STATE = FP8State()
+
+
+def get_global_fp8_state() -> FP8State:
+    return _STATE

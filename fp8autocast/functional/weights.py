@@ -1,0 +1,90 @@
+"""Where a linear layer's FP8 weight comes from. Each source gives it for forward, and what backward needs of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..kernels.cast import ScaleAccess, fill_cache_op, record, transpose_op
+from ..kernels.enums import Granularity, Role
+from ..kernels.producers import Producer
+from ..kernels.quantized import Quantized
+from ..quantizers.per_tensor import PerTensorQuantizer
+from ..scaling.weight_cache import CacheBuffers
+from .plan import LinearPlan
+from .saved import Recast, quantize_and_save
+
+BothPasses = tuple[Quantized, Quantized | Recast | None]
+
+
+class WeightSource(Protocol):
+    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses: ...
+
+
+class CastEachCall:
+    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
+        quantizers, save, recast = plan.quantizers, plan.grads.input, plan.key.recast_in_backward
+        other = None if quantizers.symmetric else quantizers.weight_t
+        return quantize_and_save(Producer(list(weights)), quantizers.weight, other, scales, Role.WEIGHT, save, recast)
+
+
+CAST_EACH_CALL = CastEachCall()
+
+
+class CachedWeight(NamedTuple):
+    """Cast by the first micro-batch, and reused by the others."""
+
+    buffers: CacheBuffers
+    refresh: Tensor
+    quantizer: PerTensorQuantizer
+
+    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
+        quantizer, (data, data_t, stats) = self.quantizer, self.buffers
+        table, rows = (None, None) if scales is None else (scales.table, scales.rows)
+        # An earlier call's backward may still hold these, and only a changed weight makes them stale for it.
+        buffers = self.buffers if torch.compiler.is_dynamo_compiling() else [one.data for one in self.buffers]
+        fill_cache_op(
+            list(weights), quantizer.policy, quantizer.target, table, rows, Role.WEIGHT, self.refresh, *buffers
+        )
+        record(scales, Role.WEIGHT, stats)
+        weight_t = Quantized(data_t, stats, Granularity.TENSOR) if plan.grads.input else None
+        return Quantized(data, stats, Granularity.TENSOR), weight_t
+
+
+class GatheredInFP8(NamedTuple):
+    """As FSDP2's all-gather brings it. FSDP2 frees these tensors after forward, and fills them again for backward."""
+
+    parts: list[Tensor]
+    stats: Tensor  # the siblings of a stack have agreed on one scale
+    recast: bool
+
+    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
+        record(scales, Role.WEIGHT, self.stats)
+        data, cols = self.parts[0], self.parts[0].shape[1]
+        if len(self.parts) > 1 or cols % 16:
+            as_bytes = torch.cat([part.view(torch.uint8) for part in self.parts])
+            data = (torch.constant_pad_nd(as_bytes, (0, -cols % 16)) if cols % 16 else as_bytes).view(data.dtype)
+        weight_t: Quantized | Recast | None = None
+        if plan.grads.input and self.recast:
+            weight_t = Recast(Producer(self.parts), self.stats)
+        elif plan.grads.input:  # this copy outlives the gather, and so must its scale
+            weight_t = Quantized(transpose_op(self.parts, cols, None), self.stats.clone(), Granularity.TENSOR)
+        return Quantized(data, self.stats, Granularity.TENSOR), weight_t
+
+
+class FrozenWeight(NamedTuple):
+    """Stored in FP8, with one scale or a column of them. Backward dequantises it."""
+
+    data: Tensor
+    scale: Tensor
+
+    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
+        weight_t = Quantized(self.data.t(), self.scale, Granularity.NONE) if plan.grads.input else None
+        return self.matrix(), weight_t
+
+    def matrix(self) -> Quantized:
+        granularity = Granularity.ROW if self.scale.dim() == 2 else Granularity.TENSOR
+        return Quantized(self.data, self.scale.flatten(), granularity)

@@ -1,0 +1,134 @@
+"""A feed-forward block: gate and up as one product, and an activation that writes FP8 in both passes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..functional.feed_forward import FeedForwardCall, feed_forward
+from ..kernels.enums import ActivationKind
+from ..kernels.producers import Activation
+from ..nn.base import LinearLayer, Operands, as_matrix, local_operands, shaped_like, weight_of
+from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
+from .base import Fusion, ModuleCall, dotted, layers_of
+from .shared_input import is_column_parallel
+from .tracing import algebra
+from .tracing.algebra import Algebra, Formula
+from .tracing.graph import LAYER, Node, NotFusable, Path, Trace
+from .tracing.torch_ops import COLUMNS
+
+
+class _Known(NamedTuple):
+    name: str
+    gated_name: str
+    formula: Callable[[Formula], Formula]
+
+
+ACTIVATIONS = {
+    ActivationKind.SILU: _Known("SiLU", "SwiGLU", algebra.silu),
+    ActivationKind.GELU: _Known("GELU", "GeGLU", algebra.gelu),
+    ActivationKind.GELU_TANH: _Known("tanh GELU", "tanh GeGLU", lambda x: algebra.gelu(x, "tanh")),
+    ActivationKind.RELU: _Known("ReLU", "ReGLU", lambda x: x.through("relu")),
+}
+
+
+class FeedForwardMatch(NamedTuple):
+    layers: tuple[Path, ...]  # gate, up and down; or up and down
+    stacked: int
+    activation: tuple[int, bool, bool]  # the fields of an Activation
+    dropout: float = 0.0  # after the last layer
+    parallel: bool = False
+
+
+def _forms(ups: Sequence[Node], values: Algebra) -> Iterator[tuple[Sequence[Node], Activation, Formula]]:
+    """Each way that the kernels can make `hidden` of these layers' outputs."""
+    for order, (kind, known) in itertools.product(itertools.permutations(ups), ACTIVATIONS.items()):
+        first, width = values[order[0]], order[0].width or 0
+        if len(order) == 2:
+            yield order, Activation(kind, True), known.formula(first) * values[order[1]]
+            continue
+        left, right = (Formula.atom((COLUMNS, first.key(), start, start + width // 2)) for start in (0, width // 2))
+        yield order, Activation(kind), known.formula(first)
+        yield order, Activation(kind, True), known.formula(left) * right
+        yield order, Activation(kind, True, up_first=True), known.formula(right) * left
+
+
+def _is_parallel(ups: Sequence[Node], down: Node) -> bool:
+    parallel = is_column_parallel(ups)
+    up_style, down_style = (one.kwargs["parallel_style"] for one in (ups[0], down))
+    if isinstance(up_style, tuple) and isinstance(down_style, tuple):
+        (_, _, up_by_features), (style, _, down_by_features) = up_style, down_style
+        if style == ROWWISE and up_by_features and down_by_features:
+            return True
+    if parallel or down_style:
+        raise NotFusable("its parallel styles do not keep the activation sharded by features")
+    return False
+
+
+class FeedForward(Fusion):
+    name = "feed-forward"
+
+    def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
+        shapes = [weight_of(layer).shape for layer in layers.values()]
+        for *ups, (_, hidden) in itertools.permutations(shapes) if len(shapes) in (2, 3) else ():
+            if len(set(ups)) == 1 and ups[0][0] in (hidden, 2 * hidden):
+                return ups[0][1]
+        return None
+
+    def match(self, module: nn.Module, trace: Trace) -> FeedForwardMatch:
+        trace.require_complete_and_pure()
+        steps, result, dropout = trace.steps, trace.result, 0.0
+        if steps and result is steps[-1] and result.op == "dropout" and result.kwargs.get("training", True) is True:
+            steps, (result,), dropout = steps[:-1], result.args, result.kwargs.get("p", 0.5)  # type: ignore[assignment]
+        calls = [step for step in steps if step.op == LAYER]
+        if len(calls) not in (2, 3) or len({call.path for call in calls}) < len(calls):
+            raise NotFusable("its forward does not call two or three layers once each")
+        *ups, down = calls
+        values = Algebra(steps, ups[0].dtype)
+        if any(up.args != (trace.input,) for up in ups) or result is not down or type(dropout) not in (int, float):
+            raise NotFusable("its forward does something to its input, or to its last layer's output")
+        hidden: Any = down.args[0]
+        if len({up.width for up in ups}) > 1 or hidden.width != down.kwargs["in_features"] or hidden.width % 16:
+            raise NotFusable("its hidden widths differ, or are not multiples of 16")
+        if down.dtype != ups[0].dtype:
+            raise NotFusable("its last layer gets another type than the first gives")
+        for order, activation, formula in _forms(ups, values):
+            if formula.key() == values[hidden].key():
+                paths = tuple(call.path or () for call in (*order, down))
+                return FeedForwardMatch(paths, len(ups), (*activation,), dropout, _is_parallel(ups, down))
+        raise NotFusable("its activation is not SiLU, GELU or ReLU, gated or plain")
+
+    def can_run(self, module: nn.Module, match: FeedForwardMatch, x: Tensor) -> bool:
+        *ups, down = layers_of(module, match)
+        return isinstance(ups[0], LinearLayer) and ups[0]._fp8_can_fuse(ups, x, down)
+
+    def forward(self, module: Any, match: FeedForwardMatch, call: ModuleCall) -> Any:
+        *ups, down = layers = layers_of(module, match)
+        if not have_hooks_as_proved(layers, match.parallel):
+            return call.own_forward(*call.args, **call.kwargs)
+        x = redistribute_input(ups[0], call.x) if match.parallel else call.x
+        up, sharded = local_operands(ups, x)
+        up_call, own_x = ups[0]._fp8_call(ups, up, True, True), up.like_input
+
+        weights, biases = [weight_of(down)], [down.bias]
+        if sharded is not None:
+            sharded = sharded.followed_by(down.weight, x)
+            weights, biases = sharded.local_parameters(weights, biases)
+        last = Operands(weights, biases, own_x, up_call.plan.out_dtype, up_call.plan.differentiable, up.sharded)
+        down_call = down._fp8_call([down], last, True, False)
+
+        calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
+        norm = None if up.sharded else call.norm
+        y = shaped_like(feed_forward(as_matrix(own_x), up.weights + weights, up.biases + biases, calls, norm), own_x)
+        y = y if sharded is None else sharded.output(y, x, down)
+        y = redistribute_output(down, y) if match.parallel else y
+        return F.dropout(y, match.dropout) if match.dropout else y
+
+    def describe(self, module: Any, match: FeedForwardMatch) -> str:
+        activation = Activation(*match.activation)
+        name = ACTIVATIONS[activation.kind].gated_name if activation.gated else ACTIVATIONS[activation.kind].name
+        return f"{name} feed-forward of {dotted(match.layers)}" + ", low memory" * module._fp8.low_memory

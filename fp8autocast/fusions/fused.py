@@ -1,0 +1,180 @@
+"""The mixin that runs any fusion, on training and on frozen layers.
+
+A call is fused only under a proof for the module as it is now. Otherwise the module's own forward runs, and its layers
+compute in FP8 one by one.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.base import LinearLayer, autocast_dtype
+from ..nn.class_swap import Mixin, original_class
+from ..nn.handover import take_norm
+from ..nn.linear import FP8Layer
+from ..torch_private import at_trace_time, has_global_hooks, has_pre_hooks, never_traced, trace_for_guards
+from .base import Fusion, Match, ModuleCall, layers_of
+from .tracing.graph import NotFusable
+from .tracing.guards import Guard, hold
+from .tracing.tracer import ANY_OBJECT, PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
+
+MAX_TRACINGS = 100  # for a module that keeps changing; after that, only the proofs at hand serve
+MAX_PROOFS = 4  # for one kind of call, as in training and in evaluation
+
+
+class Proof(NamedTuple):
+    match: Match | None
+    reason: str | None  # why there is no match
+    guards: list[Guard]
+
+
+def prove(fusion: Fusion, module: nn.Module, signature: Signature, settings: Settings) -> Proof:
+    traces, guards = trace_forward(module, signature, settings, Fused)
+    try:
+        match = fusion.match_all(module, traces)
+    except NotFusable as reason:
+        return Proof(None, str(reason), guards)
+    needed = [len(guards) if trace.guards_needed is None else trace.guards_needed for trace in traces]
+    return Proof(match, None, guards[: max(needed)])
+
+
+def has_stock_forward(layer: nn.Module) -> bool:
+    """False for a user's subclass of our Linear that does something of its own."""
+    owner = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    return "_fp8_bases" in vars(owner) or owner.__module__.startswith("fp8autocast.")
+
+
+def settings_now(fusion: Fusion, module: nn.Module, planned: Match) -> Settings:
+    """For a module that is fused already. Its layers train, or are frozen."""
+    trains = not planned.layers or isinstance(layers_of(module, planned)[0], FP8Layer)
+
+    def is_layer(child: nn.Module) -> bool:
+        if not fusion.inlines and isinstance(child, Fused):
+            return True
+        return isinstance(child, LinearLayer) and isinstance(child, FP8Layer) == trains and has_stock_forward(child)
+
+    return Settings(is_layer, fusion.inlines)
+
+
+def forward_parameters(module: nn.Module) -> list[inspect.Parameter]:
+    """Those that have a name of their own."""
+    try:
+        _self, *parameters = inspect.signature(original_class(module).forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+
+
+def input_name(module: nn.Module) -> str | None:
+    return next((one.name for one in forward_parameters(module)), None)
+
+
+@dataclass
+class FusedState:
+    candidates: tuple[tuple[Fusion, Match], ...]  # each with what it matched when the module was fused
+    width: int
+    input_name: str | None = None  # under which the input may come as a keyword
+    low_memory: bool = False
+    feeds_fp8: bool = False  # a norm whose output goes straight to a cast
+    proofs: dict[tuple[Any, ...], list[Proof]] = field(default_factory=dict)
+    tracings: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Guards know objects by their identity, which a copy does not keep.
+        return self.__dict__ | {"proofs": {}, "tracings": 0}
+
+
+def _prove_now(module: Fused, index: int, *signature: Any) -> Proof:
+    fusion, planned = module._fp8.candidates[index]
+    proof = prove(fusion, module, Signature(*signature), settings_now(fusion, module, planned))
+    if proof.match is None or (proof.match.layers, proof.match.stacked) == (planned.layers, planned.stacked):
+        return proof
+    return Proof(None, "its layers have changed places", proof.guards)
+
+
+def _match_now(module: Fused, *key: Any) -> Match | None:
+    return _prove_now(module, *key).match
+
+
+@never_traced
+def _remembered_match(module: Fused, key: tuple[Any, ...]) -> Match | None:
+    state = module._fp8
+    for proof in state.proofs.get(key, ()):
+        if hold(proof.guards, module):
+            return proof.match
+    if state.tracings == MAX_TRACINGS:
+        return None
+    state.tracings += 1
+    proof = _prove_now(module, *key)
+    state.proofs[key] = [proof, *state.proofs.get(key, ())][:MAX_PROOFS]
+    return proof.match
+
+
+def _mark(value: object, x: Tensor) -> object:
+    if isinstance(value, Tensor):
+        return THE_INPUT if value is x else PLAIN_VALUE
+    if value is None or isinstance(value, bool):
+        return value
+    return PLAIN_VALUE if isinstance(value, (int, float, tuple)) else ANY_OBJECT
+
+
+def _proven_match(module: Fused, index: int, fusion: Fusion, call: ModuleCall) -> Match | None:
+    x, args, kwargs, width = call.x, call.args, call.kwargs, module._fp8.width
+    marks = tuple([_mark(one, x) for one in args]), tuple([(name, _mark(one, x)) for name, one in kwargs.items()])
+    key = index, *marks, x.dtype, width, autocast_dtype(x)
+    if not torch.compiler.is_dynamo_compiling():
+        return _remembered_match(module, key)
+    # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read.
+    match = at_trace_time(_match_now, module, *key)
+    if match is not None and fusion.replaces_forward:
+        trace_for_guards(call.own_forward, *with_input(call, fusion.rehearsal_input(x, width)))
+    return match
+
+
+def with_input(call: ModuleCall, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The call's arguments, with x in its input's place."""
+
+    def replaced(value: object) -> object:
+        return x if isinstance(value, Tensor) and value is call.x else value
+
+    return tuple([replaced(one) for one in call.args]), {name: replaced(one) for name, one in call.kwargs.items()}
+
+
+class Fused(Mixin):
+    _fp8: FusedState
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        state = self._fp8
+        x = args[0] if args else kwargs.get(state.input_name or "")
+        own_forward: Callable[..., Any] = super().forward
+        if not isinstance(x, Tensor):
+            return own_forward(*args, **kwargs)
+        norm = take_norm(x)
+        if x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks():
+            return own_forward(*args, **kwargs)
+        for index, (fusion, planned) in enumerate(state.candidates):
+            if not fusion.can_run(self, planned, x):
+                break
+            call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward)
+            if (match := _proven_match(self, index, fusion, call)) is not None:
+                return fusion.forward(self, match, call)
+        return own_forward(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._apply(*args, **kwargs)
+        join_stacks(self)
+        return result
+
+
+def join_stacks(module: Any, *_: object) -> None:
+    """After frozen layers' tensors have moved or been loaded."""
+    for _fusion, match in module._fp8.candidates:
+        stack = layers_of(module, match)[: match.stacked]
+        if stack and isinstance(stack[0], LinearLayer):
+            stack[0]._fp8_join(stack)

@@ -1,0 +1,136 @@
+"""RMSNorm and LayerNorm as one kernel each way. A cast that follows can read the norm's input, not its output."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..formats import HIGH_PRECISION
+from ..frames import local
+from ..functional.norm import normalize, producer_of
+from ..kernels.enums import MAX_NORM_WIDTH
+from ..kernels.norm import NormKind
+from ..nn.base import as_matrix, shaped_like
+from ..nn.handover import NormOutput
+from ..nn.tensors import is_distributed, is_plain
+from ..torch_private import has_hooks
+from .base import Fusion, ModuleCall
+from .tracing.algebra import Algebra, Formula, standardized
+from .tracing.graph import TENSOR, Node, NotFusable, Path, Trace
+
+SHORT_ROW = 512
+
+
+class NormMatch(NamedTuple):
+    eps: float
+    centered: bool
+    one_plus: bool
+    weight: str | None  # the parameters' names
+    bias: str | None
+    layers: tuple[Path, ...] = ()
+    stacked: int = 0
+
+
+def _eps_of(formula: Formula) -> float:
+    """The constant under the formula's square root."""
+    atoms: list[Any] = [atom for term in formula.terms for atom, exponent in term if exponent == -0.5]
+    return dict(atoms[0][1]).get(frozenset(), 0.0) if atoms and atoms[0][0] == "base" else 0.0
+
+
+def _parameters(module: nn.Module, match: NormMatch) -> list[Any]:
+    return [None if name is None else getattr(module, name, None) for name in (match.weight, match.bias)]
+
+
+class Norm(Fusion):
+    name = "norm"
+    serves_frozen = False
+
+    def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
+        own = list(module.parameters(recurse=False))
+        if module._modules or len(own) > 2 or any(nn.parameter.is_lazy(one) for one in own):
+            return None
+        declared = vars(module).get("normalized_shape", ())
+        shapes = {tuple(one.shape) for one in own} or {declared if isinstance(declared, tuple) else (declared,)}
+        shape = shapes.pop()
+        return shape[0] if not shapes and len(shape) == 1 and type(shape[0]) is int and shape[0] > 1 else None
+
+    def match(self, module: nn.Module, trace: Trace) -> NormMatch:
+        trace.require_complete_and_pure()
+        x, y = trace.input, trace.result
+        if not x.width or x.width % 8 or x.width > MAX_NORM_WIDTH:
+            raise NotFusable(f"its width, {x.width}, is not a multiple of 8 up to {MAX_NORM_WIDTH}")
+        algebra = Algebra(trace.steps, x.dtype)
+        if not isinstance(y, Node) or y.dtype != x.dtype:
+            raise NotFusable("its output may have another type than its input")
+        used = {one for step in trace.steps for one in step.operands() if one.op == TENSOR}
+        own = {
+            one.path[0]: algebra[one] for one in used if one.path and len(one.path) == 1 and one.args == ((x.width,),)
+        }
+        found, eps = algebra[y].key(), _eps_of(algebra[y])
+        for weight, bias in itertools.product([*own, None], repeat=2) if len(own) <= 2 else ():
+            for centered, one_plus in itertools.product((False, True), repeat=2):
+                formula = standardized(algebra[x], eps, centered)
+                formula = formula if weight is None else formula * (own[weight] + float(one_plus))
+                if eps >= 0 and (formula if bias is None else formula + own[bias]).key() == found:
+                    return NormMatch(eps, centered, one_plus, weight, bias)
+        raise NotFusable("its formula is not that of RMSNorm or LayerNorm over the last dimension")
+
+    def can_run(self, module: Any, match: NormMatch, x: Tensor) -> bool:
+        state = module._fp8
+        if not local.frame.enabled or local.frame.calibrating or x.dtype not in HIGH_PRECISION or x.is_meta:
+            return False
+        # Inductor does better on short rows, such as an attention head's, which it fuses with their neighbours.
+        return not (torch.compiler.is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)
+
+    def rehearsal_input(self, x: Tensor, width: int) -> Tensor:
+        return x  # it may have to be a DTensor, and no FP8 layer will see it
+
+    def forward(self, module: Any, match: NormMatch, call: ModuleCall) -> Any:
+        x, kind = call.x, NormKind(match.eps, match.centered, match.one_plus)
+        weight, bias = _parameters(module, match)
+        present = [one for one in (weight, bias) if one is not None]
+        if not all([one.dtype == x.dtype and one.device == x.device for one in present]):
+            return call.own_forward(*call.args, **call.kwargs)
+        if not all([is_plain(one) for one in (x, *present)]):
+            return _on_shards(call, weight, bias, kind)
+        matrix = as_matrix(x)
+        y, stats = normalize(matrix, weight, bias, kind)
+        y = shaped_like(y, x)
+        if module._fp8.feeds_fp8 and _is_trusted(module) and not has_hooks(module):
+            producer = producer_of(matrix, stats, weight, bias, kind)
+            if torch.compiler.is_dynamo_compiling():
+                y = y.view_as(y)  # under a checkpoint, Dynamo will not annotate an autograd function's output
+            y._fp8_norm = NormOutput(producer)  # type: ignore[attr-defined]
+        return y
+
+    def describe(self, module: Any, match: NormMatch) -> str:
+        return ("LayerNorm" if match.centered else "RMSNorm") + " + cast" * module._fp8.feeds_fp8
+
+
+def _is_trusted(norm: nn.Module) -> bool:
+    """Whether it is known what happens to the output. Compiled code checks that later; see nn/handover.py."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    trusted = local.trusted_norms or []
+    if found := norm in trusted:
+        trusted.remove(norm)  # the proof is of its first call
+    return found
+
+
+def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
+    """Under sequence parallelism each rank has whole tokens."""
+    x: Any = call.x
+    if is_distributed(x):
+        from ..nn import sharded  # imports DTensor
+
+        if sharded.has_whole_rows(x, [one for one in (weight, bias) if one is not None]) and is_plain(
+            own := x.to_local()
+        ):
+            weight, bias = (None if one is None else sharded.local_norm_parameter(one, x) for one in (weight, bias))
+            y, _ = normalize(as_matrix(own), weight, bias, kind)
+            return sharded.placed_like(shaped_like(y, own), x)
+    return call.own_forward(*call.args, **call.kwargs)

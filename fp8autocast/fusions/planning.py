@@ -1,0 +1,176 @@
+"""Finds a model's fusions without changing it, applies them, and says why a likely module has none."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..formats import HIGH_PRECISION
+from ..nn.class_swap import hides_forward, mix_in, original_class
+from . import FUSIONS
+from .base import Fusion, Match, child_at, layers_of
+from .fused import Fused, FusedState, Proof, forward_parameters, has_stock_forward, input_name, prove, settings_now
+from .norm import Norm
+from .norm_handover import NormHandover, handed_over, overwritten_inputs
+from .tracing.graph import Path
+from .tracing.tracer import PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
+
+MAX_DEPTH = 3  # of a fusion's layers below its module
+_ALSO_THE_INPUT = ("key", "value", "k", "v")
+
+
+def _likely_calls(module: nn.Module, width: int) -> Iterator[Signature]:
+    """Guesses, the simplest first. A wrong one costs nothing, since each real call is proved again."""
+    dtypes = [one.dtype for one in module.parameters() if one.dtype in HIGH_PRECISION]
+    others = forward_parameters(module)[1:]
+    required = [
+        (one.name, THE_INPUT if one.name in _ALSO_THE_INPUT else PLAIN_VALUE)
+        for one in others
+        if one.default is one.empty
+    ]
+    optional = [(one.name, PLAIN_VALUE) for one in others if one.default is None]
+    for more in ([], *([one] for one in optional), *([optional] if len(optional) > 1 else [])):
+        yield Signature((THE_INPUT,), (*required, *more), dtypes[0] if dtypes else torch.float32, width, None)
+
+
+def _first_proof(fusion: Fusion, module: nn.Module, width: int, settings: Settings) -> Proof:
+    failures = []
+    for signature in _likely_calls(module, width):
+        if (proof := prove(fusion, module, signature, settings)).match is not None:
+            return proof
+        failures.append(proof)
+    return failures[0]
+
+
+def layers_below(module: nn.Module, layers: Collection[nn.Module], path: Path = ()) -> dict[Path, nn.Module]:
+    found: dict[Path, nn.Module] = {}
+    for name, child in module.named_children() if len(path) < MAX_DEPTH else ():
+        found |= {(*path, name): child} if child in layers else layers_below(child, layers, (*path, name))
+    return found
+
+
+def can_be_traced(module: nn.Module) -> bool:
+    return not hides_forward(module) and original_class(module).forward is not nn.Module.forward
+
+
+@dataclass
+class FusionPlan:
+    states: dict[nn.Module, FusedState] = field(default_factory=dict)
+    handovers: dict[nn.Module, FusedState] = field(default_factory=dict)  # of use only where backward casts again
+
+    def stacks(self) -> list[list[Any]]:
+        firsts = [(module, state.candidates[0][1]) for module, state in self.states.items()]
+        return [layers_of(module, match)[: match.stacked] for module, match in firsts if match.stacked > 1]
+
+    def apply(self, low_memory: bool = False, recasts: bool = False) -> None:
+        for module, state in (self.states | (self.handovers if recasts else {})).items():
+            state.low_memory = low_memory
+            vars(module)["_fp8"] = state
+            mix_in(module, Fused)
+
+
+def _state(module: nn.Module, candidates: Sequence[tuple[Fusion, Match]], width: int) -> FusedState:
+    return FusedState(tuple(candidates), width, input_name(module))
+
+
+def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fusion]) -> FusedState | None:
+    candidates: list[tuple[Fusion, Match]] = []
+    below, width = layers_below(module, layers), None
+    for fusion in fusions:
+        if (wanted := fusion.input_width(module, below)) is None or width not in (None, wanted):
+            continue
+        # Dropout can stand in the way in training and not in evaluation.
+        for evaluating in (False, True) if module.training else (False,):
+            match = _first_proof(
+                fusion, module, wanted, Settings(layers.__contains__, fusion.inlines, evaluating)
+            ).match
+            if match is None:
+                continue
+            first = candidates[0][1] if candidates else match
+            if set(first.layers[: first.stacked]) == set(match.layers[: match.stacked]):
+                order = first.layers[: first.stacked] + match.layers[match.stacked :]
+                candidates.append((fusion, match._replace(layers=order) if candidates else match))  # type: ignore[attr-defined]
+                width = wanted
+            break
+    return None if width is None else _state(module, candidates, width)
+
+
+def _state_of(module: nn.Module | None, plan: FusionPlan) -> FusedState | None:
+    return module._fp8 if isinstance(module, Fused) else plan.states.get(module)  # type: ignore[arg-type]
+
+
+def _is_norm(state: FusedState | None) -> bool:
+    return state is not None and isinstance(state.candidates[0][0], Norm)
+
+
+def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPlan) -> None:
+    """Follows the outputs and the inputs of the module's fused norms."""
+    norms = {
+        (name,): state for name, child in module.named_children() if _is_norm(state := _state_of(child, plan)) and state
+    }
+    if not norms:
+        return
+
+    def takes_norms(child: nn.Module) -> bool:
+        state = _state_of(child, plan)
+        return child in layers or (state is not None and not _is_norm(state))
+
+    settings, width = Settings(takes_norms, inlines=False), next(iter(norms.values())).width
+    traces, _ = trace_forward(module, next(_likely_calls(module, width)), settings, Fused)
+    fed = [path for path in norms if any(handed_over(trace).get(path) for trace in traces)]
+    for path in fed:
+        if child_at(module, path) in plan.states:
+            norms[path].feeds_fp8 = True
+    # A fused norm keeps its input for backward, where the module's own forward may keep a copy.
+    for path in norms.keys() & set().union(*map(overwritten_inputs, traces)):
+        plan.states.pop(child_at(module, path), None)
+    fusion = NormHandover()
+    if fed and _state_of(module, plan) is None and (match := _first_proof(fusion, module, width, settings).match):
+        plan.handovers[module] = _state(module, [(fusion, match)], width)
+
+
+def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool = False) -> FusionPlan:
+    """The fusions around `layers`, which are about to be converted, or to be frozen."""
+    plan, fusions = FusionPlan(), [one for one in FUSIONS if one.serves_frozen or not frozen]
+    free = {layer for layer in layers if not hasattr(type(layer), "_fp8_call") or has_stock_forward(layer)}
+    every, modules = set(free), [one for one in model.modules() if can_be_traced(one) and one not in layers]
+    for module in reversed(modules) if layers else ():  # the innermost first
+        if (frozen or not isinstance(module, Fused)) and (state := _plan_module(module, free, fusions)):
+            plan.states[module] = state
+            free -= {layer for _, match in state.candidates for layer in layers_of(module, match)}
+    for module in modules if layers and not frozen else ():
+        _link_norms(module, every, plan)
+    return plan
+
+
+def fusion_now(module: Fused) -> tuple[str | None, str | None]:
+    """How a fused module would run as it is now, or else why its own forward would."""
+    reasons = []
+    for fusion, planned in module._fp8.candidates:
+        if fusion.describe(module, planned) is None:
+            return None, None
+        proof = _first_proof(fusion, module, module._fp8.width, settings_now(fusion, module, planned))
+        if proof.match is not None and set(proof.match.layers) == set(planned.layers):
+            return fusion.describe(module, proof.match._replace(layers=planned.layers)), None  # type: ignore[attr-defined]
+        reasons.append(f"{fusion.name}: {proof.reason or 'its layers have changed since it was fused'}")
+    return None, reasons[0]
+
+
+def why_not_fused(module: nn.Module, layers: set[nn.Module], otherwise: str) -> str | None:
+    """For a module that looks like a fusable one. `otherwise` is the reason if it could be fused."""
+    below = layers_below(module, layers)
+    holders = [module._modules[name] for name in {path[0] for path in below}]
+    if not can_be_traced(module) or (len(holders) == 1 and holders[0] is not None and can_be_traced(holders[0])):
+        return None  # a child that holds all the layers answers for them
+    reasons = []
+    for fusion in FUSIONS:
+        if (width := fusion.input_width(module, below)) is not None:
+            proof = _first_proof(fusion, module, width, Settings(layers.__contains__, fusion.inlines))
+            if proof.match is not None:
+                return otherwise
+            reasons.append(f"{fusion.name}: {proof.reason}")
+    return "; ".join(reasons) or None

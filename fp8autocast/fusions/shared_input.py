@@ -1,0 +1,138 @@
+"""Layers on one input, such as q, k and v: one cast of the input, and one product for each gradient.
+
+They are computed before the module's own forward begins, and share their scales and their backward pass. So the
+forward must do nothing that could change them before it has called them all, and must then use them together.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.enums import MAX_PARTS
+from ..nn.base import LinearLayer, project, weight_of
+from ..nn.handover import SiblingOutputs
+from ..nn.linear import FP8Layer
+from ..nn.parallel_hooks import COLWISE, have_hooks_as_proved, redistribute_input, redistribute_output
+from .base import Fusion, ModuleCall, child_at, dotted, layers_of
+from .fused import with_input
+from .tracing.graph import CALL, LAYER, Node, NotFusable, Path, Trace, nodes_in
+
+
+class SharedInputMatch(NamedTuple):
+    layers: tuple[Path, ...]
+    stacked: int
+    parallel: bool
+
+
+def is_column_parallel(calls: Sequence[Node]) -> bool:
+    styles: set[Any] = {call.kwargs["parallel_style"] for call in calls}
+    if len(styles) > 1 or any(style and style[0] != COLWISE for style in styles):
+        raise NotFusable("its layers do not have one column-parallel style")
+    return bool(styles.pop())
+
+
+def _changes_only_an_output(step: Node) -> bool:
+    target = step.args[0] if step.args else None
+    while isinstance(target, Node) and target.op != LAYER:
+        target = target.args[0] if target.args else None
+    return isinstance(target, Node)
+
+
+def _siblings(trace: Trace) -> dict[Path, Node]:
+    """The layers that get the input before anything happens that could change it, or them."""
+    found: dict[Path, Node] = {}
+    reason = trace.stopped
+    for step in trace.steps:
+        if step.effect or (step.in_place and not _changes_only_an_output(step)):
+            reason = step.effect or "changes a tensor in place"
+            break
+        takes_input = (
+            step.op == LAYER and step.args == (trace.input,) and step.kwargs["in_features"] == trace.input.width
+        )
+        if (
+            takes_input
+            and step.path
+            and len(step.path) == 1
+            and step.width
+            and step.width % 16 == 0
+            and len(found) < MAX_PARTS
+        ):
+            found.setdefault(step.path, step)
+    if len(found) < 2:
+        before = f"{reason} before it gives" if reason else "does not give"
+        raise NotFusable(f"its forward {before} its input to two layers whose widths are multiples of 16")
+    return found
+
+
+def _are_used_together(trace: Trace, calls: set[Node]) -> bool | None:
+    """Whether one computed tensor depends on them all, and the result does too. None if the trace ends too soon."""
+    sources: dict[Node, set[Node]] = {call: {call} for call in calls}
+    for step in trace.steps:
+        sources.setdefault(step, set().union(*(sources.get(one, ()) for one in step.operands())))
+    meet = any(step.op != CALL and sources[step] == calls for step in trace.steps)
+    if trace.stopped:
+        return meet or None
+    return meet and set().union(*(sources.get(one, ()) for one in nodes_in(trace.result))) == calls
+
+
+def _position(layer: nn.Module) -> int:
+    return layer._fp8.scales.position if isinstance(layer, FP8Layer) else 0
+
+
+class SharedInput(Fusion):
+    name = "shared input"
+    replaces_forward = False
+
+    def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
+        widths = collections.Counter(weight_of(layer).shape[1] for path, layer in layers.items() if len(path) == 1)
+        return next((width for width, count in widths.most_common(1) if count > 1), None)
+
+    def match_all(self, module: nn.Module, traces: Sequence[Trace]) -> SharedInputMatch:
+        returning = [trace for trace in traces if not trace.raised] or traces
+        found = [_siblings(trace) for trace in returning]
+        # A stack keeps the order that it was made in.
+        paths = sorted(
+            (path for path in found[0] if all(path in one for one in found)),
+            key=lambda path: _position(child_at(module, path)),
+        )
+        if len(paths) < 2:
+            raise NotFusable("which layers get its input depends on the data")
+        calls = [{one[path] for path in paths} for one in found]
+        together = [_are_used_together(*pair) for pair in zip(returning, calls, strict=True)]
+        if False in together or True not in together:
+            raise NotFusable(f"its forward is not known to use the outputs of {dotted(paths)} together")
+        for trace, steps in zip(returning, calls, strict=True):
+            trace.guards_needed = max(step.guards_before for step in steps)
+        return SharedInputMatch(tuple(paths), len(paths), is_column_parallel(list(calls[0])))
+
+    def can_run(self, module: nn.Module, match: SharedInputMatch, x: Tensor) -> bool:
+        layers = layers_of(module, match)
+        return isinstance(layers[0], LinearLayer) and layers[0]._fp8_can_fuse(layers, x)
+
+    def forward(self, module: nn.Module, match: SharedInputMatch, call: ModuleCall) -> Any:
+        layers, x = layers_of(module, match), call.x
+        if not have_hooks_as_proved(layers, match.parallel):
+            return call.own_forward(*call.args, **call.kwargs)
+        outputs = project(layers, redistribute_input(layers[0], x) if match.parallel else x, call.norm)
+        if match.parallel:
+            outputs = [redistribute_output(layer, y) for layer, y in zip(layers, outputs, strict=True)]
+        ready = SiblingOutputs(layers, outputs)
+        del outputs  # each is freed as soon as forward is done with it
+        if torch.compiler.is_dynamo_compiling():
+            x = x.view_as(x)  # under a checkpoint, Dynamo will not annotate a tensor from outside
+            x._fp8_siblings = ready  # type: ignore[attr-defined]
+            args, kwargs = with_input(call, x)
+            return call.own_forward(*args, **kwargs)
+        vars(x)["_fp8_siblings"] = ready
+        try:
+            return call.own_forward(*call.args, **call.kwargs)
+        finally:
+            vars(x).pop("_fp8_siblings", None)
+
+    def describe(self, module: nn.Module, match: SharedInputMatch) -> str:
+        return f"one cast for {dotted(match.layers)}"

@@ -1,0 +1,5 @@
+"""Learns what a module's forward does without letting it do anything.
+
+The forward's code runs with a stand-in for every outside value: its arguments, its module, its globals and closures.
+Reads are answered from the real objects and noted as guards. Everything else is noted as a step, and not carried out.
+"""

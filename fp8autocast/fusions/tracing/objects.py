@@ -1,0 +1,63 @@
+"""How the tracer answers reads of real objects. No getter, `__getattr__` or other code of the user's ever runs."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import inspect
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from .guards import ABSENT
+
+CONTAINERS = (list, tuple, dict, collections.OrderedDict)
+_BINDING = (FunctionType, staticmethod, classmethod, GetSetDescriptorType, MemberDescriptorType)
+
+
+def is_getter(owner: object, name: str) -> bool:
+    return not isinstance(owner, type) and type(inspect.getattr_static(type(owner), name, None)) is property
+
+
+def is_safe_to_read(owner: Any, name: str) -> bool:
+    """Whether `getattr` would only look in dictionaries, and at most bind a method."""
+    kind = type(owner)
+    if isinstance(owner, enum.EnumMeta):
+        return name in owner.__members__
+    if isinstance(inspect.getattr_static(kind, "__getattribute__"), FunctionType):
+        return False
+    found = inspect.getattr_static(owner, name, ABSENT)
+    if found is not ABSENT:
+        return isinstance(found, _BINDING) or not hasattr(type(found), "__get__") or _is_own(owner, name, found)
+    fallback = (
+        vars(owner).get("__getattr__") if kind is ModuleType else inspect.getattr_static(kind, "__getattr__", None)
+    )
+    return fallback in (None, nn.Module.__getattr__)
+
+
+def _is_own(owner: object, name: str, value: object) -> bool:
+    """A descriptor in an instance's own dictionary is an ordinary value."""
+    return not isinstance(owner, type) and getattr(owner, "__dict__", {}).get(name) is value
+
+
+def holds_children_in_order(value: object) -> bool:
+    stock = (nn.Sequential, nn.ModuleList)
+    methods = "__iter__", "__getitem__", "__len__"
+    return any(all(getattr(type(value), name, None) is getattr(kind, name) for name in methods) for kind in stock)
+
+
+def only_selects_kernels(function: FunctionType) -> bool:
+    """Hugging Face's `kernels` wraps attention's forward, to choose which RoPE function that forward will call."""
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return package == "kernels" and function.__code__.co_name == "new_forward" and hasattr(function, "__wrapped__")
+
+
+def is_safe_to_compare(value: object) -> bool:
+    """Whether `==` depends only on which object this is."""
+    equals = type(value).__eq__
+    return equals is object.__eq__ or (isinstance(value, enum.Enum) and not isinstance(equals, FunctionType))
+
+
+def is_always_true(value: object) -> bool:
+    return not hasattr(type(value), "__bool__") and not hasattr(type(value), "__len__")

@@ -1,0 +1,292 @@
+"""Traces a forward, along every branch that depends on data."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...nn.base import LinearLayer, weight_of
+from ...nn.class_swap import original_class
+from ...nn.parallel_hooks import parallel_style
+from ...torch_private import has_hooks
+from . import objects, sandbox, torch_ops
+from .graph import ARGUMENT, CALL, INPUT, LAYER, Node, Trace
+from .guards import ABSENT, Guard, is_constant, read_cell, read_class_attribute, read_global, read_inherited
+from .recorder import Recorder
+from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
+from .torch_ops import METADATA
+
+MAX_TRACES = 64
+# How a Signature marks the arguments whose values are unknown. Any other mark is the argument itself.
+THE_INPUT, PLAIN_VALUE, ANY_OBJECT = "<input>", "<tensor, number or tuple>", "<object>"
+# They only call their arguments' special methods, which on a stand-in come back to the tracer.
+_BUILTINS = (
+    range,
+    enumerate,
+    zip,
+    reversed,
+    tuple,
+    list,
+    dict,
+    int,
+    float,
+    bool,
+    str,
+    min,
+    max,
+    any,
+    all,
+    sum,
+    abs,
+    iter,
+)
+
+
+class Signature(NamedTuple):
+    """All that a trace assumes of a call."""
+
+    args: tuple[object, ...]
+    kwargs: tuple[tuple[str, object], ...]
+    dtype: torch.dtype  # of the input
+    width: int
+    autocast: torch.dtype | None
+
+
+class Settings(NamedTuple):
+    is_layer: Callable[[nn.Module], bool]  # calls of these are LAYER steps
+    inlines: bool = True  # follows calls of other children, as opposed to noting them
+    evaluating: bool = False  # as if `eval()` had been called
+
+
+def _hooks(module: nn.Module, _: None, default: object) -> object:
+    return has_hooks(module) and (parallel_style(module) or "hooks")
+
+
+def _reason(error: BaseException) -> str:
+    """For an exception from code that was written for real values."""
+    if isinstance(error, Stop):
+        return str(error)
+    return (
+        "may raise an exception"
+        if sandbox.was_raised_on_purpose(error)
+        else f"cannot be followed ({type(error).__name__})"
+    )
+
+
+def _original_forward(module: nn.Module, _: None, default: object) -> object:
+    return original_class(module).forward
+
+
+class Tracer(Recorder):
+    def __init__(self, module: nn.Module, signature: Signature, settings: Settings) -> None:
+        super().__init__(module, signature.autocast)
+        self.signature, self.settings = signature, settings
+
+    def run(self, choices: list[bool], mixin: type) -> Trace:
+        trace = Trace(Node(INPUT, dtype=self.signature.dtype, width=self.signature.width))
+        root, x = self.begin(trace, choices), StandIn(self, Computed(trace.input, True))
+
+        def argument(mark: object) -> Any:
+            unknown = mark in (PLAIN_VALUE, ANY_OBJECT)
+            return (
+                x
+                if mark == THE_INPUT
+                else StandIn(self, Computed(Node(ARGUMENT), mark == PLAIN_VALUE))
+                if unknown
+                else mark
+            )
+
+        args, kwargs = map(argument, self.signature.args), {name: argument(one) for name, one in self.signature.kwargs}
+        reader, key = (
+            (read_inherited, (mixin, "forward")) if isinstance(self.module, mixin) else (_original_forward, None)
+        )
+        try:
+            with sandbox.limited():
+                forward = self.read(self._real(root), reader, key)
+                trace.result = self.as_nodes(self._inline(forward, (root, *args), kwargs))
+        except sandbox.OutOfLines:
+            trace.stopped = "loops for too long"
+        except (Stop, Exception) as error:
+            trace.stopped, trace.raised = _reason(error), sandbox.was_raised_on_purpose(error)
+        return trace
+
+    @staticmethod
+    def _real(value: Any) -> Real:
+        what = behind(value) if is_stand_in(value) else None
+        if not isinstance(what, Real):
+            raise Stop("calls something that is only known when it runs")
+        return what
+
+    def attribute(self, owner: StandIn, name: str, default: Any = ABSENT) -> Any:
+        what = behind(owner)
+        if isinstance(what, Computed):
+            return self.tensor_attribute(owner, what, name)
+        if name == "training" and self.settings.evaluating and isinstance(what.value, nn.Module):
+            return False
+        if objects.is_getter(what.value, name):
+            getter = self._real(self.read(what, read_class_attribute, name))
+            return self.call(self.read(getter, getattr, "fget"), (owner,), {})
+        if not objects.is_safe_to_read(what.value, name):
+            return self.effect(f"reads {name} of a {type(what.value).__name__}", owner)
+        if (found := self.read_attribute(what, name)) is ABSENT and default is ABSENT:
+            raise AttributeError(name)
+        return default if found is ABSENT else found
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        what = behind(function)
+        if isinstance(what, Computed):
+            return self.effect("calls something that is only known when it runs", function, args, kwargs)
+        value = what.value
+        if isinstance(value, nn.Module):
+            return self._call_module(function, args, kwargs)
+        if type(value) is MethodType:
+            return self.read(what, getattr, "__func__")(self.read(what, getattr, "__self__"), *args, **kwargs)
+        if type(value) is functools.partial:
+            inner, first, keywords = (self.read(what, getattr, name) for name in ("func", "args", "keywords"))
+            return inner(*first, *args, **{name: keywords[name] for name in keywords} | kwargs)
+        if value is type and len(args) == 1 and is_stand_in(args[0]) and isinstance(behind(args[0]), Real):
+            return self.attribute(args[0], "__class__")
+        if name := torch_ops.name_of(value):
+            return self.apply(name, args, kwargs)
+        if type(value) is BuiltinFunctionType and value.__self__ is math and is_constant(args):
+            return value(*args)
+        # What follows an effect is past proving, and is followed only far enough to see where values go.
+        if type(value) is FunctionType and not self.has_effects and not str(value.__module__).startswith("torch."):
+            return self._follow(function, args, kwargs)
+        name = value.__name__ if isinstance(value, (FunctionType, BuiltinFunctionType, type)) else type(value).__name__
+        return self.effect(f"calls {name}", args, kwargs)
+
+    def _call_module(self, module: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        what = self._real(module)
+        child, name = what.value, ".".join(what.path or ()) or type(what.value).__name__
+        hooks, forward = self.read(what, _hooks, None), self.read(what, _original_forward, None)
+        if self._real(self.read(what, read_class_attribute, "__call__")).value not in (
+            nn.Module.__call__,
+            LinearLayer.__call__,
+        ):
+            return self.effect(f"calls {name}, which has its own __call__", args, kwargs)
+        if not self.settings.inlines:
+            options: dict[str, object] = {"is_layer": self.settings.is_layer(child)}
+            operands = self.as_nodes((*args, *kwargs.values()))
+            return self.add(Node(CALL, operands, options, path=what.path, effect=f"calls {name}"), trusted=False)
+        is_layer = self.settings.is_layer(child) and what.path is not None
+        if hooks == "hooks" or (hooks and not is_layer):
+            return self.effect(f"calls {name}, which has hooks", args, kwargs)
+        if not is_layer and isinstance(child, LinearLayer):
+            return self.effect(f"calls {name}, which is another kind of FP8 layer", args, kwargs)
+        if not is_layer and self.has_effects:
+            return self.effect(f"calls {name}", args, kwargs)
+        if not is_layer:
+            return self._follow(forward, (module, *args), kwargs)
+        x = behind(args[0]) if len(args) == 1 and not kwargs and is_stand_in(args[0]) else None
+        if not isinstance(x, Computed):
+            return self.effect(f"calls {name} with other arguments than one tensor", args, kwargs)
+        self.read_attribute(what, "weight")
+        outputs, inputs = weight_of(child).shape
+        options = {"in_features": inputs, "parallel_style": hooks}
+        return self.add(Node(LAYER, (x.node,), options, self.autocast or x.node.dtype, outputs, what.path))
+
+    def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that cannot be followed to its end counts as an effect, and its caller goes on."""
+        try:
+            return self._inline(function, args, kwargs)
+        except (Stop, Exception) as error:
+            if sandbox.was_raised_on_purpose(error):
+                raise
+            return self.effect(_reason(error), args, kwargs)
+
+    def _inline(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        what = self._real(function)
+        code = self.read(what, getattr, "__code__") if type(what.value) is FunctionType else None
+        if code is not None and objects.only_selects_kernels(what.value):
+            return self._inline(self.read(what, getattr, "__wrapped__"), args, kwargs)
+        if code is None or not sandbox.is_containable(code):
+            name = "a callable" if code is None else code.co_name
+            return self.effect(f"has a try, match, global or nonlocal statement in {name}", args, kwargs)
+        cells = [self._builtin(self.read(what, read_cell, index)) for index in range(len(code.co_freevars))]
+        defaults, keywords = (self.read(what, getattr, name) or () for name in ("__defaults__", "__kwdefaults__"))
+
+        def look_up(name: str) -> Any:
+            if (found := self.read(what, read_global, name)) is ABSENT:
+                raise NameError(name)
+            return self._builtin(found)
+
+        contained = sandbox.contained(
+            code, look_up, cells, tuple(defaults), {name: keywords[name] for name in keywords}
+        )
+        return contained(*args, **kwargs)
+
+    # Builtins.
+
+    def _builtin(self, found: Any) -> Any:
+        what = behind(found) if is_stand_in(found) else None
+        value = what.value if isinstance(what, Real) else None
+        ours = {
+            len: self._len,
+            isinstance: self._isinstance,
+            getattr: self._getattr,
+            hasattr: self._hasattr,
+            super: self._super,
+        }
+        if type(value) not in (type, BuiltinFunctionType):
+            return found
+        return value if value in _BUILTINS else ours.get(value, found)
+
+    def _len(self, value: Any) -> Any:
+        parts = [behind(one) for one in (value if type(value) in (tuple, list) else ()) if is_stand_in(one)]
+        if any(isinstance(one, Computed) and one.node.op == METADATA for one in parts):
+            return self.add(Node(METADATA))  # one of them may stand for several sizes
+        if not is_stand_in(value):
+            return len(value)
+        return len(self.elements(value)) if isinstance(behind(value), Real) else self.apply("numel", (value,), {})
+
+    def _isinstance(self, value: Any, classes: Any) -> Any:
+        given = classes if type(classes) is tuple else (classes,)
+        kinds = tuple(self._real(one).value if is_stand_in(one) else one for one in given)
+        what = behind(value) if is_stand_in(value) else None
+        if not isinstance(what, Computed):
+            return isinstance(value if what is None else what.value, kinds)
+        if what.node.dtype is not None and (Tensor in kinds or not any(issubclass(one, Tensor) for one in kinds)):
+            return issubclass(Tensor, kinds)
+        return self.add(Node(METADATA))
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        return self.attribute(owner, name, *default) if is_stand_in(owner) else getattr(owner, name, *default)
+
+    def _hasattr(self, owner: Any, name: str) -> Any:
+        missing = object()
+        found = self._getattr(owner, name, missing)
+        return self.add(Node(METADATA)) if self.has_effects and is_stand_in(found) else found is not missing
+
+    def _super(self, *explicit: Any) -> Any:
+        """Offers `forward` only."""
+        frame = sys._getframe(1)
+        kind, module = explicit or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+        forward = self.read(self._real(module), read_inherited, (self._real(kind).value, "forward"))
+        return SimpleNamespace(forward=lambda *args, **kwargs: self._inline(forward, (module, *args), kwargs))
+
+
+def trace_forward(
+    module: nn.Module, signature: Signature, settings: Settings, mixin: type
+) -> tuple[list[Trace], list[Guard]]:
+    """Of the forward that lies under `mixin`, or would."""
+    tracer, traces = Tracer(module, signature, settings), []
+    choices: list[bool] = []
+    while True:
+        traces.append(tracer.run(choices, mixin))
+        # Depth first: the last branch that was not taken is taken next.
+        while choices and choices[-1]:
+            choices.pop()
+        if not choices:
+            return traces, tracer.guards
+        if len(traces) == MAX_TRACES:
+            traces.append(Trace(traces[0].input, stopped="has too many branches that depend on data"))
+            return traces, tracer.guards
+        choices[-1] = True

@@ -1,0 +1,53 @@
+"""Numbers that Python and csrc/kernels/api.h share. They are plain ints, which ops and compiled graphs can take."""
+
+MAX_PARTS = 4  # matrices that one cast stacks
+MAX_NORM_WIDTH = 8192
+TILE, MX_BLOCK = 128, 32
+FORWARD_SLOTS, BACKWARD_SLOTS, SLOT_WIDTH = 3, 2, 9
+
+
+class ProducerKind:
+    ROWS, COLUMNS, NORM, ACTIVATION, ACTIVATION_GRAD = range(5)
+
+
+class ActivationKind:
+    SILU, GELU, GELU_TANH, RELU = range(4)
+
+
+class Policy:
+    """Where a per-tensor scale comes from: the table, or the tensor itself."""
+
+    GUARDED, UNGUARDED, CURRENT, CURRENT_POW2 = range(4)
+
+
+class Granularity:
+    """How many values share a scale. NONE marks an operand that is multiplied in high precision."""
+
+    TENSOR, ROW, BLOCK_1X128, BLOCK_128X128, MX, NONE = range(6)
+
+
+class Stat:
+    """The four float32 numbers that a per-tensor cast reports. The GEMM reads the first in place."""
+
+    SCALE_INV, SCALE, AMAX, STATUS = range(4)
+
+
+class Status:
+    SKIPPED, CLEAN, FIRST, OVERFLOW, UNDERFLOW, NON_FINITE = range(6)
+
+
+class Slot:
+    """The columns of a scale table, which is float32 [layers, slots, SLOT_WIDTH].
+
+    TARGET is fp8_max / 2**margin at the last update: zero while the scale is unset, negative if the scale came from
+    elsewhere. AMAX gathers the casts since then. PEAK is the maximum over a calibration. The counters hold int32 bits.
+    """
+
+    SCALE, SCALE_INV, TARGET, AMAX, PEAK, CASTS, OVERFLOWS, UNDERFLOWS, NONFINITE = range(9)
+
+
+class Role:
+    """Which of a layer's slots: three in the forward table, and the first of the backward table."""
+
+    INPUT, WEIGHT, OUTPUT = range(3)
+    GRAD_OUTPUT = 0

@@ -1,0 +1,141 @@
+"""The product of two quantised matrices, on any device."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import FP8Warning, InputError
+from ..formats import E5M2
+from ..torch_private import run_while_tracing
+from . import extension
+from .enums import Granularity
+from .library import define
+from .quantized import Quantized, inverse_scales, mx_grid
+
+FEW_TOKENS = 64
+_BLOCK_SCALED = Granularity.BLOCK_1X128, Granularity.BLOCK_128X128, Granularity.MX
+
+
+def _require_what_cublas_does(a: Tensor, b: Tensor) -> None:
+    if a.shape[1] != b.shape[1] or a.shape[1] % 16 or b.shape[0] % 16:
+        raise InputError(f"A product takes [m, k] and [n, k], n and k padded to 16; got {a.shape} and {b.shape}.")
+    if a.dtype == b.dtype == E5M2.dtype:
+        raise InputError("FP8 hardware cannot multiply E5M2 by E5M2; make one operand E4M3.")
+
+
+@functools.cache
+def _say_emulated(device: torch.device, granularity: int) -> None:
+    kind = "MXFP8" if granularity == Granularity.MX else "block-scaled"
+    message = f"fp8autocast: the {kind} product is emulated on {torch.cuda.get_device_name(device)}, "
+    warnings.warn(message + "with the right numbers but slower than bf16.", FP8Warning, stacklevel=2)
+
+
+def mx_in_bfloat16(matrix: Quantized) -> Tensor:
+    """An MX matrix's values. bfloat16 has the bits and the range of any FP8 number times a power of two."""
+    rows, cols = matrix.data.shape
+    # Rows are padded to 16 columns, which is half a block.
+    halves = mx_grid(matrix.scale, rows, cols)[:rows].bfloat16().repeat_interleave(2, 1)[:, : cols // 16, None]
+    return matrix.data.bfloat16().reshape(rows, cols // 16, 16).mul_(halves).reshape(rows, cols)
+
+
+def _gemm(*args: Any) -> Tensor:
+    a, b, (bias, dtype, fast_accum) = Quantized(*args[:3]), Quantized(*args[3:6]), args[6:]
+    _require_what_cublas_does(a.data, b.data)
+    device, granularity = a.data.device, a.granularity
+    on_fp8_gpu = extension.backend(device).name != extension.REFERENCE and a.data.numel() and b.data.numel()
+    if on_fp8_gpu and (granularity == Granularity.TENSOR or (granularity, dtype) == (Granularity.ROW, torch.bfloat16)):
+        operands = a.data.contiguous(), b.data.contiguous().t(), inverse_scales(a), inverse_scales(b).t()
+        return torch._scaled_mm(*operands, bias, out_dtype=dtype, use_fast_accum=fast_accum)
+    if on_fp8_gpu:
+        _say_emulated(device, granularity)
+    if on_fp8_gpu and granularity == b.granularity == Granularity.MX:
+        out = torch.mm(mx_in_bfloat16(a), mx_in_bfloat16(b).t(), torch.float32)
+    else:
+        out = (a.data.float() * inverse_scales(a)) @ (b.data.float() * inverse_scales(b)).t()
+    return (out if bias is None else out + bias.float()).to(dtype)
+
+
+def _fake_gemm(a: Tensor, a_scale: Tensor, a_granularity: int, b: Tensor, *rest: Any) -> Tensor:
+    *_, dtype, _fast_accum = rest
+    return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
+
+
+def gemm_flops(a: torch.Size, a_scale: torch.Size, a_granularity: int, b: torch.Size, *_: object, **__: object) -> int:
+    """For torch's FlopCounterMode, which passes shapes in place of tensors."""
+    return 2 * a[0] * a[1] * b[0]
+
+
+_GEMM = (
+    "(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity, Tensor? bias,"
+    " ScalarType dtype, bool fast_accum) -> Tensor"
+)
+gemm_op = define(f"gemm{_GEMM}", _gemm, _fake_gemm)
+# Serves the granularities that cuBLASLt lacks on the device.
+portable_gemm_op = define(f"portable_gemm{_GEMM}", _gemm, _fake_gemm, has_kernel=False)
+
+
+@run_while_tracing
+def _cublas_has(granularity: int, device: torch.device) -> bool:
+    if not extension.serves(device):
+        return False
+    major, _ = torch.cuda.get_device_capability(device)
+    return major >= 10 if granularity == Granularity.MX else major == 9
+
+
+def _pad_rows(matrix: Quantized, extra: int) -> Quantized:
+    data, scale = matrix.data, matrix.scale
+    if matrix.granularity in (Granularity.ROW, Granularity.BLOCK_1X128):
+        scale = F.pad(scale, (0, extra), value=1.0)
+    return Quantized(F.pad(data.view(torch.uint8), (0, 0, 0, extra)).view(data.dtype), scale, matrix.granularity)
+
+
+def _per_row(matrix: Quantized) -> Quantized:
+    if matrix.granularity != Granularity.TENSOR:
+        return matrix
+    return Quantized(matrix.data, matrix.scale.flatten()[:1].repeat(matrix.data.shape[0]), Granularity.ROW)
+
+
+def _for_few_tokens(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    """cuBLASLt has narrow tiles only for per-tensor scales, and Inductor folds the row scales into what follows."""
+    one = a.scale.new_ones(1)
+    a8, b8 = Quantized(a.data, one, Granularity.TENSOR), Quantized(b.data, one, Granularity.TENSOR)
+    y = gemm(a8, b8, torch.float32, True) * b.scale * a.scale[:, None]
+    return (y if bias is None else y + bias).to(dtype)
+
+
+def gemm(
+    a: Quantized,
+    b: Quantized,
+    dtype: torch.dtype,
+    fast_accum: bool = False,
+    bias: Tensor | None = None,
+    decoding: bool = False,
+) -> Tensor:
+    """`a[m, k] @ b[n, k].T + bias`, padded and cut back where the hardware needs it."""
+    m, n, granularity = a.data.shape[0], b.data.shape[0], a.granularity
+    if granularity == Granularity.NONE:
+        values = b.data.t().float() * b.scale if b.data.itemsize == 1 else b.data.t()
+        return (a.data @ values.to(a.data.dtype)).to(dtype)
+    if granularity == Granularity.ROW or b.granularity == Granularity.ROW:
+        if decoding and torch.compiler.is_dynamo_compiling() and m <= FEW_TOKENS:
+            return _for_few_tokens(a, b, dtype, bias)
+        a, b, granularity = _per_row(a), _per_row(b), Granularity.ROW
+    in_blocks = granularity in _BLOCK_SCALED
+    ragged = n % 16 != 0 or (in_blocks and m % 16 != 0)
+    if ragged:
+        a, b = _pad_rows(a, -m % 16) if in_blocks else a, _pad_rows(b, -n % 16)
+    inside = None
+    if bias is not None and not ragged and not in_blocks and dtype != torch.float32:
+        inside, bias = bias.to(dtype), None
+    op = gemm_op if granularity == Granularity.TENSOR or _cublas_has(granularity, a.data.device) else portable_gemm_op
+    out = op(a.data, a.scale, granularity, b.data, b.scale, b.granularity, inside, dtype, fast_accum and not in_blocks)
+    if ragged:
+        out = out[:m, :n].clone(memory_format=torch.contiguous_format)
+    # Not in place: Dynamo 2.11 gives zero gradients to an autograd function whose output aliases an intermediate.
+    return out if bias is None else out + bias.to(dtype)

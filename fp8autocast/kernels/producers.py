@@ -1,0 +1,121 @@
+"""Producers: matrices that a cast computes as it reads, so that they never exist in high precision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .enums import ActivationKind, ProducerKind, Stat
+from .norm import normalized
+
+# Flags in a producer's `variant`, as in csrc/bindings/source.h.
+_HAS_WEIGHT, _HAS_BIAS, _ONE_PLUS_WEIGHT = 1, 2, 4
+_GATED, _UP_FIRST = 4, 8
+_ROUNDINGS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Activation(NamedTuple):
+    kind: int
+    gated: bool = False  # act(gate) * up, from a matrix that holds the two side by side
+    up_first: bool = False
+
+    def variant(self) -> int:
+        return self.kind + _GATED * self.gated + _UP_FIRST * self.up_first
+
+    @staticmethod
+    def of(variant: int) -> Activation:
+        return Activation(variant % _GATED, bool(variant & _GATED), bool(variant & _UP_FIRST))
+
+
+class Producer(NamedTuple):
+    """Ops take these three fields in this order. The functions below make each kind."""
+
+    tensors: list[Tensor]
+    kind: int = ProducerKind.ROWS
+    variant: int = 0
+
+    def shape(self) -> tuple[int, int]:
+        rows, cols = self.tensors[0].shape
+        if self.kind == ProducerKind.ROWS:
+            return sum(part.shape[0] for part in self.tensors), cols
+        if self.kind == ProducerKind.COLUMNS:
+            return rows, sum(part.shape[1] for part in self.tensors)
+        halved = self.kind == ProducerKind.ACTIVATION and Activation.of(self.variant).gated
+        return rows, cols // 2 if halved else cols
+
+    def reference(self) -> tuple[Tensor, Tensor | None]:
+        """The matrix in float32, rounded where the unfused model rounds; for an activation's gradient also `hidden`."""
+        tensors, variant = self.tensors, self.variant
+        if self.kind in (ProducerKind.ROWS, ProducerKind.COLUMNS):
+            whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors, int(self.kind == ProducerKind.COLUMNS))
+            return whole.to(_ROUNDINGS[variant]).float(), None
+        if self.kind == ProducerKind.NORM:
+            x, stats, *affine = tensors
+            weight, bias = affine[0] if variant & _HAS_WEIGHT else None, affine[-1] if variant & _HAS_BIAS else None
+            return normalized(x, stats, weight, bias, bool(variant & _ONE_PLUS_WEIGHT)).float(), None
+        return _activation(tensors, Activation.of(variant), self.kind == ProducerKind.ACTIVATION_GRAD)
+
+
+def rounded_to(matrix: Tensor, dtype: torch.dtype) -> Producer:
+    """`matrix.to(dtype)`. Only float32 is narrowed within the cast."""
+    if matrix.dtype == torch.float32:
+        return Producer([matrix], ProducerKind.ROWS, _ROUNDINGS.index(dtype))
+    return Producer([matrix.to(dtype)])
+
+
+def side_by_side(matrices: Sequence[Tensor]) -> Producer:
+    return Producer(list(matrices), ProducerKind.COLUMNS if len(matrices) > 1 else ProducerKind.ROWS)
+
+
+def norm_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, one_plus: bool) -> Producer:
+    variant = _HAS_WEIGHT * (weight is not None) + _HAS_BIAS * (bias is not None) + _ONE_PLUS_WEIGHT * one_plus
+    return Producer([one for one in (x, stats, weight, bias) if one is not None], ProducerKind.NORM, variant)
+
+
+def activation_of(pre: Tensor, activation: Activation) -> Producer:
+    return Producer([pre], ProducerKind.ACTIVATION, activation.variant())
+
+
+def activation_grad(
+    pre: Tensor, grad: Tensor, activation: Activation, pre_stats: Tensor | None, hidden_stats: Tensor | None
+) -> Producer:
+    """The gradient of `pre`, which is in FP8 if it has stats. `hidden_stats` scales a rebuilt output per tensor."""
+    tensors = [one for one in (pre, grad, pre_stats, hidden_stats) if one is not None]
+    return Producer(tensors, ProducerKind.ACTIVATION_GRAD, activation.variant())
+
+
+def _activate(gate: Tensor, kind: int) -> Tensor:
+    if kind in (ActivationKind.SILU, ActivationKind.RELU):
+        return F.silu(gate) if kind == ActivationKind.SILU else F.relu(gate)
+    return F.gelu(gate, approximate="tanh" if kind == ActivationKind.GELU_TANH else "none")
+
+
+def _activate_backward(grad: Tensor, gate: Tensor, kind: int) -> Tensor:
+    if kind in (ActivationKind.SILU, ActivationKind.RELU):
+        return torch.ops.aten.silu_backward(grad, gate) if kind == ActivationKind.SILU else grad * (gate > 0)
+    return torch.ops.aten.gelu_backward(grad, gate, approximate="tanh" if kind == ActivationKind.GELU_TANH else "none")
+
+
+def _activation(tensors: list[Tensor], activation: Activation, backward: bool) -> tuple[Tensor, Tensor | None]:
+    pre, dtype = tensors[0].float(), tensors[1 if backward else 0].dtype
+    order = -1 if activation.up_first else 1
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(dtype).float()
+
+    if tensors[0].dtype != dtype:
+        pre = rounded(pre * tensors[2][Stat.SCALE_INV])
+    gate, up = pre.chunk(2, 1)[::order] if activation.gated else (pre, None)
+    activated = rounded(_activate(gate, activation.kind))
+    hidden = activated if up is None else rounded(activated * up)
+    if not backward:
+        return hidden, None
+    grad = tensors[1].float()
+    if up is None:
+        return rounded(_activate_backward(grad, gate, activation.kind)), hidden
+    halves = [_activate_backward(rounded(grad * up), gate, activation.kind), grad * activated]
+    return rounded(torch.cat(halves[::order], 1)), hidden

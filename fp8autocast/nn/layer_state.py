@@ -1,0 +1,89 @@
+"""What a converted layer holds beside its parameters, and from that, where its FP8 weight comes from."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..frames import local
+from ..functional.weights import CAST_EACH_CALL, CachedWeight, GatheredInFP8, WeightSource
+from ..quantizers.base import LinearQuantizers
+from ..runtime.checkpointing import watch_checkpoints
+from ..runtime.compiling import FetchedInputs, compiled_scales, fetched
+from ..runtime.flop_counting import register_flop_formulas
+from ..runtime.noting import CacheAccess, cache_access, note_run
+from ..scaling.tables import LayerScales, SharedCast
+from ..tensor.weights import GatheredWeight, WeightGatherer
+from .base import weight_of
+
+
+def _cache_access(scales: LayerScales, cast: SharedCast, layers: Sequence[Any]) -> CacheAccess | None:
+    shapes = [weight_of(layer).shape for layer in layers]
+    shape, parameters = (sum(rows for rows, _ in shapes), shapes[0][1]), [layer.weight for layer in layers]
+    return cache_access(note_run(scales.model, False), scales.tables, cast, parameters, shape)
+
+
+class _CompiledCache(FetchedInputs):
+    """For compiled code: a cast's cached weight, with the parameters that it belongs to."""
+
+    __slots__ = ("_scales",)
+
+    def __init__(self, scales: LayerScales) -> None:
+        self._scales = scales
+
+    def _fetch(self, cast: SharedCast | None) -> tuple[CacheAccess | None, list[Tensor]]:
+        if cast is None or not local.frame.caches_weights:
+            return None, []
+        layers: list[Any] = [cast.layers[position]() for position in range(cast.size)]
+        access = _cache_access(self._scales, cast, layers)
+        cast.cache.is_compiled_input = True
+        return access, [layer.weight for layer in layers]
+
+    def fetch_alone(self) -> tuple[CacheAccess | None, list[Tensor]]:
+        return self._fetch(self._scales.alone)
+
+    def fetch_stack(self) -> tuple[CacheAccess | None, list[Tensor]]:
+        return self._fetch(self._scales.stack)
+
+
+class LayerState:
+    def __init__(self, scales: LayerScales, fuse: bool = True, gatherer: WeightGatherer | None = None) -> None:
+        self.scales = scales
+        self.fuse = fuse  # as `convert` was told, for freezing to follow
+        self.gatherer = gatherer
+
+    def __reduce__(self) -> Any:
+        return LayerState, (self.scales, self.fuse, self.gatherer)
+
+    def link(self, layer: nn.Module) -> None:
+        """Call once the layer is made or copied, and whenever its scales get another place."""
+        watch_checkpoints()
+        register_flop_formulas()
+        scales = self.scales
+        self.compiled, self._compiled_cache = compiled_scales(scales.model, scales.tables), _CompiledCache(scales)
+        scales.alone.layers[0] = weakref.ref(layer)
+        if scales.stack is not None:
+            scales.stack.layers[scales.position] = weakref.ref(layer)
+
+    def quantizers(self) -> LinearQuantizers:
+        return local.frame.quantizers if self.scales.quantizers is None else self.scales.quantizers
+
+    def weight_source(self, layers: Sequence[Any], weights: Sequence[Any], cast: SharedCast) -> WeightSource:
+        quantizers: Any = self.quantizers()
+        one_scale = quantizers.weight.per_tensor and quantizers.symmetric
+        if isinstance(weights[0], GatheredWeight) and weights[0].in_fp8 and one_scale:
+            return GatheredInFP8([one.fp8_data for one in weights], weights[0].stats, weights[0].recast)
+        # A cache holds a whole weight, which is what sharding is there to avoid.
+        if not (local.frame.caches_weights and one_scale and all([type(one.weight) is nn.Parameter for one in layers])):
+            return CAST_EACH_CALL
+        if torch.compiler.is_dynamo_compiling():
+            access, parameters = fetched(self._compiled_cache, "alone" if len(layers) == 1 else "stack")
+            if access is None or not all([a is b.weight for a, b in zip(parameters, layers, strict=True)]):
+                return CAST_EACH_CALL  # torch.func.functional_call has put other weights in
+        else:
+            access = _cache_access(self.scales, cast, layers)
+        return CAST_EACH_CALL if access is None else CachedWeight(access.buffers, access.refresh, quantizers.weight)

@@ -1,0 +1,54 @@
+"""What the open block must learn of a layer's call, whether that call is eager, compiled or replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..errors import StateError
+from ..frames import DEFAULT_RECIPE, local
+from ..scaling.tables import DeviceScales, ModelScales, SharedCast
+from ..scaling.update import PendingUpdate
+from ..scaling.weight_cache import CacheBuffers
+from ..torch_private import under_ddp_join
+from .checkpointing import from_first_pass
+
+
+class CacheAccess(NamedTuple):
+    buffers: CacheBuffers
+    refresh: Tensor  # int32: whether to cast again even if the buffers are valid
+
+
+def note_run(model: ModelScales, with_gradients: bool) -> PendingUpdate:
+    frame = local.frame
+    if frame.update is None:
+        raise StateError("FP8 products run only inside `with fp8_autocast():`.")
+    frame.update.ran[model] = with_gradients or frame.calibrating or frame.update.ran.get(model, False)
+    return frame.update
+
+
+def note_recording(update: PendingUpdate, model: ModelScales, tables: DeviceScales, rows: Iterable[int]) -> None:
+    frame = local.frame
+    recipe = frame.recipe.delayed or DEFAULT_RECIPE  # a recipe without history records only while calibrating
+    recorded = update.record(model, tables, recipe, rows)
+    recorded.calibrating |= frame.calibrating
+    if frame.group is not None and recipe.reduce_amax:
+        recorded.group = frame.group
+        update.under_join |= under_ddp_join()
+
+
+def cache_access(
+    update: PendingUpdate, tables: DeviceScales, cast: SharedCast, parameters: Sequence[Tensor], shape: tuple[int, int]
+) -> CacheAccess | None:
+    frame, key = local.frame, (cast, *map(id, parameters))
+    first = frame.first_microbatch
+    if local.recomputing is not None:
+        buffers, first = from_first_pass(update.cached, key), False
+    else:
+        renew = first is True and cast.cache not in frame.refreshed
+        buffers = update.cached[key] = cast.cache.buffers_for(parameters, shape, renew)
+        frame.refreshed.add(cast.cache)
+    refresh = first.to(tables.device) if isinstance(first, Tensor) else tables.false_and_true[bool(first)]
+    return None if buffers is None else CacheAccess(buffers, refresh)

@@ -1,0 +1,95 @@
+"""FP8 weights that `is_first_microbatch` keeps from one micro-batch to the next.
+
+Whether they are valid is a number on the device, so that one CUDA graph can serve every micro-batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..formats import E4M3
+from ..hardware import is_capturing
+from ..kernels.enums import Stat
+from ..kernels.quantized import round_up
+from ..process import is_pinned, process, require_not_capturing
+from ..torch_private import bookkeeping, static_address, version
+
+
+class CacheBuffers(NamedTuple):
+    data: Tensor
+    data_t: Tensor
+    stats: Tensor  # a scale of zero means that they hold nothing
+
+
+class WeightCache:
+    filled: ClassVar[weakref.WeakSet[WeightCache]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.buffers: CacheBuffers | None = None
+        self.is_compiled_input = False  # mode="reduce-overhead" would record a graph for each new address
+        self._sources: list[weakref.ref[Tensor]] = []
+        self._versions: list[int] = []
+
+    def __reduce__(self) -> Any:
+        return WeightCache, ()
+
+    def buffers_for(self, parameters: Sequence[Tensor], shape: tuple[int, int], renew: bool) -> CacheBuffers | None:
+        """Buffers that hold these parameters' cast, or nothing. None if they must be cast without the cache.
+
+        New buffers leave the old ones to any backward pass that is still to come, so `renew` is honoured where it can.
+        """
+        old, versions = self.buffers, [0 if one.is_inference() else version(one) for one in parameters]
+        same = old is not None and [id(one()) for one in self._sources] == [id(one) for one in parameters]
+        same = same and old is not None and (len(old.data), len(old.data_t)) == shape
+        if old is not None and is_pinned():
+            return old if same else None
+        changed = versions != self._versions
+        if not same or ((renew or changed) and not self.is_compiled_input):
+            self._allocate(parameters, shape)
+        elif changed:
+            invalidate([self])
+        self._versions = versions
+        return self.buffers
+
+    def _allocate(self, parameters: Sequence[Tensor], shape: tuple[int, int]) -> None:
+        require_not_capturing("The first use of is_first_microbatch")
+        device = parameters[0].device
+        with bookkeeping():
+            data = [torch.empty(m, round_up(n), dtype=E4M3.dtype, device=device) for m, n in (shape, shape[::-1])]
+            self.buffers = CacheBuffers(
+                *map(static_address, (*data, torch.zeros(4, dtype=torch.float32, device=device)))
+            )
+        self._sources = [weakref.ref(one) for one in parameters]
+        WeightCache.filled.add(self)
+        watch_optimizers()
+
+
+def invalidate(caches: Iterable[WeightCache], only_if: Tensor | None = None) -> None:
+    """Makes the next call cast again. A pending backward pass reads only the inverse scale, and is not disturbed."""
+    with bookkeeping():
+        scales = [one.buffers.stats.data[Stat.SCALE : Stat.SCALE + 1] for one in caches if one.buffers]
+        if is_capturing():
+            process.held_by_graphs += scales
+        if only_if is not None:
+            for scale in scales:
+                scale.masked_fill_(only_if.to(scale.device) != 0, 0)
+        elif scales:
+            torch._foreach_zero_(scales)
+
+
+def _after_step(*_: object) -> None:
+    # All caches, since an optimizer may hold shards or master copies, and not the parameters that were cast.
+    process.optimizer_steps += 1
+    invalidate(WeightCache.filled)
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
