@@ -13,11 +13,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import importlib.metadata
 import json
 import math
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -25,16 +23,18 @@ from typing import Any
 
 import speed_render
 import torch
+from harness import Worker, WorkerError, command_line, header, share_cores
 from speed_plan import CONTENDERS, deal, lineup, matches
-from speed_worker import Worker, WorkerError
+from speed_worker import Team
 
-from fp8autocast import FP8Error, __version__
+from fp8autocast import FP8Error
 from fp8autocast.profiler import options, timing
 from fp8autocast.profiler.results import kernel_table
 from fp8autocast.profiler.tracing import write_file
 from fp8autocast.profiler.workloads import CPU_SHRINK, WORKLOADS
 
 Rows = dict[str, dict[str, Any]]
+Crew = dict[Worker, list[str]]  # a workload's processes, each with the names of its contenders
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -63,23 +63,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def versions() -> dict[str, str]:
-    found = {"fp8autocast": __version__, "torch": str(torch.__version__)}
-    for package in ("torchao", "transformer_engine", "transformers"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
-
-
-def measure(workers: list[Worker], args: argparse.Namespace, report: dict[str, Any]) -> Rows:
+def measure(crew: Crew, args: argparse.Namespace, report: dict[str, Any]) -> Rows:
     errors: dict[str, str] = {}
-    for worker in workers:
+    for worker, names in crew.items():
         try:
             report["device"], failed = worker.call("take_device")
         except WorkerError as error:
-            failed = dict.fromkeys(worker.names, str(error))
+            failed = dict.fromkeys(names, str(error))
         errors |= failed
-    homes = {name: worker for name in CONTENDERS for worker in workers if name in worker.names and name not in errors}
+    homes = {name: worker for name in CONTENDERS for worker in crew if name in crew[worker] and name not in errors}
 
     def turn(name: str, count: int) -> float:
         try:
@@ -121,54 +113,42 @@ def benchmark(args: argparse.Namespace, command: str) -> None:
     sizes = {name: WORKLOADS[name].shrunk(shrink) for name in lineups}
     if args.out:
         options.output_folder("out", args.out.parent)
-    report: dict[str, Any] = {"command": command, "device": "unknown", "versions": versions(), "shrink": shrink}
-    report |= {"rounds": args.rounds, "seconds": args.seconds, "workloads": {}}
-    # Many processes compile at once, and each would start a pool as large as the machine.
-    for variable, value in (
-        ("TORCHINDUCTOR_COMPILE_THREADS", "3"),
-        ("OMP_NUM_THREADS", "1"),
-        ("KINETO_LOG_LEVEL", "6"),
-    ):
-        os.environ.setdefault(variable, value)
+    report = header(command, "unknown")  # a worker names the device, so that this process stays off the GPU
+    report |= {"shrink": shrink, "rounds": args.rounds, "seconds": args.seconds, "workloads": {}}
+    share_cores(compile_threads=3)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     began = time.monotonic()
-    crews: dict[str, list[Worker]] = {name: [] for name in lineups}
-    try:
+    crews: dict[str, Crew] = {name: {} for name in lineups}
+    with contextlib.ExitStack() as stack:
         for name, names in lineups.items():
             for team in deal(name, names):
-                crews[name].append(Worker(sizes[name], team, device))
-                crews[name][-1].send("prepare")
-        for name, workers in crews.items():
-            for worker in workers:
+                worker = stack.enter_context(Worker(Team, sizes[name], team, device))
+                worker.send("prepare")
+                crews[name][worker] = team
+        for name, crew in crews.items():
+            for worker in crew:
                 with contextlib.suppress(WorkerError):  # it is raised again at the workload's turn
                     worker.receive(began + args.patience - time.monotonic())
             print(f"{name} is ready after {time.monotonic() - began:.0f} s", flush=True)
         # The largest comes last, when the others have given their memory back.
         for name in sorted(crews, key=lambda name: sizes[name].layers * sizes[name].width * sizes[name].hidden):
-            workers = crews[name]
-            rows = measure(workers, args, report)
+            rows = measure(crews[name], args, report)
             done = report["workloads"] | {name: rows}
             report["workloads"] = {one: done[one] for one in crews if one in done}
-            for worker in workers:
+            for worker in crews[name]:
                 worker.stop()
-            for worker in workers:
-                worker.process.join()
             print(f"{name}: {sizes[name]} (at {time.monotonic() - began:.0f} s)")
             show(rows, args.top)
             if args.out:
                 write_file(args.out, json.dumps(report, indent=1).encode())
-    finally:
-        for workers in crews.values():
-            for worker in workers:
-                worker.stop()
 
 
 def main(argv: list[str]) -> int:
     try:
         args = parse(argv)
         if args.render is None:
-            named = [Path(word).name if args.out and Path(word) == args.out else word for word in argv]
-            benchmark(args, shlex.join(["python", "benchmarks/speed.py", *named]))
+            benchmark(args, command_line("speed.py", argv, args.out))
             return 0
         report = speed_render.read(args.render)
         print(speed_render.markdown(report))

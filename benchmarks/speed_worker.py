@@ -1,16 +1,14 @@
-"""A process that holds some contenders of one workload, and the parent's handle on it."""
+"""Some contenders of one workload, which speed.py keeps in one worker process."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import multiprocessing
 import re
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -23,6 +21,7 @@ from fp8autocast.profiler.workloads import Workload
 
 class Team:
     def __init__(self, workload: Workload, names: list[str], device: torch.device) -> None:
+        warnings.simplefilter("ignore")
         self.workload, self.names, self.device = workload, names, device
         self.case: Case | None = None
         self.steps: dict[str, Step] = {}
@@ -85,57 +84,3 @@ class Team:
     def kernels(self, name: str) -> dict[str, Any]:
         assert self.case is not None
         return run.kernels(self.steps[name], self.case)
-
-
-def _serve(pipe: Connection, *arguments: Any) -> None:
-    warnings.simplefilter("ignore")
-    team = Team(*arguments)
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            method, *args = pipe.recv()
-            try:
-                pipe.send((True, getattr(team, method)(*args)))
-            except Exception as error:
-                traceback.print_exc()
-                pipe.send((False, run.describe_error(error)))
-
-
-class WorkerError(Exception):
-    pass
-
-
-class Worker:
-    """Calls a Team's methods in its process. One that dies or hangs fails its own contenders and no others."""
-
-    def __init__(self, workload: Workload, names: list[str], device: torch.device) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self.names, (self.pipe, far_end) = names, spawn.Pipe()
-        self.process = spawn.Process(target=_serve, args=(far_end, workload, names, device))
-        self.process.start()
-        far_end.close()
-        self.lost: str | None = None
-
-    def send(self, *request: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` reports it
-            self.pipe.send(request)
-
-    def receive(self, seconds: float) -> Any:
-        if self.lost is None:
-            try:
-                if self.pipe.poll(max(seconds, 0)):
-                    succeeded, answer = self.pipe.recv()
-                    if not succeeded:
-                        raise WorkerError(answer)
-                    return answer
-                self.lost = "its process did not answer in time"
-            except (EOFError, OSError):
-                self.lost = "its process died"
-            self.stop()
-        raise WorkerError(self.lost)
-
-    def call(self, *request: Any, seconds: float = 120) -> Any:
-        self.send(*request)
-        return self.receive(seconds)
-
-    def stop(self) -> None:
-        self.process.kill()

@@ -46,9 +46,10 @@ def test_a_run_writes_json_that_renders(speed, tmp_path, capsys):
 
 
 def test_a_dead_process_fails_only_its_own_contenders(speed):
-    worker = speed.Worker(WORKLOADS["linear"], ["ours_eager"], torch.device("cpu"))
+    worker = speed.Worker(speed.Team, WORKLOADS["linear"], ["ours_eager"], torch.device("cpu"))
     worker.stop()
-    assert speed.measure([worker], speed.parse([]), {}) == {"ours_eager": {"error": "its process died"}}
+    rows = speed.measure({worker: ["ours_eager"]}, speed.parse([]), {})
+    assert rows == {"ours_eager": {"error": "its process died"}}
 
 
 def test_tables_compare_the_fastest_forms_and_show_failures(speed, tmp_path):
