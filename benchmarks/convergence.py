@@ -13,14 +13,12 @@ import argparse
 import contextlib
 import importlib
 import json
-import multiprocessing
 import site
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
-from concurrent import futures
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes"))
 
 import corpus
 from convergence_report import VARIANTS, draw, table
+from harness import TIMED_OUT, Worker, WorkerError, command_line
 
 SHOCKED = "bf16", "delayed", "unguarded"
 SECONDS_BETWEEN_RUNS = 0.3
@@ -53,37 +52,12 @@ def write_texts(folder: Path, size: int) -> dict[str, dict[str, int]]:
     return sizes
 
 
-def in_worker(function: str, *arguments: Any) -> Any:
-    """Only the workers import torch, so they all start at once."""
-    return getattr(importlib.import_module("convergence_worker"), function)(*arguments)
-
-
-class Worker:
-    """One process. If it dies, its answers raise at once; it can be stopped in the middle of a call."""
-
-    def __init__(self) -> None:
-        others = set(multiprocessing.active_children())
-        self._pool = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._pool.submit(int)  # starts it
-        (self._process,) = set(multiprocessing.active_children()) - others
-
-    def send(self, *call: Any) -> futures.Future[Any]:
-        try:
-            return self._pool.submit(in_worker, *call)
-        except futures.BrokenExecutor as error:
-            failed: futures.Future[Any] = futures.Future()
-            failed.set_exception(error)
-            return failed
-
-    def close(self) -> None:
-        self._process.kill()
-        self._pool.shutdown()
-
-
 class Study:
     def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         self.args, self.started = args, time.monotonic()
-        self.workers = {variant: stack.enter_context(contextlib.closing(Worker())) for variant in args.variants}
+        # Only the workers import torch, so they all start at once.
+        build = importlib.import_module, "convergence_worker"
+        self.workers = {variant: stack.enter_context(Worker(*build)) for variant in args.variants}
         self.jobs = [(variant, seed, False) for seed in range(args.seeds) for variant in args.variants]
         # After the first seed, so that running out of time costs a repeat and not the only run of its kind.
         first = len(args.variants)
@@ -95,9 +69,6 @@ class Study:
     def left(self) -> float:
         return self.args.seconds - (time.monotonic() - self.started)
 
-    def send(self, variant: str, *call: Any) -> Any:
-        return self.workers[variant].send(*call)
-
     def log(self, message: str) -> None:
         print(f"[{time.monotonic() - self.started:5.1f} s] {message}", flush=True)
 
@@ -106,37 +77,44 @@ class Study:
         partial.write_text(json.dumps(self.results))
         partial.replace(self.args.out)
 
-    def leave_out(self, variant: str, error: Exception) -> None:
+    def leave_out(self, variant: str, error: WorkerError) -> None:
         """The variant's process may be hung or broken, so its other runs go too."""
-        reason = "out of time" if isinstance(error, futures.TimeoutError) else repr(error)
-        self.log(f"{variant} stops here: {reason} {error.__cause__ or ''}")
+        reason = "out of time" if str(error) == TIMED_OUT else str(error)
+        self.log(f"{variant} stops here: {reason}")
         self.results["missing"] += [{"variant": variant, "seed": seed, "shocks": shocks, "reason": reason}
                                     for name, seed, shocks in self.jobs if name == variant]  # fmt: skip
         self.jobs = [job for job in self.jobs if job[0] != variant]
-        self.workers.pop(variant).close()
+        self.workers.pop(variant).stop()
         self.save()
 
-    def collect(self, pending: dict[str, Any]) -> dict[str, Any]:
+    def collect(self, variants: Iterable[str]) -> dict[str, Any]:
+        """The answers of the variants that gave one. The others are left out."""
         answers = {}
-        for variant, answer in pending.items():
+        for variant in list(variants):
             try:
-                answers[variant] = answer.result(max(self.left(), 0))
-            except Exception as error:
+                answers[variant] = self.workers[variant].receive(self.left())
+            except WorkerError as error:
                 self.leave_out(variant, error)
         return answers
 
-    def start(self, folder: Path) -> None:
-        importing = {variant: self.send(variant, "describe", self.args.device) for variant in self.workers}
+    def call(self, variant: str, function: str) -> dict[str, Any]:
+        self.workers[variant].send(function)
+        return self.collect([variant])
+
+    def start(self, folder: Path, command: str) -> None:
+        for worker in self.workers.values():
+            worker.send("describe", command, self.args.device)
         self.results["text"] = write_texts(folder, int(self.args.text_megabytes * 1e6))
         self.log(f"bytes of text: {self.results['text']}")
-        self.results["machine"] = next(iter(self.collect(importing).values()), None)
-        settings = self.results["settings"]
-        self.collect({variant: self.send(variant, "start", folder, settings, variant) for variant in self.workers})
+        self.results["machine"] = next(iter(self.collect(self.workers).values()), None)
+        for variant, worker in self.workers.items():
+            worker.send("start", folder, self.results["settings"], variant)
+        self.collect(self.workers)
 
     def choose_steps(self) -> int:
         timings: dict[str, tuple[float, float]] = {}
         for variant in list(self.workers):
-            timings |= self.collect({variant: self.send(variant, "time_parts")})
+            timings |= self.call(variant, "time_parts")
         self.results["seconds_of_step_and_evaluations"] = timings
         self.log("a step takes " + ", ".join(f"{name} {1e3 * one[0]:.2f} ms" for name, one in timings.items()))
         usable = TIME_USED * self.left() - sum(timings[job[0]][1] + SECONDS_BETWEEN_RUNS for job in self.jobs)
@@ -144,27 +122,27 @@ class Study:
         one_pass = self.results["text"]["code"]["train"] // (self.args.context + 1) // self.args.batch
         return max(FEWEST_STEPS, min(in_time, one_pass))
 
-    def prepare_next(self, variant: str, steps: int) -> Any:
-        job = next((job for job in self.jobs if job[0] == variant), None)
-        return job and self.send(variant, "prepare", *job[1:], steps)
+    def prepare_next(self, variant: str, steps: int) -> None:
+        if job := next((job for job in self.jobs if job[0] == variant), None):
+            self.workers[variant].send("prepare", *job[1:], steps)
 
     def run_all(self, steps: int) -> None:
         self.results["settings"]["steps"] = steps
         self.log(f"{len(self.jobs)} runs of {steps} steps")
-        prepared = {variant: self.prepare_next(variant, steps) for variant in self.workers}
+        for variant in self.workers:
+            self.prepare_next(variant, steps)
         while self.jobs:
             variant = self.jobs[0][0]
-            if not self.collect({variant: prepared[variant]}):
-                continue
-            if run := self.collect({variant: self.send(variant, "finish")}).get(variant):
+            prepared = self.collect([variant])
+            if prepared and (run := self.call(variant, "finish").get(variant)):
                 self.jobs.pop(0)
-                prepared[variant] = self.prepare_next(variant, steps)
+                self.prepare_next(variant, steps)
                 self.results["runs"].append(run)
                 self.save()
                 self.log(f"{variant}, seed {run['seed']}{', shocks' * run['shocks']}: {run['loss']:.4f}")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     mode = parser.add_mutually_exclusive_group(required=True)
@@ -191,13 +169,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str]) -> int:
     args = parse(argv)
     if args.out:
         args.out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             study = Study(args, stack)
-            study.start(Path(folder))
+            study.start(Path(folder), command_line("convergence.py", argv, args.out))
             study.run_all(args.steps or study.choose_steps())
     results = json.loads((args.out or args.report).read_text())
     print(table(results))
@@ -207,4 +185,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from harness import header
 from training import STEPS_BEFORE_CAPTURE, WARM_UP_SHARE, Batches, Size, Trainer, build_llama, learning_rate, windows
 
 import fp8autocast as fp8
 from fp8autocast.kernels.extension import backend
+from fp8autocast.profiler.run import device_name
+from fp8autocast.profiler.timing import time_steps
 
 RECIPES = {
     "bf16": None,
@@ -114,11 +117,10 @@ _bench: Bench
 _run: Run
 
 
-def describe(device_name: str) -> dict[str, str]:
+def describe(command: str, device_type: str) -> dict[str, Any]:
     torch.set_num_threads(1)
-    device = torch.empty(0, device=device_name).device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return {"device": name, "torch": str(torch.__version__), "backend": backend(device).name}
+    device = torch.empty(0, device=device_type).device
+    return header(command, device_name(device)) | {"backend": backend(device).name}
 
 
 def start(folder: Path, settings: dict[str, Any], variant: str) -> None:
@@ -132,12 +134,10 @@ def start(folder: Path, settings: dict[str, Any], variant: str) -> None:
 
 def time_parts() -> tuple[float, float]:
     """The seconds of one step, and of all the evaluations in a run."""
-    count, began = 60 if _bench.device.type == "cuda" else 2, time.perf_counter()
-    _run.advance(len(_run.losses) + count)
-    _run.losses[-1].item()
-    stepped = time.perf_counter()
-    _run.held_out_loss(PARTS)
-    return (stepped - began) / count, (time.perf_counter() - stepped) * (EVALUATIONS + 2 * PARTS)
+    device = _bench.device
+    step_ms = time_steps(lambda: _run.advance(len(_run.losses) + 1), device, 60 if device.type == "cuda" else 2)
+    evaluation_ms = time_steps(lambda: _run.held_out_loss(PARTS), device, 1)
+    return step_ms / 1e3, evaluation_ms / 1e3 * (EVALUATIONS + 2 * PARTS)
 
 
 def prepare(seed: int, shocks: bool, steps: int) -> None:

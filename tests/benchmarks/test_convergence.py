@@ -1,8 +1,8 @@
 """benchmarks/convergence.py, at a size that shows only that its parts work."""
 
+import contextlib
 import importlib
 import json
-from concurrent.futures import BrokenExecutor
 
 import pytest
 
@@ -40,15 +40,24 @@ def test_a_seed_starts_every_variant_alike(tmp_path, device):
 
 def test_runs_that_do_not_fit_are_left_out_and_listed(tmp_path, capsys):
     assert convergence.main([*TINY, "--variants=bf16", "--seconds=0.001", f"--out={tmp_path / 'out.json'}"]) == 1
-    assert capsys.readouterr().out.count("Missing: bf16") == 4
+    text = capsys.readouterr().out
+    assert text.count("Missing: bf16") == 4 and "Missing: bf16, seed 0: out of time" in text
 
 
-def test_a_worker_that_dies_fails_its_calls_at_once():
-    worker = convergence.Worker()
-    worker._process.kill()
-    for _ in range(2):
-        assert isinstance(worker.send("finish").exception(60), BrokenExecutor)
-    worker.close()
+def test_a_dead_process_costs_only_its_own_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    arguments = "--device=cpu", "--variants", "bf16", "tensorwise", "--seeds=1", f"--out={tmp_path / 'out.json'}"
+    (tmp_path / "text").mkdir()
+    with contextlib.ExitStack() as stack:
+        study = convergence.Study(convergence.parse([*TINY, *arguments]), stack)
+        study.workers["bf16"].stop()
+        study.start(tmp_path / "text", "a command")
+        assert study.choose_steps() >= convergence.FEWEST_STEPS
+        study.run_all(convergence.FEWEST_STEPS)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [run["variant"] for run in results["runs"]] == ["tensorwise"]
+    assert [(one["variant"], one["reason"]) for one in results["missing"]] == [("bf16", "its process died")] * 2
+    assert results["machine"]["command"] == "a command" and results["machine"]["device"] == "CPU"
 
 
 def test_the_report_compares_only_seeds_that_both_finished(tmp_path, capsys):
