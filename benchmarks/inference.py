@@ -10,30 +10,35 @@ share the card's power and clock state. `--tiny` runs the same code at a toy siz
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import gc
 import inspect
 import json
-import multiprocessing
-import os
-import statistics
+import math
+import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
+from harness import Worker, WorkerError, command_line, header, share_cores
 from torch import Tensor, nn
 
 import fp8autocast as fp8
+from fp8autocast.profiler import timing
+from fp8autocast.profiler.run import device_name
+
+Row = dict[str, Any]
 
 BF16 = torch.bfloat16
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 WORKLOADS = {"prefill": (4, 2048), "decode_1": (1, 1), "decode_32": (32, 1)}  # sequences, new tokens in each
-ROUNDS, ROUND_SECONDS, PATIENCE_SECONDS = 5, 0.15, 240
+ROUNDS, ROUND_SECONDS, PATIENCE_SECONDS, ANSWER_SECONDS = 5, 0.15, 240, 30
 
 
 class FullCache:
@@ -119,95 +124,74 @@ def graphed(run: Callable[[], Tensor]) -> Callable[[], object]:
     return lambda: (graph.replay(), output, run)[1]
 
 
-def prepare(args: argparse.Namespace, contender: str, workload: str) -> tuple[Callable[[], Any], dict[str, Any]]:
-    on_gpu, (batch, tokens) = torch.cuda.is_available(), WORKLOADS[workload]
-    torch.manual_seed(0)
-    with torch.device("cuda" if on_gpu else "cpu"):
-        model = Decoder(args, batch, min(tokens, 16) if args.tiny else tokens).eval()
-    exact, bf16_bytes, before = model(model.input).float(), held_bytes(model), allocated()
-    CONTENDERS[contender](model)
-    facts = {"weights": held_bytes(model) / bf16_bytes, "weights_allocated": 1 + (allocated() - before) / bf16_bytes}
-    for layer in model.layers:
-        layer.compile(dynamic=False, fullgraph=True)
+class Entry:
+    """One contender on one workload, in a worker process. Each method gives fields of its row."""
 
-    def run() -> Tensor:
-        return model(model.input)
+    def prepare(self, args: argparse.Namespace, contender: str, workload: str) -> Row:
+        warnings.simplefilter("ignore")
+        torch.set_grad_enabled(False)
+        on_gpu, (batch, tokens) = DEVICE.type == "cuda", WORKLOADS[workload]
+        torch.manual_seed(0)
+        with DEVICE:
+            model = Decoder(args, batch, min(tokens, 16) if args.tiny else tokens).eval()
+        exact, bf16_bytes, before = model(model.input).float(), held_bytes(model), allocated()
+        CONTENDERS[contender](model)
+        row = {"weights": held_bytes(model) / bf16_bytes, "weights_allocated": 1 + (allocated() - before) / bf16_bytes}
+        for layer in model.layers:
+            layer.compile(dynamic=False, fullgraph=True)
+        run = functools.partial(model, model.input)
+        run()
+        self.step: Callable[[], Any] = graphed(run) if on_gpu and tokens == 1 else run
+        row["error"] = ((self.step().float() - exact).norm() / (exact - model.input).norm()).item()
+        if on_gpu:
+            torch.cuda.empty_cache()
+        return row
 
-    run()
-    step: Callable[[], Any] = graphed(run) if on_gpu and tokens == 1 else run
-    facts["error"] = ((step().float() - exact).norm() / (exact - model.input).norm()).item()
-    if on_gpu:
-        torch.cuda.empty_cache()
-    return step, facts
+    def time(self, count: int) -> Row:
+        self.step()  # untimed, because the GPU comes from another process
+        timing.synchronize(DEVICE)
+        return {"ms": timing.time_steps(self.step, DEVICE, count)}
 
-
-def milliseconds(step: Callable[[], object], count: int) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    step()
-    wait()
-    began = time.perf_counter()
-    for _ in range(count):
-        step()
-    wait()
-    return (time.perf_counter() - began) * 1e3 / count
-
-
-def kernels(step: Callable[[], object], count: int = 5) -> list[dict[str, Any]]:
-    """Launches and microseconds per step, by kernel, slowest first."""
-    kind = "CUDA" if torch.cuda.is_available() else "CPU"
-    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
-        milliseconds(step, count - 1)
-    times: dict[str, list[float]] = {}
-    for event in profile.events():
-        if event.device_type.name == kind:
-            times.setdefault(event.name[:120], []).append(event.time_range.elapsed_us())
-    rows = [{"name": name, "launches": len(us) / count, "us": round(sum(us) / count, 1)} for name, us in times.items()]
-    return sorted(rows, key=lambda row: -row["us"])
+    def kernels(self, count: int = 5) -> Row:
+        """Launches and microseconds per step, by kernel, slowest first."""
+        kind = DEVICE.type.upper()
+        with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+            for _ in range(count):
+                self.step()
+            timing.synchronize(DEVICE)
+        times: dict[str, list[float]] = {}
+        for event in profile.events():
+            if event.device_type.name == kind:
+                times.setdefault(event.name[:120], []).append(event.time_range.elapsed_us())
+        rows = ({"name": k, "launches": len(us) / count, "us": round(sum(us) / count, 1)} for k, us in times.items())
+        return {"kernels": sorted(rows, key=lambda row: -row["us"])}
 
 
-def serve(args: argparse.Namespace, contender: str, workload: str, pipe: Connection) -> None:
-    """A worker: compiles, then answers requests until its pipe closes."""
-    warnings.simplefilter("ignore")
-    torch.set_grad_enabled(False)
+def collect(worker: Worker, row: Row, seconds: float = ANSWER_SECONDS) -> None:
+    """Adds a worker's answer to its row. One that fails is stopped, which frees its memory for the others."""
     try:
-        step, facts = prepare(args, contender, workload)
-        pipe.send(facts)
-        count = 0
-        while True:
-            request = pipe.recv()
-            count = count or max(3, int(ROUND_SECONDS * 1e3 / milliseconds(step, 3)))
-            pipe.send({"ms": milliseconds(step, count)} if request == "time" else {"kernels": kernels(step)})
-    except EOFError:
-        return
-    except Exception as error:
-        traceback.print_exc()
-        pipe.send({"failed": repr(error)[:300]})
+        row |= worker.receive(seconds)
+    except WorkerError as error:
+        row.setdefault("failed", str(error))
+        worker.stop()
 
 
-def ask(pipe: Connection, request: str | None, row: dict[str, Any], seconds: float = 30) -> None:
-    """Adds a worker's answer to its row."""
-    if "failed" in row:
-        return
-    try:
-        if request:
-            pipe.send(request)
-        row |= pipe.recv() if pipe.poll(max(seconds, 0)) else {"failed": "no answer in time"}
-    except (EOFError, OSError):
-        row["failed"] = "the process died"
+def measure(workers: dict[str, Worker], rows: dict[str, Row]) -> None:
+    turns: dict[str, list[float]] = {name: [] for name in rows}
 
+    def turn(name: str, count: int) -> float:
+        workers[name].send("time", count)
+        collect(workers[name], rows[name])
+        turns[name].append(rows[name].pop("ms", math.inf))
+        return turns[name][-1]
 
-def measure(pipes: dict[str, Connection], rows: dict[str, dict[str, Any]]) -> None:
-    for _ in range(ROUNDS):
-        for name, row in rows.items():
-            ask(pipes[name], "time", row)
-            if "ms" in row:
-                row.setdefault("rounds_ms", []).append(row.pop("ms"))
-    for row in rows.values():
-        if "rounds_ms" in row:
-            row["ms"] = statistics.median(row["rounds_ms"])
+    results = timing.race({name: functools.partial(turn, name) for name in rows}, ROUNDS, ROUND_SECONDS)
+    for name, row in rows.items():
+        if "failed" not in row:  # the turns before the rounds only chose the number of steps
+            row |= {"rounds_ms": turns[name][-ROUNDS:], "ms": results[name]["ms"]}
     for name, row in rows.items():
         if "ms" in row:
-            row["speedup"] = rows.get("bf16", {}).get("ms", float("nan")) / row["ms"]
+            row["speedup"] = rows.get("bf16", {}).get("ms", math.nan) / row["ms"]
         figures = (f"{key}={value:.3f}" for key, value in row.items() if isinstance(value, float))
         print(f"  {name:16}", *figures, row.get("failed", ""), flush=True)
 
@@ -230,35 +214,27 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args, began = parse_arguments(), time.monotonic()
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the workers already fill the cores
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    spawn, workers = multiprocessing.get_context("spawn"), []
-    pipes: dict[str, dict[str, Any]] = {workload: {} for workload in args.workloads}
-    table: dict[str, dict[str, dict[str, Any]]] = {workload: {name: {} for name in args.only} for workload in pipes}
-    jobs = [(workload, name) for workload in pipes for name in args.only]
-    for workload, name in jobs:
-        pipes[workload][name], theirs = spawn.Pipe()
-        workers.append(spawn.Process(target=serve, args=(args, name, workload, theirs), daemon=True))
-        workers[-1].start()
-        theirs.close()
-    for workload, name in jobs:
-        ask(pipes[workload][name], None, table[workload][name], began + PATIENCE_SECONDS - time.monotonic())
-    print(f"compiled after {time.monotonic() - began:.0f} s", flush=True)
-    for workload, rows in table.items():
-        print(workload)
-        measure(pipes[workload], rows)
-    # Last, because a profiler that was once attached slows every later launch.
-    for workload, name in jobs:
-        ask(pipes[workload][name], "kernels", table[workload][name])
+    share_cores(compile_threads=1)
+    table: dict[str, dict[str, Row]] = {workload: {name: {} for name in args.only} for workload in args.workloads}
+    jobs = [(workload, name) for workload, rows in table.items() for name in rows]
+    with contextlib.ExitStack() as stack:
+        workers = {job: stack.enter_context(Worker(Entry)) for job in jobs}
+        for (workload, name), worker in workers.items():
+            worker.send("prepare", args, name, workload)
+        for (workload, name), worker in workers.items():
+            collect(worker, table[workload][name], began + PATIENCE_SECONDS - time.monotonic())
+        print(f"compiled after {time.monotonic() - began:.0f} s", flush=True)
+        for workload, rows in table.items():
+            print(workload)
+            measure({name: workers[workload, name] for name in rows}, rows)
+        # Last, because a profiler that was once attached slows every later launch.
+        for (workload, name), worker in workers.items():
+            worker.send("kernels")
+            collect(worker, table[workload][name])
     if args.out:
-        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-        facts = {"device": device, "torch": torch.__version__, "layers": args.layers, "context": args.context}
-        args.out.write_text(json.dumps(facts | {"workloads": table}, indent=1))
-    for workload, name in jobs:
-        pipes[workload][name].close()
-    for worker in workers:
-        worker.join(1)
-        worker.kill()
+        report = header(command_line("inference.py", sys.argv[1:], args.out), device_name(DEVICE))
+        report |= {"layers": args.layers, "context": args.context, "workloads": table}
+        args.out.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":
