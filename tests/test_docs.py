@@ -35,5 +35,6 @@ def test_names_and_links_exist(page):
 
 def test_every_public_name_and_page_is_listed():
     reference, readme = ((ROOT / name).read_text(encoding="utf-8") for name in ("docs/api.md", "README.md"))
-    assert not [name for name in fp8.__all__ if f"`{name}" not in reference]
+    listed = re.findall(r"`(\w+)[`(]", reference)  # a whole name, alone or before its arguments
+    assert not [name for name in fp8.__all__ if name not in listed]
     assert not [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme]
