@@ -165,6 +165,18 @@ def test_the_guard_saves_the_steps_that_plain_delayed_scaling_ruins(device, case
     assert errors[True] == pytest.approx([0.037, 0.059, 0.059], abs=0.004)
 
 
+def is_offline(error):
+    """Transformers raises OSError for a missing model or a full disk too, so only the causes tell."""
+    from huggingface_hub import constants
+
+    causes = set()
+    while error is not None:
+        causes.add(type(error).__name__)  # by name, because the hub's HTTP library depends on its version
+        error = error.__cause__ or error.__context__
+    unreachable = causes & {"ConnectError", "ConnectTimeout"} and not any(name.startswith("SSL") for name in causes)
+    return bool(unreachable) or constants.HF_HUB_OFFLINE
+
+
 @pytest.fixture(scope="module")
 def real_tensors():
     """The inputs and output gradients of four projections in each of SmolLM2's 30 layers."""
@@ -174,7 +186,9 @@ def real_tensors():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except OSError as problem:
-        pytest.skip(f"cannot download {name}: {problem}")
+        if not is_offline(problem):
+            raise
+        pytest.skip(f"offline, and {name} is not in the cache: {problem}")
     tensors = []
 
     def keep(layer, inputs, output):
