@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 
@@ -14,13 +13,21 @@ from tests.support.paths import ROOT
 
 transformers = pytest.importorskip("transformers")
 
+# Left to itself, torchrun listens on every interface. Here it finds a server on a loopback port that is never freed,
+# and shares it, as stores with `multi_tenant` do within a process.
+LAUNCHER = """
+import socket, sys
+from torch.distributed import TCPStore, run
+
+listener = socket.create_server(("127.0.0.1", 0))
+host, port = listener.getsockname()
+store = TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+run.main([f"--master-addr={host}", f"--master-port={port}", *sys.argv[1:]])
+"""
+
 
 def torchrun(ranks, *options):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", ROOT / "recipes/train_fsdp.py", *options]
+    command = [sys.executable, "-c", LAUNCHER, f"--nproc-per-node={ranks}", ROOT / "recipes/train_fsdp.py", *options]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | loopback | {"PYTHONPATH": path}
