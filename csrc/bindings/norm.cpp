@@ -7,11 +7,11 @@ namespace {
 
 Norm describe_rows(Call& call, const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, bool centered,
                    bool one_plus) {
-  STD_TORCH_CHECK(x.dim() == 2 && x.size(1) % 8 == 0 && x.size(1) <= kMaxNormWidth && x.size(0) <= INT32_MAX,
+  STD_TORCH_CHECK(width(x) % 8 == 0 && width(x) <= kMaxNormWidth && height(x) <= INT32_MAX,
                   "fp8autocast: the norm kernels take a matrix whose width is a multiple of 8 up to ", kMaxNormWidth);
   return {element_of(x.scalar_type()),
-          x.size(0),
-          x.size(1),
+          height(x),
+          width(x),
           call.read(x),
           weight ? norm_parameter(call, *weight, x) : nullptr,
           bias ? norm_parameter(call, *bias, x) : nullptr,
@@ -23,8 +23,8 @@ std::tuple<Tensor, Tensor> norm_op(Tensor x, OptionalTensor weight, OptionalTens
                                    bool one_plus) {
   Call call(x);
   Norm norm = describe_rows(call, x, weight, bias, centered, one_plus);
-  const Tensor stats = call.empty({norm.rows, 2}, Element::FP32);
-  const Tensor y = call.empty({norm.rows, norm.cols}, norm.element);
+  const Tensor stats = call.empty(with_width(x, 2), Element::FP32);
+  const Tensor y = call.empty(x.sizes(), norm.element);
   norm.stats = pointer<float2>(stats);
   norm_forward(norm, static_cast<float>(eps), pointer<void>(y), call.stream);
   return {y, stats};
@@ -40,7 +40,7 @@ std::tuple<Tensor, Tensor, Tensor> norm_backward_op(Tensor dy, Tensor x, Tensor 
   const int blocks = norm_backward_blocks(norm);
   float* weight_partials = call.scratch<float>(want_weight * blocks * norm.cols);
   float* bias_partials = call.scratch<float>(want_bias * blocks * norm.cols);
-  const Tensor dx = call.empty({norm.rows, norm.cols}, norm.element);
+  const Tensor dx = call.empty(x.sizes(), norm.element);
   norm_backward(norm, call.read(dy), pointer<void>(dx), weight_partials, bias_partials, call.stream);
   const auto total = [&](bool wanted, const float* partials) {
     if (!wanted) return or_empty(call, std::nullopt);

@@ -11,7 +11,7 @@ enum ActivationVariant : int64_t { kGated = 4, kUpFirst = 8 };
 // Kernels read vectors of eight, so other widths go through a zero-padded copy.
 template <class T = void>
 const T* padded_rows(Call& call, const Tensor& matrix) {
-  const int64_t rows = matrix.size(0), cols = matrix.size(1), stride = round_up(cols, 8), size = matrix.element_size();
+  const int64_t rows = height(matrix), cols = width(matrix), stride = round_up(cols, 8), size = matrix.element_size();
   const T* data = call.read<T>(matrix);
   if (stride == cols || !rows) return data;
   void* padded = call.scratch<uint8_t>(rows * stride * size);
@@ -22,9 +22,8 @@ const T* padded_rows(Call& call, const Tensor& matrix) {
 }
 
 inline void set_part(Call& call, Source& s, int index, const Tensor& part) {
-  STD_TORCH_CHECK(part.dim() == 2 && element_of(part.scalar_type()) == s.element,
-                  "fp8autocast: a cast takes matrices of one type");
-  s.parts[index] = padded_rows(call, part), s.strides[index] = round_up(part.size(1), 8);
+  STD_TORCH_CHECK(element_of(part.scalar_type()) == s.element, "fp8autocast: a cast takes matrices of one type");
+  s.parts[index] = padded_rows(call, part), s.strides[index] = round_up(width(part), 8);
 }
 
 inline void describe_stack(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
@@ -36,21 +35,21 @@ inline void describe_stack(Call& call, Source& s, const std::vector<Tensor>& inp
   length = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     set_part(call, s, i, inputs[i]);
-    STD_TORCH_CHECK(inputs[i].size(by_rows) == inputs[0].size(by_rows) && length % 8 == 0, "fp8autocast: matrix ", i,
-                    " does not stack with the first, or does not begin at a multiple of 8");
-    s.starts[i] = length, length += inputs[i].size(!by_rows);
+    STD_TORCH_CHECK((by_rows ? width : height)(inputs[i]) == (by_rows ? width : height)(inputs[0]) && length % 8 == 0,
+                    "fp8autocast: matrix ", i, " does not stack with the first, or does not begin at a multiple of 8");
+    s.starts[i] = length, length += (by_rows ? height : width)(inputs[i]);
   }
 }
 
 inline const void* norm_parameter(Call& call, const Tensor& parameter, const Tensor& x) {
-  STD_TORCH_CHECK(parameter.numel() == x.size(1) && parameter.scalar_type() == x.scalar_type(),
-                  "fp8autocast: a norm's parameters must have the input's type and width ", x.size(1));
+  STD_TORCH_CHECK(parameter.numel() == width(x) && parameter.scalar_type() == x.scalar_type(),
+                  "fp8autocast: a norm's parameters must have the input's type and width ", width(x));
   return call.read(parameter);
 }
 
 inline const float2* norm_stats(Call& call, const Tensor& stats, const Tensor& x) {
-  STD_TORCH_CHECK(stats.numel() == 2 * x.size(0) && stats.scalar_type() == ScalarType::Float,
-                  "fp8autocast: a norm's statistics are float32 [", x.size(0), ", 2]");
+  STD_TORCH_CHECK(stats.numel() == 2 * height(x) && stats.scalar_type() == ScalarType::Float,
+                  "fp8autocast: a norm's statistics are float32 [", height(x), ", 2]");
   return call.read<float2>(stats);
 }
 
@@ -82,14 +81,13 @@ inline void describe_activation(Call& call, Source& s, const std::vector<Tensor>
   if (s.element == Element::E4M3)
     s.quantized_pre = stats_of(call, inputs.at(2)), s.element = element_of(grad.scalar_type());
   set_part(call, s, 1, grad);
-  STD_TORCH_CHECK(grad.size(0) == s.rows && grad.size(1) == s.cols, "fp8autocast: expected a gradient of ", s.rows,
+  STD_TORCH_CHECK(height(grad) == s.rows && width(grad) == s.cols, "fp8autocast: expected a gradient of ", s.rows,
                   " x ", s.cols);
 }
 
 inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant) {
   const Tensor& first = inputs.at(0);
-  STD_TORCH_CHECK(first.dim() == 2, "fp8autocast: a cast takes matrices, got ", first.dim(), " dimensions");
-  Source s{producer, element_of(first.scalar_type()), first.size(0), first.size(1)};
+  Source s{producer, element_of(first.scalar_type()), height(first), width(first)};
   if (producer == Producer::Rows || producer == Producer::Columns) {
     describe_stack(call, s, inputs, variant);
   } else if (producer == Producer::Norm) {

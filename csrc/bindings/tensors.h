@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -68,6 +69,25 @@ T* pointer(const Tensor& tensor) {
   return tensor.numel() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
 }
 
+// A tensor is read as a matrix: its last dimension by all the others.
+inline int64_t width(const Tensor& tensor) {
+  STD_TORCH_CHECK(tensor.dim() > 0, "fp8autocast: expected a tensor of at least one dimension");
+  return tensor.sizes().back();
+}
+
+inline int64_t height(const Tensor& tensor) {
+  const IntHeaderOnlyArrayRef sizes = tensor.sizes();
+  return sizes.empty() ? 1 : std::accumulate(sizes.begin(), sizes.end() - 1, int64_t{1}, std::multiplies<>());
+}
+
+using Shape = std::vector<int64_t>;
+
+inline Shape with_width(const Tensor& tensor, int64_t last) {
+  Shape shape = tensor.sizes().vec();
+  shape.back() = last;
+  return shape;
+}
+
 // One op's stay on a device. Temporaries live until it ends; the allocator's stream order covers the rest.
 class Call {
  public:
@@ -78,12 +98,12 @@ class Call {
   }
 
   Tensor empty(IntHeaderOnlyArrayRef shape, int32_t dtype) const {
-    int64_t strides[kMaxRank], count = 1;
-    STD_TORCH_CHECK(shape.size() <= kMaxRank, "fp8autocast: an op's tensors have at most ", kMaxRank, " dimensions");
+    Shape strides(shape.size());
+    int64_t count = 1;
     for (size_t i = shape.size(); i--;) strides[i] = count, count *= std::max<int64_t>(shape.begin()[i], 1);
     AtenTensorHandle handle;
     const auto allocate = [&] {
-      return aoti_torch_empty_strided(shape.size(), shape.begin(), strides, dtype, aoti_torch_device_type_cuda(),
+      return aoti_torch_empty_strided(shape.size(), shape.begin(), strides.data(), dtype, aoti_torch_device_type_cuda(),
                                       device, &handle);
     };
     if (allocate() != AOTI_TORCH_SUCCESS) {
@@ -145,7 +165,6 @@ class Call {
  private:
   torch::stable::accelerator::DeviceGuard guard_;
   std::vector<Tensor> held_;
-  static constexpr size_t kMaxRank = 8;
   static constexpr int64_t kLeastWorkspace = 1 << 16;
   uint8_t* workspace_ = nullptr;
   int64_t workspace_bytes_ = 0;

@@ -22,7 +22,8 @@ from ..functional.weights import FrozenWeight
 from ..inference.encoding import ROWWISE, stats_for
 from ..inference.linear import FrozenLinear, frozen_call
 from ..inference.plan import CalibrationError, LayerName, Plan, make_plan, unwrapped
-from ..nn.base import Operands, as_matrix, weight_of
+from ..kernels.quantized import as_matrix
+from ..nn.base import Operands, weight_of
 from ..text import some, table
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 

@@ -20,7 +20,7 @@ from ..frames import local
 from ..kernels.cast import cast_fixed, measure
 from ..kernels.enums import Stat, Status
 from ..kernels.producers import Producer
-from ..nn.base import as_matrix
+from ..kernels.quantized import as_matrix
 from ..nn.linear import FP8Layer
 from ..quantizers.base import LinearQuantizers
 from ..tensor import Float8Tensor

@@ -86,18 +86,18 @@ def _stack_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeeded)
     plan, present = ctx.plan, [dy for dy in dys if dy is not None]
     if not present:
         return [None] * (1 + 2 * len(dys))
-    if torch.__version__ < "2.12" and not wanted.input and len(present) < getattr(ctx, "served_input_pass", 0):
+    if not wanted.input and len(present) < vars(ctx).get("served_input_pass", 0) and torch.__version__ < "2.12":
         raise StateError(
             f"The split backward pass of torch {torch.__version__} adds up the gradients of stacked layers; "
             "upgrade torch, or convert with fuse=False."
         )
     if wanted != plan.grads:
         ctx.served_input_pass = len(present)
-    saved = getattr(ctx, "saved_for_others", None) or Saved(*saved_operands(ctx))
+    saved = vars(ctx).get("saved_for_others") or Saved(*saved_operands(ctx))
     if len(present) < len(dys):
         ctx.saved_for_others = saved
     zeros = present[0].new_zeros
-    whole = [zeros(len(present[0]), n) if dy is None else dy for dy, n in zip(dys, plan.widths, strict=True)]
+    whole = [zeros(*present[0].shape[:-1], n) if dy is None else dy for dy, n in zip(dys, plan.widths, strict=True)]
     grads = linear_backward(whole, saved, wanted, plan, ctx.scales)
     parameters = zip(parameter_grads(grads.weight, grads.bias, plan), [*dys, *dys], strict=True)
     return [grads.input, *[None if dy is None else grad for grad, dy in parameters]]
@@ -106,5 +106,8 @@ def _stack_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeeded)
 def linear(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], call: LinearCall, norm: Producer | None
 ) -> Sequence[Tensor]:
-    """`x @ weight.T + bias` for each weight, for a matrix x. `norm` computes x, and is then read in its place."""
+    """`x @ weight.T + bias` for each weight. Only the C++ twin takes other shapes than a matrix.
+
+    `norm` computes x, and is then read in its place.
+    """
     return run(_Linear, call.plan.differentiable, call, norm, x, *weights, *biases)

@@ -93,7 +93,7 @@ class _FeedForward(torch.autograd.Function):
         del d_hidden
         d_down = weight_grad(dy_t, hidden_t, down_plan) if down.weight else None
         del dy_t, hidden_t
-        dx = input_grad(d_pre, up_weight_t, up_plan) if up.input else None
+        dx = input_grad(d_pre, up_weight_t, up_plan, dy) if up.input else None
         d_up = None
         if up.weight:
             quantizer = up_plan.quantizers.grad

@@ -59,10 +59,11 @@ def quantize_grad(dy: Producer, outputs: CastOutputs, plan: LinearPlan, scales: 
     return plan.quantizers.grad.quantize(dy, outputs, scales, Role.GRAD_OUTPUT)
 
 
-def input_grad(dy: Quantized, weight_t: Quantized | Recast | None, plan: LinearPlan) -> Tensor:
-    """dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T"""
+def input_grad(dy: Quantized, weight_t: Quantized | Recast | None, plan: LinearPlan, like: Tensor) -> Tensor:
+    """dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T, with the leading dimensions of `like`."""
     quantizers = plan.quantizers
-    return gemm(dy, restored(weight_t, quantizers.weight_t, dy.data), plan.key.input_dtype, quantizers.fast_accum.dgrad)
+    dx = gemm(dy, restored(weight_t, quantizers.weight_t, dy.data), plan.key.input_dtype, quantizers.fast_accum.dgrad)
+    return dx if like.dim() == 2 else dx.view(*like.shape[:-1], dx.shape[1])
 
 
 def weight_grad(dy_t: Quantized, x_t: Quantized | Recast | None, plan: LinearPlan) -> Tensor:
@@ -81,7 +82,7 @@ def linear_backward(
     quantizers, dy = plan.quantizers, side_by_side(dys)
     outputs = CastOutputs(wanted.input, wanted.weight and quantizers.wgrad_in_fp8, wanted.bias)
     dy8, db, _ = quantize_grad(dy, outputs, plan, scales)
-    dx = input_grad(dy8, saved.weight_t, plan) if wanted.input else None
+    dx = input_grad(dy8, saved.weight_t, plan, dys[0]) if wanted.input else None
     dy_t = dw = None
     if wanted.weight:
         dy_t = (dy8 if quantizers.wgrad_in_fp8 else quantizers.grad_t.quantize(dy, outputs).matrix).t()

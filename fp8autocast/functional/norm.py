@@ -39,7 +39,7 @@ class _Norm(torch.autograd.Function):
 
 
 def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> tuple[Tensor, Tensor]:
-    """The norm of a matrix's rows, and each row's statistics."""
+    """The norm over the last dimension, and each row's statistics."""
     return run(_Norm, True, x, weight, bias, kind)
 
 

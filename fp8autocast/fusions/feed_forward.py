@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ..functional.feed_forward import FeedForwardCall, feed_forward
 from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
-from ..nn.base import LinearLayer, Operands, as_matrix, local_operands, shaped_like, weight_of
+from ..nn.base import LinearLayer, Operands, for_function, local_operands, parameter_of, shaped_like, weight_of
 from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
 from .base import Fusion, ModuleCall, dotted, layers_of
 from .shared_input import is_column_parallel
@@ -114,7 +114,7 @@ class FeedForward(Fusion):
         up, sharded = local_operands(ups, x)
         up_call, own_x = ups[0]._fp8_call(ups, up, True, True), up.like_input
 
-        weights, biases = [weight_of(down)], [down.bias]
+        weights, biases = [weight_of(down)], [parameter_of(down, "bias")]
         if sharded is not None:
             sharded = sharded.followed_by(down.weight, x)
             weights, biases = sharded.local_parameters(weights, biases)
@@ -122,8 +122,10 @@ class FeedForward(Fusion):
         down_call = down._fp8_call([down], last, True, False)
 
         calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
-        norm = None if up.sharded else call.norm
-        y = shaped_like(feed_forward(as_matrix(own_x), up.weights + weights, up.biases + biases, calls, norm), own_x)
+        norm, native = None if up.sharded else call.norm, up_call.plan.native and down_call.plan.native
+        y = shaped_like(
+            feed_forward(for_function(own_x, native), up.weights + weights, up.biases + biases, calls, norm), own_x
+        )
         y = y if sharded is None else sharded.output(y, x, down)
         y = redistribute_output(down, y) if match.parallel else y
         return F.dropout(y, match.dropout) if match.dropout else y

@@ -14,7 +14,7 @@ from ..frames import local
 from ..functional.norm import normalize, producer_of
 from ..kernels.enums import MAX_NORM_WIDTH
 from ..kernels.norm import NormKind
-from ..nn.base import as_matrix, shaped_like
+from ..nn.base import for_function, parameter_of, shaped_like
 from ..nn.handover import NormOutput
 from ..nn.tensors import is_distributed, is_plain
 from ..torch_private import has_hooks
@@ -42,7 +42,7 @@ def _eps_of(formula: Formula) -> float:
 
 
 def _parameters(module: nn.Module, match: NormMatch) -> list[Any]:
-    return [None if name is None else getattr(module, name, None) for name in (match.weight, match.bias)]
+    return [None if name is None else parameter_of(module, name) for name in (match.weight, match.bias)]
 
 
 class Norm(Fusion):
@@ -97,7 +97,7 @@ class Norm(Fusion):
             return call.own_forward(*call.args, **call.kwargs)
         if not all([is_plain(one) for one in (x, *present)]):
             return _on_shards(call, weight, bias, kind)
-        matrix = as_matrix(x)
+        matrix = for_function(x, takes_any_shape=True)
         y, stats = normalize(matrix, weight, bias, kind)
         y = shaped_like(y, x)
         if module._fp8.feeds_fp8 and _is_trusted(module) and not has_hooks(module):
@@ -131,6 +131,6 @@ def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
             own := x.to_local()
         ):
             weight, bias = (None if one is None else sharded.local_norm_parameter(one, x) for one in (weight, bias))
-            y, _ = normalize(as_matrix(own), weight, bias, kind)
+            y, _ = normalize(for_function(own, takes_any_shape=True), weight, bias, kind)
             return sharded.placed_like(shaped_like(y, own), x)
     return call.own_forward(*call.args, **call.kwargs)

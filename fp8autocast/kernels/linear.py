@@ -1,6 +1,7 @@
 """The C++ twin of functional/linear.py: a whole pass under delayed scaling as one op, which saves host time.
 
 It launches the same kernels. Its reference is that file, which runs wherever the extension does not.
+Outputs keep the input's leading dimensions, which spares autograd a node for each reshape.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch import Tensor
 from .cast import PRODUCER
 from .gemm import gemm_flops, gemm_op, portable_gemm_op
 from .library import define, nothing
-from .producers import Producer
+from .producers import Producer, side_by_side
 from .quantized import empty_data
 
 MAX_OUTPUTS = 3
@@ -64,7 +65,7 @@ class BackwardCall(NamedTuple):
 def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
     call = ForwardCall(*args)
     x, (m, k) = call.inputs[0], Producer(call.inputs, call.producer, call.variant).shape()
-    outputs = [x.new_empty(m, n, dtype=call.dtype) for n in call.widths]
+    outputs = [x.new_empty(*x.shape[:-1], n, dtype=call.dtype) for n in call.widths]
     return (
         empty_data(x, call.want_x_t, k, m),
         x.new_empty(4, dtype=torch.float32),
@@ -77,9 +78,11 @@ def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
     call = BackwardCall(*args)
-    dy, m, n = call.dy[0], call.dy[0].shape[0], sum(part.shape[1] for part in call.dy)
+    dy, (m, n) = call.dy[0], side_by_side(call.dy).shape()
     return (
-        nothing(dy) if call.weight_t is None else dy.new_empty(m, call.weight_t.shape[0], dtype=call.input_dtype),
+        nothing(dy)
+        if call.weight_t is None
+        else dy.new_empty(*dy.shape[:-1], call.weight_t.shape[0], dtype=call.input_dtype),
         nothing(dy) if call.x_t is None else dy.new_empty(n, call.x_t.shape[0], dtype=call.weight_dtype),
         dy.new_empty(n) if call.want_bias else nothing(dy),
         empty_data(dy, call.want_dy_t, n, m, call.encoding),
@@ -89,13 +92,13 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
 
 def _forward_flops(*shapes: Any, **_: object) -> int:
     call = dict(zip(ForwardCall._fields, shapes, strict=True))
-    (tokens, _cols), (_rows, width) = call["inputs"][0], call["weights"][0]
+    tokens, (_rows, width) = call["inputs"][0][:-1].numel(), call["weights"][0]
     return 2 * tokens * width * sum(call["widths"])
 
 
 def _backward_flops(*shapes: Any, **_: object) -> int:
     call = dict(zip(BackwardCall._fields, shapes, strict=True))
-    tokens, width = call["dy"][0][0], sum(cols for _rows, cols in call["dy"])
+    tokens, width = call["dy"][0][:-1].numel(), sum(shape[-1] for shape in call["dy"])
     dgrad = tokens * call["weight_t"].numel() if call["weight_t"] else 0
     return 2 * (dgrad + (width * call["x_t"].numel() if call["x_t"] else 0))
 

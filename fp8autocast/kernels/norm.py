@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm of a matrix's rows."""
+"""RMSNorm and LayerNorm over the last dimension."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .library import define, nothing
+from .quantized import as_matrix
 
 
 class NormKind(NamedTuple):
@@ -39,7 +40,7 @@ def _forward(
 
 
 def _fake_forward(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape[0], 2, dtype=torch.float32)
+    return x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 2, dtype=torch.float32)
 
 
 def _backward(
@@ -52,21 +53,21 @@ def _backward(
     want_weight: bool,
     want_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    unit, upstream = (x.float() - stats[:, :1]) * stats[:, 1:], dy.float()
+    unit, upstream = (x.float() - stats[..., :1]) * stats[..., 1:], dy.float()
     grad = upstream if weight is None else upstream * (weight.float() + float(one_plus))
-    dx = grad - unit * (grad * unit).mean(1, keepdim=True)
+    dx = grad - unit * (grad * unit).mean(-1, keepdim=True)
     if centered:
-        dx = dx - grad.mean(1, keepdim=True)
+        dx = dx - grad.mean(-1, keepdim=True)
     return (
-        (dx * stats[:, 1:]).to(x.dtype).contiguous(),
-        (upstream * unit).sum(0).to(x.dtype) if want_weight else nothing(x),
-        upstream.sum(0).to(x.dtype) if want_bias else nothing(x),
+        (dx * stats[..., 1:]).to(x.dtype).contiguous(),
+        as_matrix(upstream * unit).sum(0).to(x.dtype) if want_weight else nothing(x),
+        as_matrix(upstream).sum(0).to(x.dtype) if want_bias else nothing(x),
     )
 
 
 def _fake_backward(dy: Tensor, x: Tensor, *rest: object) -> tuple[Tensor, ...]:
     *_, want_weight, want_bias = rest
-    return x.new_empty(x.shape), *(x.new_empty(x.shape[1]) if one else nothing(x) for one in (want_weight, want_bias))
+    return x.new_empty(x.shape), *(x.new_empty(x.shape[-1]) if one else nothing(x) for one in (want_weight, want_bias))
 
 
 norm_op = define(

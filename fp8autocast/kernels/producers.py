@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from .enums import ActivationKind, ProducerKind, Stat
 from .norm import normalized
+from .quantized import as_matrix, matrix_shape
 
 # Flags in a producer's `variant`, as in csrc/bindings/source.h.
 _HAS_WEIGHT, _HAS_BIAS, _ONE_PLUS_WEIGHT = 1, 2, 4
@@ -32,24 +33,26 @@ class Activation(NamedTuple):
 
 
 class Producer(NamedTuple):
-    """Ops take these three fields in this order. The functions below make each kind."""
+    """Ops take these three fields in this order. A tensor's leading dimensions together count as its rows."""
 
     tensors: list[Tensor]
     kind: int = ProducerKind.ROWS
     variant: int = 0
 
     def shape(self) -> tuple[int, int]:
-        rows, cols = self.tensors[0].shape
+        rows, cols = matrix_shape(self.tensors[0])
         if self.kind == ProducerKind.ROWS:
-            return sum(part.shape[0] for part in self.tensors), cols
+            return sum(matrix_shape(part)[0] for part in self.tensors), cols
         if self.kind == ProducerKind.COLUMNS:
-            return rows, sum(part.shape[1] for part in self.tensors)
+            return rows, sum(part.shape[-1] for part in self.tensors)
         halved = self.kind == ProducerKind.ACTIVATION and Activation.of(self.variant).gated
         return rows, cols // 2 if halved else cols
 
     def reference(self) -> tuple[Tensor, Tensor | None]:
         """The matrix in float32, rounded where the unfused model rounds; for an activation's gradient also `hidden`."""
-        tensors, variant = self.tensors, self.variant
+        # Stats and a norm's parameters are vectors, and the tensors before them are the matrices.
+        count = {ProducerKind.NORM: 2, ProducerKind.ACTIVATION_GRAD: 2}.get(self.kind, len(self.tensors))
+        tensors, variant = [as_matrix(one) for one in self.tensors[:count]] + self.tensors[count:], self.variant
         if self.kind in (ProducerKind.ROWS, ProducerKind.COLUMNS):
             whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors, int(self.kind == ProducerKind.COLUMNS))
             return whole.to(_ROUNDINGS[variant]).float(), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -54,6 +55,14 @@ def ceil_div(value: int, step: int) -> int:
 
 def round_up(value: int, step: int = 16) -> int:
     return ceil_div(value, step) * step
+
+
+def matrix_shape(x: Tensor) -> tuple[int, int]:
+    return math.prod(x.shape[:-1]), x.shape[-1]
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
 
 
 def padded(data: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ..functional.autograd import linear
 from ..functional.calls import LinearCall
 from ..functional.plan import GradsNeeded
 from ..kernels.producers import Producer
+from ..kernels.quantized import as_matrix
 from ..torch_private import reshaped
 from .class_swap import Mixin
 from .handover import take_output
@@ -67,14 +68,20 @@ class LinearLayer(Mixin):
         """Lets siblings share a product again once their tensors have moved. Training layers need nothing."""
 
 
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, without the failed look-up that nn.Module begins with."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name, None)
+
+
 def weight_of(layer: nn.Module) -> Tensor:
     """[out, in]. Hugging Face's Conv1D stores it transposed."""
-    weight: Any = layer.weight
+    weight = parameter_of(layer, "weight")
     return weight if isinstance(layer, nn.Linear) else weight.t()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = "cuda" if x.is_cuda else x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
@@ -87,17 +94,18 @@ def require_fitting(x: Tensor, weight: Tensor) -> None:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
 
 
-def as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+def for_function(x: Tensor, takes_any_shape: bool) -> Tensor:
+    """x as an autograd function gets it. In eager mode each reshape costs the host a node, so it is avoided."""
+    return x if takes_any_shape and not torch.compiler.is_dynamo_compiling() else as_matrix(x)
 
 
 def shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == 2 else reshaped(y, (*x.shape[:-1], y.shape[1]))
+    return y if x.dim() == y.dim() else reshaped(y, (*x.shape[:-1], y.shape[1]))
 
 
 def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Operands, Any]:
     """The layers' tensors, checked. For DTensors also the ShardedProduct that makes DTensors of the results."""
-    weights, biases, sharded = [weight_of(one) for one in layers], [one.bias for one in layers], None
+    weights, biases, sharded = [weight_of(one) for one in layers], [parameter_of(one, "bias") for one in layers], None
     if is_distributed(x) or is_distributed(weights[0]):
         from .sharded import ShardedProduct  # imports DTensor, which takes a second
 
@@ -111,7 +119,7 @@ def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Operands, Any]:
 def local_products(layers: Sequence[Any], operands: Operands, norm: Producer | None) -> list[Tensor]:
     call, x = layers[0]._fp8_call(layers, operands, False, len(layers) > 1), operands.like_input
     norm = norm if call.plan.quantizers.symmetric and not operands.sharded else None
-    outputs = linear(as_matrix(x), operands.weights, operands.biases, call, norm)
+    outputs = linear(for_function(x, call.plan.native), operands.weights, operands.biases, call, norm)
     if len(outputs) < len(layers):  # frozen layers share one product, which is faster on few tokens
         outputs = [part.contiguous() for part in outputs[0].split(list(call.plan.key.out_features), 1)]
     return [shaped_like(y, x) for y in outputs]

@@ -17,6 +17,7 @@ from ..functional.plan import PlanKey, make_plan, output_dtype
 from ..functional.weights import CastEachCall
 from ..kernels import extension
 from ..kernels.cast import ScaleAccess
+from ..kernels.quantized import as_matrix
 from ..runtime.access import scale_access
 from ..runtime.checkpointing import refuse_foreign_recomputation
 from ..scaling.meta import FP8TensorMeta
@@ -25,7 +26,7 @@ from ..scaling.weight_cache import invalidate
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
 from ..torch_private import has_pre_hooks, never_traced
-from .base import LinearLayer, Operands, as_matrix, autocast_dtype, local_operands, local_products, project, weight_of
+from .base import LinearLayer, Operands, autocast_dtype, local_operands, local_products, project, weight_of
 from .handover import take_norm
 from .layer_state import LayerState
 from .tensors import is_plain, local_part

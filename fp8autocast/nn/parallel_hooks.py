@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..torch_private import forward_hooks, has_backward_hooks, has_hooks, has_own_forward
@@ -38,7 +39,9 @@ def parallel_style(layer: nn.Module) -> tuple[str, str, bool] | None:
 
 
 def have_hooks_as_proved(layers: Sequence[nn.Module], parallel: bool) -> bool:
-    """Compiled code has to look for itself."""
+    """Compiled code has to look for itself. Otherwise the proof's guards have."""
+    if not torch.compiler.is_dynamo_compiling():
+        return True
     if parallel:
         return all([[len(hooks) for hooks in forward_hooks(layer)] == [1, 1] for layer in layers])
     return not any([has_hooks(layer) for layer in layers])

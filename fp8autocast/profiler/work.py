@@ -89,7 +89,7 @@ def _cast(call: _Arguments, x: Producer, outputs: CastOutputs, element: int | No
     if element is None:
         return Work(label, launches=launches)
     first, *others = x.tensors
-    matrices = [first] if x.kind == ProducerKind.NORM else [one for one in x.tensors if one.dim() == 2]
+    matrices = [first] if x.kind == ProducerKind.NORM else [one for one in x.tensors if one.dim() > 1]
     read = sum(one.numel() for one in matrices) * element
     # After the gradient come the stats of an FP8 pre-activation, and per tensor those of a rebuilt output.
     stats_for_hidden = outputs.hidden_t and call.op != "cast_lines"
@@ -119,7 +119,8 @@ def _linear_backward(call: _Arguments, element: int | None) -> list[Work]:
 
 
 def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: int) -> list[Work]:
-    rows, cols = call.shapes[name]
+    *leading, cols = call.shapes[name]
+    rows = math.prod(leading)
     return [Work(f"{label}, {rows} x {cols}", reads * call.size(name), writes * call.size(name))]
 
 

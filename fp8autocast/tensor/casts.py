@@ -31,6 +31,7 @@ def padded(data: Tensor) -> Tensor:
 def _usable(inputs: list[Tensor], producer: int, encoding: int) -> Float8Tensor | None:
     x = inputs[0]
     fits = len(inputs) == 1 and producer == ProducerKind.ROWS and isinstance(x, Float8Tensor) and x.axis is None
+    fits = fits and x.dim() == 2
     return x if fits and isinstance(x, Float8Tensor) and x.fp8_data.dtype == ENCODINGS[encoding].dtype else None
 
 

@@ -46,6 +46,7 @@ MODELS = {
 def test_bit_for_bit(device, name, recipe, accumulate):
     options = {"dtype": torch.bfloat16, "layers": 1} | MODELS[name]
     models, data = [net(device, **options) for _ in range(2)], batches(device, 3, 20, options["dtype"]) / 10
+    data = data.view(3, 4, 5, -1)
     losses, ops = [], []
     for model, context in zip(models, (native(device), has_extension(False)), strict=True):
         with context, OurOps() as seen:
@@ -67,6 +68,19 @@ def test_compiled(device, accumulate):
     assert_same(*models)
 
 
+@pytest.mark.parametrize("shape", [(128,), (0, 3, 128), (2, 1, 3, 128)], ids=str)
+@pytest.mark.parametrize("large", [False, True])
+def test_any_leading_dimensions(device, shape, large):
+    x, results = torch.randn(*shape[:-1], 256, device=device).bfloat16()[..., ::2].requires_grad_(), []
+    for context in (native(device), has_extension(False)):
+        model = net(device, layers=1, dtype=torch.bfloat16, large=large)
+        with context:
+            with fp8.fp8_autocast():
+                y = model(x)
+            results.append([y, *torch.autograd.grad(y.sum(), [x, *model.parameters()])])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 @pytest.mark.parametrize("twin", [True, False])
 def test_the_flop_counter_counts_what_it_does_for_the_original(device, twin, recipe):
@@ -75,7 +89,7 @@ def test_the_flop_counter_counts_what_it_does_for_the_original(device, twin, rec
     for model in (plain, fp8.convert(copy.deepcopy(plain)), fp8.convert(copy.deepcopy(plain), fuse=False)):
         with native(device) if twin else has_extension(False), FlopCounterMode(display=False) as counter:
             with fp8.fp8_autocast(recipe, enabled=model is not plain):
-                loss = loss_of(model(batches(device)[0].bfloat16().requires_grad_()))
+                loss = loss_of(model(batches(device)[0].view(4, 8, -1).bfloat16().requires_grad_()))
             loss.backward()
         counts.append(counter.get_total_flops())
     assert counts == [6 * 32 * 256 * (128 + 64)] * 3

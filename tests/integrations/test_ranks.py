@@ -55,7 +55,7 @@ def sum_gradients_as_gloo_can(model):
 
 def trainer_case(_device, folder):
     as_under_torchrun()
-    from test_integration_huggingface import trained
+    from tests.support.trainer import trained
 
     for group, files in ((None, ["fp8_meta.npz", "fp8_meta_rank1.npz"]), (dist.group.WORLD, ["fp8_meta.npz"])):
         whole = outcome(trained(folder, group=group))
@@ -97,7 +97,8 @@ def test_accelerate_may_save_on_the_main_process_alone(ranks, tmp_path):
 
 def lightning_case(_device, folder):
     as_under_torchrun()
-    from test_integration_lightning import FP8Precision, fit
+    from fp8autocast.integrations.lightning import FP8Precision
+    from tests.support.lightning import fit
 
     def run(epochs, **options):
         return fit(epochs, FP8Precision(), devices=2, strategy="ddp", **options)

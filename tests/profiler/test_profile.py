@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fp8autocast as fp8
 from fp8autocast.cli import main
 from fp8autocast.diagnostics import health
+from fp8autocast.kernels.enums import Stat, Status
 from fp8autocast.profiler import ProfileError, profile, timing
 from fp8autocast.profiler.contenders import OURS, TORCHAO, Contender
 from fp8autocast.profiler.steps import Case
@@ -76,7 +77,7 @@ def test_forward_and_cast_modes_time_a_scale_that_is_set():
     right = 448 / x.abs().max().item()
     assert health(step.model).rows()[0]["scale"] == pytest.approx(right)
     cast = Contender(OURS, "delayed").warmed_up(Case(model, (x,), mode="cast")).run()
-    assert cast.row.scale[3] == fp8.kernels.layout.CLEAN
+    assert cast.matrix.scale[Stat.STATUS] == Status.CLEAN
     for row in profile(model, x, mode="forward", **QUICK).results.values():
         assert total(row, "flops") == 2 * TOKENS * WIDTH * HIDDEN
 

@@ -17,6 +17,7 @@ from fp8autocast.kernels.producers import Producer
 from fp8autocast.kernels.quantized import CastOutputs, Quantized
 from fp8autocast.quantizers.base import FastAccum, symmetric
 from fp8autocast.quantizers.delayed import DelayedQuantizer
+from fp8autocast.torch_private import reshaped
 
 
 def quantizer(call, encoding):
@@ -34,6 +35,7 @@ def forward(record, *args):
         weight8 = cast.quantize(Producer(call.weights), CastOutputs(data_t=call.want_weight_t), scales, 1).matrix
     pairs = zip(weight8.data.split(call.widths), call.biases or [None] * len(call.widths), strict=True)
     ys = [linear.gemm(x8, weight8._replace(data=part), call.dtype, call.fast_accum, bias) for part, bias in pairs]
+    ys = [reshaped(y, (*call.inputs[0].shape[:-1], y.shape[1])) for y in ys]
     return (
         x8.data_t,
         x8.scale,

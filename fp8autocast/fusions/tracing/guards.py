@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Sequence
+from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 ABSENT = type("Absent", (), {})()
 _CONSTANTS = frozenset(
@@ -24,13 +25,16 @@ def is_constant(value: object) -> bool:
 
 def signature(value: Any) -> object:
     """All of a value that a trace can depend on without a further read. It keeps no module or tensor alive."""
-    if isinstance(value, Tensor):
+    kind = type(value)
+    if issubclass(kind, nn.Module):
+        return kind, id(value)
+    if issubclass(kind, Tensor):
         return Tensor, value.dtype, value.shape  # FSDP swaps a parameter for another at every step
-    if type(value) is MethodType:
+    if kind is MethodType:
         return MethodType
-    if type(value) is BuiltinFunctionType:  # as a method, it is a new object each time
+    if kind is BuiltinFunctionType:  # as a method, it is a new object each time
         return value.__name__, id(value.__self__)
-    return (type(value), value) if is_constant(value) else (type(value), id(value))
+    return kind, value if is_constant(value) else id(value)
 
 
 class Guard(NamedTuple):
@@ -42,7 +46,11 @@ class Guard(NamedTuple):
 
     @staticmethod
     def on(owner: int, read: Reader, key: object, value: object) -> Guard:
-        harmless = value is ABSENT or is_constant(value) or isinstance(value, (FunctionType, ModuleType, type))
+        harmless = (
+            value is ABSENT
+            or is_constant(value)
+            or isinstance(value, (FunctionType, BuiltinFunctionType, ModuleType, type, Enum))
+        )
         return Guard(owner, read, key, signature(value), value if harmless else object())
 
 
@@ -83,10 +91,14 @@ def read_class_attribute(owner: object, name: str, default: object) -> Any:
     return getattr(type(owner), name, default)
 
 
-def read_inherited(owner: object, class_and_name: tuple[type, str], default: object) -> Any:
+def read_inherited(owner: Any, class_and_name: tuple[Any, str], default: object) -> Any:
     kind, name = class_and_name
-    return next((vars(one)[name] for one in _after(kind, type(owner)) if name in vars(one)), default)
+    return getattr(super(kind, type(owner)), name, default) if isinstance(owner, kind) else default
 
 
-def _after(kind: type, derived: type) -> tuple[type, ...]:
-    return derived.__mro__[derived.__mro__.index(kind) + 1 :] if kind in derived.__mro__ else ()
+def read_part(module: nn.Module, table_and_name: tuple[str, str], default: object) -> Any:
+    """A child, parameter or buffer. `getattr` finds those only after a failed look-up, which is slow."""
+    (table, name), fields = table_and_name, module.__dict__
+    if name in fields or name not in fields[table] or name in type(module).__dict__:
+        return getattr(module, name, default)
+    return fields[table][name]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import objects, torch_ops
 from .graph import CALL, TENSOR, Node, Path, Trace
-from .guards import ABSENT, Guard, Reader, is_constant, read_item, read_keys
+from .guards import ABSENT, Guard, Reader, is_constant, read_item, read_keys, read_part
 from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
 from .torch_ops import CAST, COLUMNS, METADATA
 
@@ -55,8 +55,13 @@ class Recorder:
         return self._wrap(value, place, path)
 
     def read_attribute(self, owner: Real, name: str) -> Any:
-        below_root = isinstance(owner.value, nn.Module) and owner.path is not None
-        return self.read(owner, getattr, name, (*(owner.path or ()), name) if below_root else None)
+        if not isinstance(owner.value, nn.Module):
+            return self.read(owner, getattr, name)
+        path = None if owner.path is None else (*owner.path, name)
+        table = next((one for one in ("_modules", "_parameters", "_buffers") if name in vars(owner.value)[one]), None)
+        return (
+            self.read(owner, getattr, name, path) if table is None else self.read(owner, read_part, (table, name), path)
+        )
 
     def _keys(self, owner: Real) -> tuple[Any, ...]:
         if objects.holds_children_in_order(owner.value):
@@ -181,8 +186,8 @@ class Recorder:
     def tensor_attribute(self, owner: StandIn, what: Computed, name: str) -> Any:
         if name == "dtype" and what.node.dtype is not None:
             return what.node.dtype
-        if name == "shape" and what.node.op == TENSOR:
-            return what.node.args[0]
+        if name == "shape" and (shape := torch_ops.known_shape(what.node)) is not None:
+            return shape
         is_method = callable(getattr(Tensor, name, None))
         if torch_ops.is_pure(name) and is_method:
             return MethodType(lambda x, *args, **kwargs: self.apply(name, (x, *args), kwargs), owner)

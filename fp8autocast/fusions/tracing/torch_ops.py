@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from .graph import Node
+from .graph import TENSOR, Node
 
 CAST, COLUMNS, METADATA = "cast", "columns", "metadata"
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
@@ -79,6 +79,13 @@ def is_metadata(node: Node) -> bool:
     """Whether it is a size, a device or the like, or arithmetic on those."""
     on_sizes = node.op in _ON_SIZES and all(one.op == METADATA for one in node.operands())
     return on_sizes or node.op in _METADATA
+
+
+def known_shape(node: Node) -> object:
+    """Of a tensor attribute, also after a cast or arithmetic with numbers."""
+    while node.op in (CAST, "add", "sub", "mul") and len(operands := node.operands()) == 1:
+        node = operands[0]
+    return node.args[0] if node.op == TENSOR else None
 
 
 def infer(node: Node, autocast: bool) -> None:
