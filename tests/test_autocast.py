@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -333,3 +334,26 @@ def test_an_evaluating_thread_does_not_update_a_compiled_model(layer, device):
         thread.join()
         run(x * 8)
     assert layer.fp8_meta["scaling_fwd"].amax_history[-3:, 0].tolist() == [0, 1, 8]
+
+
+def test_blocks_left_out_of_order_raise_and_leave_nothing_open():
+    layer = fp8.Linear(16, 16)
+
+    def task(amax):
+        with fp8.fp8_autocast():
+            yield layer(peaked(amax, "cpu"))
+
+    first, second = task(2), task(8)
+    next(first), next(second)
+    with pytest.raises(fp8.StateError, match="await or yield"):
+        next(first)
+    assert STATE.is_fp8_enabled() and not list(second)
+    assert STATE.depth == 0 and input_scale(layer) == 56
+
+
+def test_a_block_left_on_another_thread_raises_and_is_closed():
+    block = fp8.fp8_autocast()
+    block.__enter__()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(fp8.StateError, match="another thread"):
+        pool.submit(block.__exit__, None, None, None).result()
+    assert STATE.depth == 0

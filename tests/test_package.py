@@ -61,3 +61,21 @@ def test_the_build_says_what_is_wrong_with_the_toolchain(tmp_path, nvcc, variabl
     command, variables["PATH"] = [sys.executable, "setup.py", "build_ext"], str(tmp_path)
     child = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert child.returncode == status and message in child.stdout + child.stderr
+
+
+UNTOUCHED = """
+import torch, torch.utils.checkpoint as c
+from torch.optim import optimizer
+def look():
+    return {**vars(c.CheckpointFunction), **vars(c._checkpoint_hook), **optimizer._global_optimizer_post_hooks}
+before = look()
+import fp8autocast
+print(look() == before)
+fp8autocast.Linear(16, 16)
+print(look() == before)
+"""
+
+
+def test_torch_is_left_alone_until_there_is_an_fp8_layer():
+    child = subprocess.run([sys.executable, "-c", UNTOUCHED], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert child.stdout.split() == ["True", "False"]

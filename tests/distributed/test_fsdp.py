@@ -41,9 +41,9 @@ def shard(model, device, **options):
     return fully_shard(model, **options)
 
 
-def pair(device, recompute=True, sizes=(32, 64), **options):
+def pair(device, recompute=True, sizes=(32, 64), fuse=True, **options):
     """One model twice: with its weights gathered in bf16, and in FP8."""
-    plain, in_fp8 = (fp8.convert(blocks(device, *sizes, bias=True), fuse=False) for _ in range(2))
+    plain, in_fp8 = (fp8.convert(blocks(device, *sizes, bias=True), fuse=fuse) for _ in range(2))
     enable_fp8_all_gather(in_fp8, recompute_weight=recompute)
     return shard(plain, device, **options), shard(in_fp8, device, **options)
 
@@ -114,6 +114,7 @@ GATHERS = {
     "rowwise, which travels in bf16": ("rowwise", False, True, (32, 64), {}),
     "uneven and ragged": (fp8.DelayedScaling(margin=1), True, True, (24, 37), {}),
     "an empty shard": (DELAYED, True, True, (32, 1), {}),
+    "unfused": (DELAYED, True, True, (32, 64), {"fuse": False}),
     "not resharded": (DELAYED, False, True, (32, 64), {"reshard_after_forward": False}),
     "sharded by columns": (DELAYED, False, True, (32, 64), {"shard_placement_fn": True}),
 }
@@ -144,12 +145,39 @@ def counts(device):
 
     # Each of two blocks is gathered in forward and again in backward, and a rank sends its half.
     assert step(plain) == ([(2 * weights + 2 * others) // 2] * 4, [20 * layers])
-    assert step(in_fp8) == ([(weights + 2 * others) // 2] * 4, [20] * layers + [20 * layers])
+    assert step(in_fp8) == ([(weights + 2 * others) // 2] * 4, [40, 20] * 2 + [20 * layers])  # gate and up agree
     assert step(in_fp8, True) == ([(weights + 2 * others) // 2] * 4, [20 * layers] * 2)
 
 
 def test_bytes_and_collectives_of_a_step():
     TWO.run(counts)
+
+
+def fused_ops(device):
+    model = pair(device)[1]
+    with torch.profiler.profile() as profile:
+        train(model, device, steps=1)
+    names = [event.name for event in profile.events()]
+    assert names.count("_FeedForwardBackward") == 2 and "_LinearBackward" not in names
+
+
+@pytest.mark.parametrize("ranks", [ON_CPU, ON_NCCL])
+def test_weights_that_arrive_in_fp8_stay_fused(ranks):
+    ranks.run(fused_ops)
+
+
+def siblings_apart(device):
+    """Gathered one by one, siblings cannot agree on a scale."""
+    plain, in_fp8 = fp8.convert(blocks(device)), enable_fp8_all_gather(fp8.convert(blocks(device)))
+    for model in (plain, in_fp8):
+        model[0].ffn.up.weight.detach().mul_(30)
+        fully_shard(model[0].ffn.up, mesh=mesh_of(device), mp_policy=BF16)
+        shard(model, device)
+    assert train(in_fp8, device) == train(plain, device)
+
+
+def test_siblings_that_are_sharded_separately():
+    TWO.run(siblings_apart)
 
 
 def guard_across_shards(device, change, precompute):
@@ -304,7 +332,7 @@ def test_a_model_built_on_the_meta_device(assign):
 
 
 def compiled(device, backend):
-    models = [enable_fp8_all_gather(fp8.convert(blocks(device), fuse=False)) for _ in range(2)]
+    models = [enable_fp8_all_gather(fp8.convert(blocks(device))) for _ in range(2)]
     torch.compiler.reset()
     for block in models[1]:
         block.ffn.compile(fullgraph=True, backend=backend)

@@ -299,3 +299,38 @@ def captured(device):
 @pytest.mark.gpu
 def test_the_all_reduce_is_captured_in_a_cuda_graph():
     NCCL.run(captured)
+
+
+def one_rank_evaluates(device, training):
+    model, group = fp8.convert(blocks(device)), new_group()
+    for step in range(3):
+        if dist.get_rank() == 0:
+            with fp8.fp8_autocast(group=group), torch.no_grad():
+                model.train(training)(batch(device, 9))
+        with fp8.fp8_autocast(group=group):
+            loss = model.train()(batch(device, step)).square().mean()
+        loss.backward()
+    scales = [scale for scale, _ in scaling_state(model)]
+    assert gathered(scales) == [scales] * 2 and scales[0][0] != 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_one_rank_may_turn_gradients_off_inside_a_block(training):
+    TWO.run(one_rank_evaluates, training)
+
+
+def uneven_inputs(device):
+    model, group = (
+        nn.parallel.DistributedDataParallel(fp8.convert(blocks(device)), process_group=new_group()),
+        new_group(),
+    )
+    with pytest.warns(fp8.FP8Warning, match="join"), model.join():
+        for step in range(2 + 2 * dist.get_rank()):
+            with fp8.fp8_autocast(group=group):
+                loss = model(batch(device, step)).square().mean()
+            loss.backward()
+    assert model.module[0].ffn.up.fp8_meta["scaling_fwd"].scale[0] != 1
+
+
+def test_ddp_join_keeps_each_ranks_own_scales():
+    TWO.run(uneven_inputs)

@@ -27,7 +27,7 @@ from fp8autocast.distributed import (
 )
 from fp8autocast.tensor import Float8Tensor
 from tests.support.ranks import FOUR, NCCL, ON_CPU, ON_NCCL, TWO, batch, blocks, gathered, mesh_of, traffic, whole
-from tests.support.zoo import assert_state_alike, error
+from tests.support.zoo import Mixer, assert_state_alike, error
 
 
 def plan(name):
@@ -121,6 +121,41 @@ def same_as_stock(device, name, bias):
 @pytest.mark.parametrize(("name", "bias"), [("fp8", False), ("fp8", True), ("fp8 by layer", False)])
 def test_fp8_styles_give_the_stock_results_with_one_byte_a_value(name, bias):
     TWO.run(same_as_stock, name, bias)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.ffn = nn.RMSNorm(32), Mixer(32, True)
+
+    def forward(self, x):
+        return x + self.ffn(self.norm(x))
+
+
+def stays_fused(device, name, compiled):
+    mesh, x = mesh_of(device), batch(device, 0, 0, 1)
+    alone = fp8.convert(blocks(device, bias=True)[:1].append(Attending().to(device)))
+    model, styles = copy.deepcopy(alone), plan(name)
+    parallelize_module(model[0], mesh, styles)
+    renamed = {"ffn.gate": "ffn.a", "ffn.up": "ffn.b", "ffn.down": "ffn.out"}
+    styles = {renamed.get(path, path): style for path, style in styles.items()} | {"ffn.c": styles["ffn.up"]}
+    parallelize_module(model[1], mesh, styles)
+    assert fp8.summary(model).fused == fp8.summary(alone).fused
+    torch.compiler.reset()
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    loss_of(alone, x, "rowwise").backward()
+    loss = loss_of(run, x, "rowwise", mesh, name)
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    assert_gradients(model, alone, 1e-3 if device == "cpu" else 0.02)
+    names = [event.name for event in profile.events()]
+    assert names.count("fp8autocast::gemm") == 2 * 4 and names.count("fp8autocast::norm_backward") == 2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["tensor", "sequence", "fp8 by layer"])
+def test_norms_stacks_and_feed_forwards_stay_fused(name, compiled):
+    TWO.run(stays_fused, name, compiled)
 
 
 def replicated_weight(device):

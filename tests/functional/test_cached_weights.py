@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -92,3 +94,52 @@ def test_several_forwards_before_their_backwards(device, flags):
         for loss in losses:
             loss.backward()
     assert_same(*models)
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_true_also_renews_a_layer_that_its_micro_batch_did_not_reach(layer, as_tensor):
+    other, true = copy.deepcopy(layer), torch.ones(1, device=layer.weight.device) if as_tensor else True
+    run(layer, true)
+    layer.weight.data.mul_(-2)
+    run(other, true)
+    assert error(run(layer, False), layer.weight) < 0.05
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", ["in place", "replaced", "resized"])
+def test_a_change_that_can_be_seen_needs_no_flag(layer, change, compiled):
+    torch.compiler.reset()
+    if compiled:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    run(layer, True)
+    if change == "in place":
+        layer.weight.detach().neg_()
+    else:
+        layer.weight = torch.nn.Parameter(-layer.weight.detach().repeat(1 + (change == "resized"), 1))
+    assert error(run(layer, False), layer.weight) < 0.05
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter])
+def test_a_functional_call_does_not_disturb_the_layers_own_weight(layer, kind, compiled):
+    other, x = torch.randn_like(layer.weight), torch.randn(16, 32).to(layer.weight).requires_grad_()
+    other = torch.nn.Parameter(other) if kind is torch.nn.Parameter else other
+
+    def both(x):
+        return layer(x), torch.func.functional_call(layer, {"weight": other}, (x,))
+
+    torch.compiler.reset()
+    with fp8.fp8_autocast(is_first_microbatch=True):
+        own, borrowed = (torch.compile(both, backend="aot_eager") if compiled else both)(x)
+    (dx,) = torch.autograd.grad(own, x, own.detach())
+    assert error(borrowed, x @ other.T) < 0.06 and error(dx, own.detach() @ layer.weight) < 0.09
+    assert error(run(layer, False), layer.weight) < 0.05
+
+
+def test_one_optimizers_step_leaves_another_models_backward_alone(device):
+    generator, critic, x = net(device, layers=1), net(device, layers=0), batches(device)[0]
+    with fp8.fp8_autocast(is_first_microbatch=True):
+        fake = generator(x)
+    expected = torch.autograd.grad(loss_of(fake), generator.stem.weight, retain_graph=True)
+    train(critic, [fake.detach()], accumulate=1)
+    torch.testing.assert_close(torch.autograd.grad(loss_of(fake), generator.stem.weight), expected, rtol=0, atol=0)

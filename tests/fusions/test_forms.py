@@ -342,3 +342,48 @@ def test_skip_small_judges_stacks_as_a_whole():
     report = fp8.summary(model)
     assert all(layer.fp8 == layer.name.startswith("large") != layer.small for layer in report.layers)
     assert "skip_small" in str(report) and "large.ffn" in report.fused and "small.ffn" not in report.fused
+
+
+def t5(projection):
+    from transformers.models.t5 import modeling_t5
+
+    config = modeling_t5.T5Config(d_model=WIDTH, d_ff=192, feed_forward_proj=projection)
+    return modeling_t5.T5LayerFF(config).eval()
+
+
+def vit():
+    from transformers.models.vit import modeling_vit
+
+    if not hasattr(modeling_vit, "ViTMLP"):
+        pytest.skip("this release of transformers splits ViT's feed-forward block over two modules")
+    return modeling_vit.ViTMLP(modeling_vit.ViTConfig(hidden_size=WIDTH, intermediate_size=192))
+
+
+def diffusers(activation):
+    return pytest.importorskip("diffusers.models.attention").FeedForward(WIDTH, activation_fn=activation)
+
+
+OTHER_LIBRARIES = {
+    "ReLU feed-forward of wi, wo": lambda: t5("relu"),
+    "tanh GeGLU feed-forward of wi_0, wi_1, wo": lambda: t5("gated-gelu"),
+    "GELU feed-forward of fc1, fc2": vit,
+    "GeGLU feed-forward of net.0.proj, net.2": lambda: diffusers("geglu"),
+    "SwiGLU feed-forward of net.0.proj, net.2": lambda: diffusers("swiglu"),
+    "tanh GELU feed-forward of net.0.proj, net.2": lambda: diffusers("gelu-approximate"),
+}
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+@pytest.mark.parametrize("expected", OTHER_LIBRARIES)
+def test_t5_vit_and_diffusers(device, expected, recipe):
+    pytest.importorskip("transformers")
+    model = OTHER_LIBRARIES[expected]().to(device)
+    assert expected in assert_fusing_is_harmless(model, tokens(device), recipe).values()
+
+
+def test_dropout_inside_a_feed_forward_leaves_only_the_shared_input():
+    pytest.importorskip("transformers")
+    model = fp8.convert(t5("gated-gelu").train())
+    assert fp8.summary(model).fused["DenseReluDense"] == "one cast for wi_0, wi_1"
+    assert error(results(model, tokens("cpu"), "delayed")["y"], results(model, tokens("cpu"), "delayed")["y"]) > 0.05
+    assert "feed-forward" in fp8.summary(model.eval()).fused["DenseReluDense"]

@@ -22,7 +22,7 @@ from tests.support.layer_steps import (
     step,
     two_layers,
 )
-from tests.support.zoo import error
+from tests.support.zoo import Gated, error
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -293,3 +293,30 @@ def test_forward_mode_derivatives_are_refused(device, mode):
     layer, x = fp8.Linear(16, 16, device=device).requires_grad_(False), torch.randn(4, 16, device=device)
     with pytest.raises(fp8.StateError, match="forward-mode"), mode(), fp8.fp8_autocast():
         torch.func.jvp(layer, (x,), (x,))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap, torch.func.jacfwd])
+def test_torch_func_is_refused_by_name(transform):
+    model = two_layers()
+    with pytest.raises(fp8.StateError, match=r"torch\.func"), fp8.fp8_autocast():
+        transform(lambda x: model(x).sum())(torch.ones(4, 16))
+    assert transform(lambda x: model(x).sum())(torch.ones(4, 16)).isfinite().all()
+
+
+def test_torchscript_is_refused_by_name():
+    with pytest.raises(fp8.StateError, match=r"torch\.compile"):
+        torch.jit.script(two_layers())
+
+
+@pytest.mark.parametrize("order", ["hooks first", "convert first"])
+def test_accelerates_hooks_can_come_and_go(order):
+    accelerate = pytest.importorskip("accelerate")
+    model, x = Gated(32, 64), torch.randn(8, 32)
+    exact = model(x)
+    accelerate.cpu_offload(fp8.convert(model) if order == "convert first" else model, "cpu")
+    accelerate.hooks.remove_hook_from_submodules(model)
+    for change in (fp8.convert, fp8.quantize_model_fp8):
+        change(model)
+        with fp8.fp8_autocast():
+            assert 1e-3 < error(model(x), exact) < 0.1
+        assert fp8.summary(model).coverage == 1 and fp8.summary(model).fused

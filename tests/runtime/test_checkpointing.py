@@ -4,7 +4,12 @@ import threading
 
 import pytest
 import torch
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointFunction,
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import fp8autocast as fp8
 from tests.support.zoo import RECIPES, assert_same, batches, llama_config, loss_of, net, saved_bytes, train
@@ -235,3 +240,13 @@ def test_a_function_that_opens_an_extra_block_when_recomputed_is_refused(device)
     y = stock(True)(body, torch.randn(4, 16, device=device, requires_grad=True))
     with pytest.raises(fp8.StateError, match="same path"):
         y.sum().backward()
+
+
+def test_a_subclass_of_torchs_checkpoint_runs_its_own_forward():
+    class Doubling(CheckpointFunction):
+        @staticmethod
+        def forward(ctx, *args):
+            return 2 * CheckpointFunction.forward(ctx, *args)
+
+    fp8.Linear(16, 16)
+    assert Doubling.apply(torch.neg, False, torch.ones((), requires_grad=True)) == -2

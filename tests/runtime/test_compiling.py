@@ -1,6 +1,8 @@
 """With real Inductor, since aot_eager hides the faults that matter here."""
 
+import cProfile
 import functools
+import pstats
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from tests.support.zoo import (
     llama_config,
     loss_of,
     net,
+    saved_bytes,
     train,
 )
 
@@ -278,3 +281,27 @@ def test_reduce_overhead_skips_no_graph(whole):
     assert_trains_alike(net("cuda"), model, batches("cuda"), run)
     assert not counters["inductor"]["cudagraph_skips"]
     assert 2 <= get_container(0).tree_manager.new_graph_id().id <= 8
+
+
+def test_a_checkpoint_inside_compiled_code_saves_memory(device):
+    def kept(call):
+        torch.compiler.reset()
+        model, x = net(device, call, layers=1), batches(device, 2, 256)[0]
+        run = torch.compile(model, backend="aot_eager_decomp_partition", fullgraph=True)
+        with fp8.fp8_autocast():
+            return saved_bytes(lambda: run(x), exclude=list(model.parameters()))
+
+    assert kept(saving) < kept(None) / 4
+
+
+def test_a_block_does_no_work_for_models_that_do_not_run(inductor):
+    run, x = torch.compile(plain_stack("cpu"), backend=inductor, fullgraph=True), batches("cpu")[0]
+
+    def calls_in_a_block():
+        with cProfile.Profile() as profile, fp8.fp8_autocast():
+            run(x)
+        return pstats.Stats(profile).total_calls
+
+    *_, alone = (calls_in_a_block() for _ in range(3))
+    idle = [plain_stack("cpu") for _ in range(50)]
+    assert calls_in_a_block() < alone + len(idle)
