@@ -150,24 +150,32 @@ def traced_position() -> str:
     return _trace_time_result()
 
 
-def _begin_specializing(context: Any) -> None:
-    patch = _trace_time.patch = contextlib.ExitStack()
-    patch.enter_context(torch._dynamo.config.patch(specialize_float=True, specialize_int=True))
-    context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_cleanup_hook(patch.close)
+@run_while_tracing
+def is_rehearsing() -> bool:
+    return getattr(_trace_time, "rehearsing", False)
 
 
-def _end_specializing(context: Any) -> None:
-    _trace_time.patch.close()
+def _begin_rehearsal(context: Any) -> None:
+    undo = _trace_time.undo = contextlib.ExitStack()
+    undo.enter_context(torch._dynamo.config.patch(specialize_float=True, specialize_int=True))
+    undo.callback(setattr, _trace_time, "rehearsing", False)
+    _trace_time.rehearsing = True
+    # Also if the trace ends early, at a graph break or an error.
+    context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_cleanup_hook(undo.close)
 
 
-def trace_for_guards(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Has Dynamo trace a call whose result is unused, and guard on the value of every number that it reads."""
+def _end_rehearsal(context: Any) -> None:
+    _trace_time.undo.close()
+
+
+def rehearse(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Has Dynamo trace a call whose result is unused, and guard on all that it reads, each number by its value."""
     from torch._dynamo.comptime import comptime
 
-    comptime(_begin_specializing)
+    comptime(_begin_rehearsal)
     with torch.no_grad():
         function(*args, **kwargs)
-    comptime(_end_specializing)
+    comptime(_end_rehearsal)
 
 
 def never_traced(function: F) -> F:
@@ -227,9 +235,10 @@ def under_ddp_join() -> bool:
 
 @functools.cache
 def _tag_inside_autograd_functions() -> None:
-    from torch._higher_order_ops.wrap import TagActivationCheckpoint
+    from torch._higher_order_ops import wrap
 
-    tag_nodes = TagActivationCheckpoint.tag_nodes
+    checkpoint: Any = wrap.TagActivationCheckpoint
+    tag_nodes = checkpoint.tag_nodes
 
     def tag_ours_too(region: Any, is_sac: bool) -> Any:
         region = tag_nodes(region, is_sac)
@@ -243,7 +252,7 @@ def _tag_inside_autograd_functions() -> None:
                         node.meta.update(ac_graph_id=call.meta["ac_graph_id"], recompute=call.meta["recompute"])
         return region
 
-    TagActivationCheckpoint.tag_nodes = staticmethod(tag_ours_too)  # type: ignore[method-assign]
+    checkpoint.tag_nodes = staticmethod(tag_ours_too)
 
 
 @run_while_tracing

@@ -66,7 +66,7 @@ def _folded(rows: list[Any]) -> list[tuple[str, ...]]:
 
 def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict[str, str]]:
     """What is fused as the model is now, and why other likely modules are not."""
-    layers = {module for _, module in modules if isinstance(module, LinearLayer)}
+    layers: set[nn.Module] = {module for _, module in modules if isinstance(module, LinearLayer)}
     training = [layer for layer in layers if isinstance(layer, FP8Layer)]
     found = {name: fusion_now(module) for name, module in modules if isinstance(module, Fused)}
     for _, module in modules:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from ..kernels.producers import Producer
-from ..nn.tensors import without_tokens
 from .tracing.graph import NotFusable, Path, Trace
 
 
@@ -55,10 +54,6 @@ class Fusion:
     def can_run(self, module: nn.Module, match: Any, x: Tensor) -> bool:
         """What a trace does not see: the open block, the recipe, and the tensors' kinds."""
         raise NotImplementedError
-
-    def rehearsal_input(self, x: Tensor, width: int) -> Tensor:
-        """What Dynamo traces the module's own forward on, for its guards. The result is dropped."""
-        return without_tokens(x, width)
 
     def forward(self, module: nn.Module, match: Any, call: ModuleCall) -> Any:
         raise NotImplementedError

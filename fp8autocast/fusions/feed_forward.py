@@ -82,14 +82,16 @@ class FeedForward(Fusion):
     def match(self, module: nn.Module, trace: Trace) -> FeedForwardMatch:
         trace.require_complete_and_pure()
         steps, result, dropout = trace.steps, trace.result, 0.0
-        if steps and result is steps[-1] and result.op == "dropout" and result.kwargs.get("training", True) is True:
-            steps, (result,), dropout = steps[:-1], result.args, result.kwargs.get("p", 0.5)  # type: ignore[assignment]
+        if steps and result is steps[-1] and steps[-1].op == "dropout" and len(steps[-1].args) == 1:
+            options = {"p": 0.5, "training": True} | steps[-1].kwargs
+            if len(options) == 2 and options["training"] is True and type(options["p"]) in (int, float):
+                steps, (result,), dropout = steps[:-1], steps[-1].args, options["p"]  # type: ignore[assignment]
         calls = [step for step in steps if step.op == LAYER]
         if len(calls) not in (2, 3) or len({call.path for call in calls}) < len(calls):
             raise NotFusable("its forward does not call two or three layers once each")
         *ups, down = calls
         values = Algebra(steps, ups[0].dtype)
-        if any(up.args != (trace.input,) for up in ups) or result is not down or type(dropout) not in (int, float):
+        if any(up.args != (trace.input,) for up in ups) or result is not down:
             raise NotFusable("its forward does something to its input, or to its last layer's output")
         hidden: Any = down.args[0]
         if len({up.width for up in ups}) > 1 or hidden.width != down.kwargs["in_features"] or hidden.width % 16:

@@ -18,7 +18,8 @@ from ..nn.base import LinearLayer, autocast_dtype
 from ..nn.class_swap import Mixin, original_class
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
-from ..torch_private import at_trace_time, has_global_hooks, has_pre_hooks, never_traced, trace_for_guards
+from ..runtime.checkpointing import fusion_of_first_pass, note_fusion
+from ..torch_private import at_trace_time, has_global_hooks, has_pre_hooks, never_traced, rehearse
 from .base import Fusion, Match, ModuleCall, layers_of
 from .tracing.graph import NotFusable
 from .tracing.guards import Guard, hold
@@ -37,6 +38,8 @@ class Proof(NamedTuple):
 def prove(fusion: Fusion, module: nn.Module, signature: Signature, settings: Settings) -> Proof:
     traces, guards = trace_forward(module, signature, settings, Fused)
     try:
+        if fusion.replaces_forward and ANY_OBJECT in (*signature.args, *dict(signature.kwargs).values()):
+            raise NotFusable("it is given an object, which its forward might tell from others with `is`")
         match = fusion.match_all(module, traces)
     except NotFusable as reason:
         return Proof(None, str(reason), guards)
@@ -130,20 +133,25 @@ def _proven_match(module: Fused, index: int, fusion: Fusion, call: ModuleCall) -
     key = index, *marks, x.dtype, width, autocast_dtype(x)
     if not torch.compiler.is_dynamo_compiling():
         return _remembered_match(module, key)
-    # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read.
+    # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read,
+    # so it is shown the module's own forward, in which FP8 layers then do nothing. The compiler drops those ops.
     match = at_trace_time(_match_now, module, *key)
     if match is not None and fusion.replaces_forward:
-        trace_for_guards(call.own_forward, *with_input(call, fusion.rehearsal_input(x, width)))
+        rehearse(call.own_forward, args, kwargs)
     return match
 
 
-def with_input(call: ModuleCall, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The call's arguments, with x in its input's place."""
-
-    def replaced(value: object) -> object:
-        return x if isinstance(value, Tensor) and value is call.x else value
-
-    return tuple([replaced(one) for one in call.args]), {name: replaced(one) for name, one in call.kwargs.items()}
+def _choose(module: Fused, call: ModuleCall) -> tuple[int, Match | None]:
+    """The first candidate that is proved for this call, with its match; or one past the last, with None."""
+    state, x = module._fp8, call.x
+    if not (x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks()):
+        first = 0 if torch.compiler.is_dynamo_compiling() else fusion_of_first_pass(module)
+        for index, (fusion, planned) in enumerate(state.candidates):
+            if not fusion.can_run(module, planned, x):
+                break
+            if index >= first and (match := _proven_match(module, index, fusion, call)) is not None:
+                return index, match
+    return len(state.candidates), None
 
 
 class Fused(Mixin):
@@ -156,15 +164,11 @@ class Fused(Mixin):
         if not isinstance(x, Tensor):
             return own_forward(*args, **kwargs)
         norm = take_norm(x)
-        if x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks():
-            return own_forward(*args, **kwargs)
-        for index, (fusion, planned) in enumerate(state.candidates):
-            if not fusion.can_run(self, planned, x):
-                break
-            call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward)
-            if (match := _proven_match(self, index, fusion, call)) is not None:
-                return fusion.forward(self, match, call)
-        return own_forward(*args, **kwargs)
+        call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward)
+        index, match = _choose(self, call)
+        if not torch.compiler.is_dynamo_compiling():
+            note_fusion(self, index)
+        return own_forward(*args, **kwargs) if match is None else state.candidates[index][0].forward(self, match, call)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._apply(*args, **kwargs)

@@ -54,7 +54,9 @@ class Norm(Fusion):
         if module._modules or len(own) > 2 or any(nn.parameter.is_lazy(one) for one in own):
             return None
         declared = vars(module).get("normalized_shape", ())
-        shapes = {tuple(one.shape) for one in own} or {declared if isinstance(declared, tuple) else (declared,)}
+        shapes = {tuple(one.shape) for one in own} or {
+            tuple(declared) if isinstance(declared, (tuple, list)) else (declared,)
+        }
         shape = shapes.pop()
         return shape[0] if not shapes and len(shape) == 1 and type(shape[0]) is int and shape[0] > 1 else None
 
@@ -86,9 +88,6 @@ class Norm(Fusion):
         # Inductor does better on short rows, such as an attention head's, which it fuses with their neighbours.
         return not (torch.compiler.is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)
 
-    def rehearsal_input(self, x: Tensor, width: int) -> Tensor:
-        return x  # it may have to be a DTensor, and no FP8 layer will see it
-
     def forward(self, module: Any, match: NormMatch, call: ModuleCall) -> Any:
         x, kind = call.x, NormKind(match.eps, match.centered, match.one_plus)
         weight, bias = _parameters(module, match)
@@ -100,7 +99,7 @@ class Norm(Fusion):
         matrix = for_function(x, takes_any_shape=True)
         y, stats = normalize(matrix, weight, bias, kind)
         y = shaped_like(y, x)
-        if module._fp8.feeds_fp8 and _is_trusted(module) and not has_hooks(module):
+        if module._fp8.feeds_fp8 and _claim_trust(module) and not has_hooks(module):
             producer = producer_of(matrix, stats, weight, bias, kind)
             if torch.compiler.is_dynamo_compiling():
                 y = y.view_as(y)  # under a checkpoint, Dynamo will not annotate an autograd function's output
@@ -111,8 +110,8 @@ class Norm(Fusion):
         return ("LayerNorm" if match.centered else "RMSNorm") + " + cast" * module._fp8.feeds_fp8
 
 
-def _is_trusted(norm: nn.Module) -> bool:
-    """Whether it is known what happens to the output. Compiled code checks that later; see nn/handover.py."""
+def _claim_trust(norm: nn.Module) -> bool:
+    """Whether the parent has proved what happens to this output. Compiled code checks later; see nn/handover.py."""
     if torch.compiler.is_dynamo_compiling():
         return True
     trusted = local.trusted_norms or []

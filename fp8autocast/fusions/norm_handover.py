@@ -2,6 +2,9 @@
 
 That layer can then cast from the norm's input again in backward, and need keep no copy of its own. This is only right
 if nothing touches the output in between, which is the parent's to prove: a write through `.data` leaves no sign.
+
+While its forward runs, the parent lists those norms in `local.trusted_norms`. A listed norm marks its output, and the
+layer takes the mark off; see nn/handover.py.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from torch import Tensor, nn
 
 from ..frames import local
 from .base import Fusion, ModuleCall, child_at
-from .tracing.graph import CALL, NotFusable, Path, Trace
+from .tracing.graph import CALL, Node, NotFusable, Path, Trace
 from .tracing.torch_ops import METADATA
 
 
@@ -41,8 +44,8 @@ def overwritten_inputs(trace: Trace) -> set[Path]:
     readers: dict[object, list[Path]] = {}
     found: set[Path] = set()
     for step in trace.steps:
-        if step.in_place and step.args:
-            found.update(readers.get(step.operands()[0], ()))
+        if step.in_place and step.args and isinstance(step.args[0], Node):
+            found.update(readers.get(step.args[0], ()))
         elif step.op == CALL and step.path and step.operands():
             readers.setdefault(step.operands()[0], []).append(step.path)
     return found
@@ -68,6 +71,7 @@ class NormHandover(Fusion):
     def match_all(self, module: nn.Module, traces: Sequence[Trace]) -> HandoverMatch:
         found = [(handed_over(trace), trace.stopped is None or trace.raised) for trace in traces]
         paths = dict.fromkeys(path for children, _ in found for path in children)
+        # A child that a trace does not call is no obstacle, unless that trace ends early.
         norms = tuple(path for path in paths if all(children.get(path, complete) for children, complete in found))
         if not norms:
             raise NotFusable("it gives no child's output straight to a layer")

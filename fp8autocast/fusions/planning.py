@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +55,8 @@ def layers_below(module: nn.Module, layers: Collection[nn.Module], path: Path = 
 
 
 def can_be_traced(module: nn.Module) -> bool:
-    return not hides_forward(module) and original_class(module).forward is not nn.Module.forward
+    forward = inspect.getattr_static(original_class(module), "forward")
+    return not hides_forward(module) and inspect.isfunction(forward) and forward is not nn.Module.forward
 
 
 @dataclass
@@ -90,6 +92,7 @@ def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fu
             ).match
             if match is None:
                 continue
+            # A module's candidates share one stack, in the order of the first.
             first = candidates[0][1] if candidates else match
             if set(first.layers[: first.stacked]) == set(match.layers[: match.stacked]):
                 order = first.layers[: first.stacked] + match.layers[match.stacked :]
@@ -108,10 +111,9 @@ def _is_norm(state: FusedState | None) -> bool:
 
 
 def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPlan) -> None:
-    """Follows the outputs and the inputs of the module's fused norms."""
-    norms = {
-        (name,): state for name, child in module.named_children() if _is_norm(state := _state_of(child, plan)) and state
-    }
+    """Follows the outputs and the inputs of the fused norms below the module."""
+    fused = {one for one in module.modules() if _is_norm(_state_of(one, plan))} - {module}
+    norms = {path: state for path, one in layers_below(module, fused).items() if (state := _state_of(one, plan))}
     if not norms:
         return
 
@@ -126,8 +128,9 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
         if child_at(module, path) in plan.states:
             norms[path].feeds_fp8 = True
     # A fused norm keeps its input for backward, where the module's own forward may keep a copy.
-    for path in norms.keys() & set().union(*map(overwritten_inputs, traces)):
-        plan.states.pop(child_at(module, path), None)
+    for child in set().union(*map(overwritten_inputs, traces)):
+        for path in [path for path in norms if path[: len(child)] == child]:
+            plan.states.pop(child_at(module, path), None)
     fusion = NormHandover()
     if fed and _state_of(module, plan) is None and (match := _first_proof(fusion, module, width, settings).match):
         plan.handovers[module] = _state(module, [(fusion, match)], width)

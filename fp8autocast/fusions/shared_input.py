@@ -7,7 +7,7 @@ forward must do nothing that could change them before it has called them all, an
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +19,16 @@ from ..nn.handover import SiblingOutputs
 from ..nn.linear import FP8Layer
 from ..nn.parallel_hooks import COLWISE, have_hooks_as_proved, redistribute_input, redistribute_output
 from .base import Fusion, ModuleCall, child_at, dotted, layers_of
-from .fused import with_input
 from .tracing.graph import CALL, LAYER, Node, NotFusable, Path, Trace, nodes_in
+
+_WITHOUT_GRADIENT = {"detach", "data", "argmax", "argmin", "argsort", "eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class SharedInputMatch(NamedTuple):
     layers: tuple[Path, ...]
     stacked: int
     parallel: bool
+    inseparable: bool = False  # whatever gives one of them a gradient gives them all one
 
 
 def is_column_parallel(calls: Sequence[Node]) -> bool:
@@ -69,15 +71,38 @@ def _siblings(trace: Trace) -> dict[Path, Node]:
     return found
 
 
-def _are_used_together(trace: Trace, calls: set[Node]) -> bool | None:
-    """Whether one computed tensor depends on them all, and the result does too. None if the trace ends too soon."""
-    sources: dict[Node, set[Node]] = {call: {call} for call in calls}
+def _sources(trace: Trace, calls: set[Node], cut_at: Collection[str] = ()) -> dict[Node, set[Node]]:
+    """For each step, the calls that it depends on."""
+    sources = {call: {call} for call in calls}
     for step in trace.steps:
-        sources.setdefault(step, set().union(*(sources.get(one, ()) for one in step.operands())))
-    meet = any(step.op != CALL and sources[step] == calls for step in trace.steps)
-    if trace.stopped:
-        return meet or None
-    return meet and set().union(*(sources.get(one, ()) for one in nodes_in(trace.result))) == calls
+        operands = [] if step.op in cut_at else step.operands()
+        sources.setdefault(step, set().union(*(sources.get(one, ()) for one in operands)))
+    return sources
+
+
+def _meet(sources: dict[Node, set[Node]], calls: set[Node]) -> bool:
+    """Whether one tensor is computed from them all. A call that is not followed may only be passing them on."""
+    return any(step.op != CALL and found == calls for step, found in sources.items())
+
+
+def _are_used_together(ways: Sequence[tuple[Trace, set[Node]]]) -> bool:
+    """On each way to a `return`, and on at least one way, since some cannot be followed to their end."""
+    met = [_meet(_sources(trace, calls), calls) for trace, calls in ways]
+    return any(met) and all(did or trace.stopped for did, (trace, _) in zip(met, ways, strict=True))
+
+
+def _are_inseparable(trace: Trace, calls: set[Node]) -> bool:
+    sources = _sources(trace, calls, _WITHOUT_GRADIENT)
+    return trace.stopped is not None or all(sources.get(one) in (None, set(), calls) for one in nodes_in(trace.result))
+
+
+def _with_input(call: ModuleCall, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The call's arguments, with x in its input's place."""
+
+    def replaced(value: object) -> object:
+        return x if isinstance(value, Tensor) and value is call.x else value
+
+    return tuple([replaced(one) for one in call.args]), {name: replaced(one) for name, one in call.kwargs.items()}
 
 
 def _position(layer: nn.Module) -> int:
@@ -102,13 +127,14 @@ class SharedInput(Fusion):
         )
         if len(paths) < 2:
             raise NotFusable("which layers get its input depends on the data")
-        calls = [{one[path] for path in paths} for one in found]
-        together = [_are_used_together(*pair) for pair in zip(returning, calls, strict=True)]
-        if False in together or True not in together:
+        ways = [(trace, {calls[path] for path in paths}) for trace, calls in zip(returning, found, strict=True)]
+        if not _are_used_together(ways):
             raise NotFusable(f"its forward is not known to use the outputs of {dotted(paths)} together")
-        for trace, steps in zip(returning, calls, strict=True):
-            trace.guards_needed = max(step.guards_before for step in steps)
-        return SharedInputMatch(tuple(paths), len(paths), is_column_parallel(list(calls[0])))
+        for trace, calls in ways:
+            # What forward reads after its last sibling cannot change what they compute, so it need not be checked.
+            trace.guards_needed = max(call.guards_before for call in calls)
+        parallel = is_column_parallel([found[0][path] for path in paths])
+        return SharedInputMatch(tuple(paths), len(paths), parallel, all(_are_inseparable(*way) for way in ways))
 
     def can_run(self, module: nn.Module, match: SharedInputMatch, x: Tensor) -> bool:
         layers = layers_of(module, match)
@@ -116,7 +142,9 @@ class SharedInput(Fusion):
 
     def forward(self, module: nn.Module, match: SharedInputMatch, call: ModuleCall) -> Any:
         layers, x = layers_of(module, match), call.x
-        if not have_hooks_as_proved(layers, match.parallel):
+        # In eager mode a layer outside the loss gets None. A compiled graph would give it zeros.
+        unsafe = torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not match.inseparable
+        if unsafe or not have_hooks_as_proved(layers, match.parallel):
             return call.own_forward(*call.args, **call.kwargs)
         outputs = project(layers, redistribute_input(layers[0], x) if match.parallel else x, call.norm)
         if match.parallel:
@@ -126,7 +154,7 @@ class SharedInput(Fusion):
         if torch.compiler.is_dynamo_compiling():
             x = x.view_as(x)  # under a checkpoint, Dynamo will not annotate a tensor from outside
             x._fp8_siblings = ready  # type: ignore[attr-defined]
-            args, kwargs = with_input(call, x)
+            args, kwargs = _with_input(call, x)
             return call.own_forward(*args, **kwargs)
         vars(x)["_fp8_siblings"] = ready
         try:

@@ -14,10 +14,10 @@ from ..functional.calls import LinearCall
 from ..functional.plan import GradsNeeded
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
-from ..torch_private import reshaped
+from ..torch_private import is_rehearsing, reshaped
 from .class_swap import Mixin
 from .handover import take_output
-from .tensors import is_distributed, is_rehearsal
+from .tensors import is_distributed
 
 
 class Operands(NamedTuple):
@@ -51,9 +51,9 @@ class LinearLayer(Mixin):
         # Ahead of the hooks, since those of tensor parallelism have run around the whole stack.
         if args and (y := take_output(args[0], self)) is not None:
             return y
-        if torch.compiler.is_dynamo_compiling() and args and is_rehearsal(args[0]):
+        if torch.compiler.is_dynamo_compiling() and is_rehearsing():  # see fusions/fused.py
             dtype = autocast_dtype(args[0]) or args[0].dtype
-            return args[0].new_empty((*args[0].shape[:-1], weight_of(self).shape[0]), dtype=dtype)
+            return torch.empty((*args[0].shape[:-1], weight_of(self).shape[0]), dtype=dtype, device=args[0].device)
         return super().__call__(*args, **kwargs)
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: object = ...) -> bool:

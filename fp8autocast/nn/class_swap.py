@@ -88,7 +88,8 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        set_class(module, _mixed_class(mixin, type(module)))
+        classes: tuple[type, type] = mixin, type(module)
+        set_class(module, _mixed_class(*classes))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from ..torch_private import run_while_tracing
 
-_REHEARSAL_RANK = 7
-
 
 @run_while_tracing  # Dynamo's own hasattr is wrong for a subclass's instance, and in torch 2.11 refuses its type
 def _has(kind: type, name: str) -> bool:
@@ -30,12 +28,3 @@ def is_distributed(tensor: Tensor) -> bool:
 def local_part(tensor: Tensor) -> Tensor:
     """To look at, not to differentiate."""
     return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
-
-
-def without_tokens(like: Tensor, width: int) -> Tensor:
-    """An input on which Dynamo rehearses a fused module's own forward. FP8 layers know it, and do nothing."""
-    return torch.empty((*[0] * (_REHEARSAL_RANK - 1), width), dtype=like.dtype, device=like.device)
-
-
-def is_rehearsal(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dim() == _REHEARSAL_RANK and all([size == 0 for size in x.shape[:-1]])

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
+from torch import nn
 
 from ..errors import StateError
 from ..frames import gradients_on, local
@@ -22,7 +23,8 @@ from ..scaling.tables import ModelScales
 from ..scaling.update import PendingUpdate
 from ..torch_private import in_backward, in_function_forward, wrap_checkpoints
 
-Key, Value = TypeVar("Key"), TypeVar("Value")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 @contextlib.contextmanager
@@ -88,6 +90,18 @@ def from_first_pass(noted: Mapping[Key, Value], key: Key) -> Value:
     if key not in noted:
         raise _another_path("ran an FP8 layer when recomputed that it did not run the same way at first")
     return noted[key]
+
+
+def note_fusion(module: nn.Module, choice: int) -> None:
+    """A hook that kept a module unfused may be gone by backward, but recomputation must save the same tensors."""
+    if local.first_passes and local.frame.update is not None:
+        choices = local.frame.update.fusion_choices
+        choices[id(module)] = min(choice, choices.get(id(module), choice))
+
+
+def fusion_of_first_pass(module: nn.Module) -> int:
+    update = local.frame.update
+    return 0 if local.recomputing is None or update is None else update.fusion_choices.get(id(module), 0)
 
 
 def refuse_foreign_recomputation(model: ModelScales) -> None:

@@ -46,7 +46,7 @@ def groups_of(model: ModelScales) -> list[dist.ProcessGroup]:
     return [group for group in list(_bindings) if model in bound_models(group)]
 
 
-def from_every_rank(mine: Any, group: dist.ProcessGroup) -> list[Any]:
+def from_every_rank(mine: object, group: dist.ProcessGroup | None) -> list[Any]:
     everyone: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyone, mine, group=group)
     return everyone

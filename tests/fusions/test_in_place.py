@@ -68,14 +68,15 @@ class UpcastingNorm(nn.Module):
         return self.weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).to(x.dtype)
 
 
-def test_a_residual_added_in_place_trains(device):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_residual_added_in_place_trains(device, nested):
     class Residual(Parent):
         def forward(self, x):
             x = self.a(x)
             x += self.ffn(self.norm(x))
             return x
 
-    plain = Residual(UpcastingNorm()).to(device, torch.bfloat16)
+    plain = Residual(nn.Sequential(UpcastingNorm()) if nested else UpcastingNorm()).to(device, torch.bfloat16)
     model = fp8.convert(copy.deepcopy(plain))
     with fp8.fp8_autocast():
         for one in (plain, model):

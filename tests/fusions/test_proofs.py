@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import enum
 import gc
 import random
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
 from tests.support.zoo import Gated, Mixer, as_if_large, error, gradients, loss_of
@@ -61,7 +63,7 @@ CHANGES = {
     "global": lambda model, patch: patch.setattr(SETTINGS, "factor", 0.5),
     "class attribute": lambda model, patch: patch.setattr(Optional, "halved", True),
     "new attribute": lambda model, patch: setattr(model, "mask", torch.arange(64) % 2),
-    "new parameter": lambda model, patch: setattr(model, "gain", nn.Parameter(torch.full((64,), 3.0))),
+    "new parameter": lambda model, patch: setattr(model, "gain", nn.Parameter(torch.full((64,), -1.0))),
     "new child": lambda model, patch: setattr(model, "act", nn.Tanh()),
     "dropout": lambda model, patch: setattr(model, "rate", 1.0),
     "bias removed": lambda model, patch: setattr(model.down, "bias", None),
@@ -128,7 +130,7 @@ UNPROVABLE = {
     "index": lambda m, x: m.down(F.gelu(m.up(x)))[:, -4:],
     "branch": lambda m, x: m.down(F.gelu(m.up(x)) if x.shape[1] > 4 else F.silu(m.up(x))),
     "activation is not": lambda m, x: m.down(F.gelu(m.up(x)) * m.gain),
-    "calls": lambda m, x: m.down((m.log.append(h := F.gelu(m.up(x))), random.random(), h)[2]),
+    "append": lambda m, x: m.down((m.log.append(h := F.gelu(m.up(x))), random.random(), h)[2]),
     "cancel": lambda m, x: m.down(F.gelu(m.up(x) + 1e6 - 1e6)),
     "rand": lambda m, x: (torch.rand(x.shape), m.down(F.gelu(m.up(x))))[1],
     "in place": lambda m, x: (m.down(F.gelu(m.up(x))), x.mul_(2))[0],
@@ -208,7 +210,74 @@ def test_a_sibling_that_changes_before_its_call_is_not_computed_early():
 
     plain = Momentum()
     model = fp8.convert(copy.deepcopy(plain))
-    assert error(in_fp8(model, tokens()), plain(tokens())) < 0.1 and ".data" in fp8.summary(model).not_fused[""]
+    assert error(in_fp8(model, tokens()), plain(tokens())) < 0.1 and "in place" in fp8.summary(model).not_fused[""]
+
+
+def test_compiled_code_gives_none_to_a_sibling_outside_the_loss():
+    class Target(Heads):
+        def forward(self, x):
+            return self.a(x) - self.b(x).detach(), self.a(x)
+
+    class Dropping(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)[0]
+
+    for heads in (Target(), Heads(also_together=True)):
+        model = fp8.convert(Dropping(heads))
+        loss_of(in_fp8(compiled(model), tokens())).backward()
+        assert heads.a.weight.grad is not None and heads.b.weight.grad is None
+
+
+class Mode(enum.Enum):
+    WHOLE, HALF = range(2)
+
+
+class Moody(Optional):
+    def forward(self, x, mode=None):
+        batch, _tokens, _width = x.shape
+        y = torch.dropout(self.down(F.gelu(input=self.up(x))), p=0.5, train=self.training)
+        return y / 2 if mode is Mode.HALF or (batch > 1 and self.halved) else y
+
+
+@both_ways
+def test_arguments_modes_and_changes_behind_a_branch(prepare):
+    model = fp8.convert(Moody().eval())
+    run = prepare(model)
+    assert "feed-forward" in fp8.summary(model).fused[""]
+    for model.halved, mode in ((False, None), (False, Mode.HALF), (True, None)):
+        assert error(in_fp8(run, tokens(), mode), model(tokens(), mode)) < 0.07
+
+
+def test_a_patched_function_of_torchs_is_not_taken_for_its_own(monkeypatch):
+    def dropout(input, p):
+        return input * 0.5
+
+    model = fp8.convert(Optional())
+    monkeypatch.setattr(F, "dropout", dropout)
+    assert error(in_fp8(model, tokens()), model(tokens())) < 0.07
+
+
+def test_a_hook_that_is_gone_by_backward_does_not_change_the_recomputation():
+    model = fp8.convert(Gated(32, 64))
+    with model.w1.register_forward_hook(lambda *_: None):
+        y = in_fp8(checkpoint, model, tokens(), use_reentrant=False)
+    loss_of(y).backward()
+    assert len(gradients(model)) == 3
+
+
+def test_odd_modules_convert():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.stats = nn.LayerNorm(32), {"calls": 0}
+            self.traced = torch.jit.trace(nn.LayerNorm(32), tokens())
+
+        def forward(self, x):
+            self.stats["calls"] += 1
+            return self.norm(self.traced(x))
+
+    model = fp8.convert(nn.Sequential(Counting(), nn.Linear(32, 32)))
+    assert fp8.summary(model).coverage == 1 and model[0].stats == {"calls": 0}
 
 
 class Binarising(nn.Module):

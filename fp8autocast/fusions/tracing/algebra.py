@@ -97,6 +97,7 @@ _BINARY: dict[str, Callable[[Formula, Formula], Formula]] = {
     "mul": Formula.__mul__,
     "div": lambda a, b: a * b**-1,
 }
+_NORM_OPTIONS = {"normalized_shape", "weight", "bias", "eps"}
 _POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 
 
@@ -128,7 +129,7 @@ class Algebra:
         x, *others = step.args or (None,)
         if op == COLUMNS:
             return Formula.atom((COLUMNS, self[x].key(), *others))
-        if op in ("layer_norm", "rms_norm") and isinstance(x, Node):
+        if op in ("layer_norm", "rms_norm") and isinstance(x, Node) and not others and set(options) <= _NORM_OPTIONS:
             return self._norm(x, op == "layer_norm", **options)
         if op in ("mean", "sum", "var") and isinstance(x, Node) and x.width and step.width == 1:
             return self._reduction(op, self[x], x.width, options)

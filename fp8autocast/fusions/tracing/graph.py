@@ -18,13 +18,13 @@ class NotFusable(Exception):
 
 @dataclass(eq=False)
 class Node:
-    """A value that forward got or computed. `args` and `kwargs` hold nodes and plain constants."""
+    """A value that forward got or computed. `args` and `kwargs` hold nodes and constants; a TENSOR's, its shape."""
 
     op: str
     args: tuple[object, ...] = ()
     kwargs: dict[str, object] = field(default_factory=dict)
     dtype: torch.dtype | None = None
-    width: int | None = None  # the last dimension
+    width: int | None = None  # the last dimension; for METADATA, set only on a whole shape
     path: Path | None = None  # of a tensor attribute, or of the child that is called
     effect: str | None = None  # what it does that may change, or depend on, anything outside the trace
     in_place: bool = False  # it overwrites its first argument

@@ -12,7 +12,8 @@ from torch import nn
 
 from .guards import ABSENT
 
-CONTAINERS = (list, tuple, dict, collections.OrderedDict)
+MAPPINGS = (dict, collections.OrderedDict)
+CONTAINERS = (list, tuple, *MAPPINGS)
 _BINDING = (FunctionType, staticmethod, classmethod, GetSetDescriptorType, MemberDescriptorType)
 
 

@@ -93,7 +93,7 @@ class Recorder:
         what = behind(owner)
         if isinstance(what, Computed):
             return self.apply("getitem", (owner, key), {})
-        if type(what.value) in (dict, objects.CONTAINERS[-1]) and is_constant(key):
+        if type(what.value) in objects.MAPPINGS and is_constant(key):
             if (found := self.read(what, read_item, key)) is ABSENT:
                 raise KeyError(key)
             return found

@@ -57,11 +57,15 @@ def name_of(function: object) -> str | None:
     """The name of one of torch's own pure functions."""
     name = getattr(function, "__name__", "") if isinstance(function, (type(torch.add), type(F.silu))) else ""
     is_torchs = name and any(vars(space).get(name) is function for space in (torch, F))
+    is_torchs = is_torchs and getattr(function, "__globals__", vars(F))["__name__"].startswith("torch.")  # not a patch
     return name if is_torchs and is_pure(name) else None
 
 
 def named(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The same arguments, with each option under its name."""
+    kwargs = {"training" if name == "train" else name: value for name, value in kwargs.items()}
+    if not args and "input" in kwargs:
+        args = (kwargs.pop("input"),)
     if op not in _PARAMETERS or not 1 <= len(args) <= 1 + len(_PARAMETERS[op]):
         return args, kwargs
     return args[:1], dict(zip(_PARAMETERS[op], args[1:], strict=False)) | kwargs
