@@ -19,7 +19,8 @@ from .runtime import checkpointing
 from .scaling.tables import DeviceScales
 from .scaling.update import PendingUpdate
 from .scaling.weight_cache import WeightCache, invalidate
-from .torch_private import bookkeeping, never_traced
+from .torch_private import bookkeeping
+from .torch_private.dynamo import never_traced
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from fp8autocast import torch_private as private
 from fp8autocast.frames import local
 from fp8autocast.runtime.checkpointing import watch_checkpoints
+from fp8autocast.torch_private import dynamo
 
 
 def test_where_code_runs():
@@ -81,12 +82,12 @@ def test_hooks():
 def test_what_dynamo_runs_once_and_never_traces():
     once, traced = [], []
 
-    @private.run_while_tracing
+    @dynamo.run_while_tracing
     def at_trace_time():
         once.append(1)
         return True
 
-    @private.never_traced
+    @dynamo.never_traced
     def on_the_host(x):
         traced.append(torch.compiler.is_dynamo_compiling())
         return x + 1
@@ -144,8 +145,8 @@ def length_and(module, number):
 
 def test_what_is_known_while_dynamo_traces():
     def function(module, x):
-        before, again, y = private.traced_position(), private.traced_position(), x + 1
-        return y, before == again, before == private.traced_position(), private.at_trace_time(length_and, module, 7)
+        before, again, y = dynamo.traced_position(), dynamo.traced_position(), x + 1
+        return y, before == again, before == dynamo.traced_position(), dynamo.at_trace_time(length_and, module, 7)
 
     compiled = torch.compile(function, backend="eager", fullgraph=True)
     assert compiled(nn.Sequential(nn.Identity()), torch.ones(()))[1:] == (True, False, (1, 7))
@@ -159,5 +160,5 @@ def test_marks_for_the_compiler():
         assert inputs[-1]._dynamo_static_input_type
         return graph
 
-    torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(private.static_address(torch.ones(5, 7)))
+    torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(dynamo.static_address(torch.ones(5, 7)))
     assert [type(size) for size in shapes[0]] == [int, int]

@@ -19,7 +19,8 @@ from ..nn.class_swap import Mixin, original_class
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
 from ..runtime.checkpointing import fusion_of_first_pass, note_fusion
-from ..torch_private import at_trace_time, has_global_hooks, has_pre_hooks, never_traced, rehearse
+from ..torch_private import has_global_hooks, has_pre_hooks
+from ..torch_private.dynamo import at_trace_time, never_traced, rehearse
 from .base import Fusion, Match, ModuleCall, layers_of
 from .tracing.graph import NotFusable
 from .tracing.guards import Guard, hold

@@ -21,7 +21,8 @@ from ..nn.linear import FP8Layer
 from ..nn.tensors import is_plain
 from ..quantizers.frozen import FROZEN, FROZEN_INLINE
 from ..runtime.flop_counting import register_flop_formulas
-from ..torch_private import bookkeeping, run_while_tracing
+from ..torch_private import bookkeeping
+from ..torch_private.dynamo import run_while_tracing
 from .encoding import ROWWISE, STATIC, Encoded, stats_for
 from .stack import FrozenStack, join, stack_of
 

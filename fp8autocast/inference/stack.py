@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..functional.weights import FrozenWeight
-from ..torch_private import bookkeeping, static_address
+from ..torch_private import bookkeeping
+from ..torch_private.dynamo import static_address
 
 
 def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:

@@ -14,7 +14,7 @@ from ..conversion.convert import ensure_converted
 from ..errors import ConversionError
 from ..frames import local
 from ..recipe import Recipe, recipe_or_default
-from ..torch_private import never_traced
+from ..torch_private.dynamo import never_traced
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -14,7 +14,7 @@ import torch
 
 from ..errors import FP8Warning, HardwareError
 from ..hardware import EMULATE, is_emulating, is_fp8_available
-from ..torch_private import run_while_tracing
+from ..torch_private.dynamo import run_while_tracing
 
 LIBRARY = Path(__file__).with_name("_cuda.so")
 HOW_TO_BUILD = "to build it, put nvcc 12.9 or later on PATH and run `pip install .` in the source"

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ..errors import FP8Warning, InputError
 from ..formats import E5M2
-from ..torch_private import run_while_tracing
+from ..torch_private.dynamo import run_while_tracing
 from . import extension
 from .enums import Granularity
 from .library import define

@@ -14,7 +14,8 @@ from ..functional.calls import LinearCall
 from ..functional.plan import GradsNeeded
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
-from ..torch_private import is_rehearsing, reshaped
+from ..torch_private import reshaped
+from ..torch_private.dynamo import is_rehearsing
 from .class_swap import Mixin
 from .handover import take_output
 from .tensors import is_distributed

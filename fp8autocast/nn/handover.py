@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..frames import local
 from ..kernels.producers import Producer
-from ..torch_private import traced_position
+from ..torch_private.dynamo import traced_position
 
 
 class _Transient:

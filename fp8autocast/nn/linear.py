@@ -25,7 +25,8 @@ from ..scaling.tables import LayerScales, ModelScales, SharedCast
 from ..scaling.weight_cache import invalidate
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
-from ..torch_private import has_pre_hooks, never_traced
+from ..torch_private import has_pre_hooks
+from ..torch_private.dynamo import never_traced
 from .base import LinearLayer, Operands, autocast_dtype, local_operands, local_products, project, weight_of
 from .handover import take_norm
 from .layer_state import LayerState

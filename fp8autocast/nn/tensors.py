@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..torch_private import run_while_tracing
+from ..torch_private.dynamo import run_while_tracing
 
 
 @run_while_tracing  # Dynamo's own hasattr is wrong for a subclass's instance, and in torch 2.11 refuses its type

@@ -8,7 +8,8 @@ from ..frames import gradients_on, local
 from ..kernels.cast import ScaleAccess
 from ..quantizers.base import LinearQuantizers
 from ..scaling.tables import LayerScales, SharedCast
-from ..torch_private import in_function_forward, mend_compiled_checkpoints
+from ..torch_private import in_function_forward
+from ..torch_private.checkpoints import mend_compiled_checkpoints
 from .checkpointing import from_first_pass
 from .compiling import CompiledScales, fetched
 from .noting import note_recording, note_run

@@ -21,7 +21,8 @@ from ..frames import gradients_on, local
 from ..process import process
 from ..scaling.tables import ModelScales
 from ..scaling.update import PendingUpdate
-from ..torch_private import in_backward, in_function_forward, wrap_checkpoints
+from ..torch_private import in_backward, in_function_forward
+from ..torch_private.checkpoints import wrap_checkpoints
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")

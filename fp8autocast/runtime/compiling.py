@@ -18,7 +18,8 @@ from torch import Tensor
 from ..frames import local
 from ..process import process
 from ..scaling.tables import DeviceScales, ModelScales
-from ..torch_private import at_trace_time, bookkeeping, never_traced, static_address
+from ..torch_private import bookkeeping
+from ..torch_private.dynamo import at_trace_time, never_traced, static_address
 from .checkpointing import from_first_pass
 from .noting import note_recording, note_run
 

@@ -17,7 +17,8 @@ from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, SLOT_WIDTH, Slot
 from ..process import require_movable, require_not_capturing
 from ..quantizers.base import LinearQuantizers
 from ..recipe import DelayedScaling
-from ..torch_private import bookkeeping, has_aliases, static_address, static_shape
+from ..torch_private import bookkeeping, has_aliases
+from ..torch_private.dynamo import static_address, static_shape
 from .weight_cache import WeightCache
 
 MAX_SPARES = 4

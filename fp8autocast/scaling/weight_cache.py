@@ -19,7 +19,8 @@ from ..hardware import is_capturing
 from ..kernels.enums import Stat
 from ..kernels.quantized import round_up
 from ..process import is_pinned, process, require_not_capturing
-from ..torch_private import bookkeeping, static_address, version
+from ..torch_private import bookkeeping, version
+from ..torch_private.dynamo import static_address
 
 
 class CacheBuffers(NamedTuple):

@@ -1,0 +1,131 @@
+"""The private parts of autograd and nn.Module that the core relies on. tests/test_torch_private.py checks them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_function_forward() -> bool:
+    """True inside a custom autograd function's forward, false under a plain `no_grad`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform, or forward-mode differentiation, is under way."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def inputs_awaited(ctx: Any) -> list[bool] | None:
+    """In an autograd function's backward: for each tensor input, whether this pass uses its gradient. None for all."""
+    if torch.compiler.is_dynamo_compiling() or torch.autograd._is_checkpoint_valid():
+        return None
+
+    def will_run(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        except RuntimeError:  # raised for the very leaves that autograd.grad was asked about
+            return True
+
+    return [will_run(node) for node, _ in ctx.next_functions]
+
+
+class bookkeeping:
+    """Hides ops from autograd, dispatch modes and transforms; selective checkpointing counts the ops it sees."""
+
+    def __enter__(self) -> None:
+        self.grad, self.rare = torch.is_grad_enabled(), None
+        if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled() or in_transform():
+            self.rare = contextlib.ExitStack()
+            self.rare.enter_context(_disable_current_modes())
+            self.rare.enter_context(torch._C._DisableFuncTorch())
+            self.rare.enter_context(torch.inference_mode(False))
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        if self.rare is not None:
+            self.rare.close()
+        torch._C._set_grad_enabled(self.grad)
+
+
+def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`view` of a tensor that nothing else holds. As with nn.Linear, the result does not count as a view."""
+    if torch.compiler.is_dynamo_compiling():
+        return tensor.view(shape)
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def apply_function(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, without the Python wrapper that only Dynamo needs."""
+    if torch.compiler.is_dynamo_compiling():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor shares its storage. The tensor and the storage's Python object count one each."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether an attribute hides the class's forward. Removing Accelerate's hooks leaves one that only repeats it."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    return not (
+        isinstance(forward, MethodType) and forward.__self__ is module and forward.__func__ is type(module).forward
+    )
+
+
+def has_global_hooks() -> bool:
+    everywhere = nn.modules.module
+    return bool(
+        everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    """Whether something may change the module's input or weights just before it runs."""
+    return bool(module._forward_pre_hooks or module._backward_pre_hooks) or has_own_forward(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything on the module would notice if it were not called."""
+    return bool(module._forward_hooks or module._backward_hooks) or has_pre_hooks(module)
+
+
+def forward_hooks(module: nn.Module) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those before forward, and those after."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def under_ddp_join() -> bool:
+    """Whether the DistributedDataParallel whose forward is under way has been given to a `Join`."""
+    running: Any = nn.parallel.DistributedDataParallel._active_ddp_module
+    return running is not None and running._join_config.enable

@@ -1,0 +1,94 @@
+"""The two changes that this package makes to torch, both to activation checkpointing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from ..errors import StateError
+from .dynamo import run_while_tracing
+
+
+@functools.cache
+def _tag_inside_autograd_functions() -> None:
+    from torch._higher_order_ops import wrap
+
+    checkpoint: Any = wrap.TagActivationCheckpoint
+    tag_nodes = checkpoint.tag_nodes
+
+    def tag_ours_too(region: Any, is_sac: bool) -> Any:
+        region = tag_nodes(region, is_sac)
+        graphs = [one.graph for one in region.modules() if hasattr(one, "graph")]
+        if is_sac or not any(str(node.target).startswith("fp8autocast.") for graph in graphs for node in graph.nodes):
+            return region
+        for call in region.graph.nodes:
+            if getattr(call.target, "__name__", "") == "autograd_function_apply":
+                for node in getattr(region, call.args[0].target).graph.nodes:
+                    if node.op.startswith("call"):
+                        node.meta.update(ac_graph_id=call.meta["ac_graph_id"], recompute=call.meta["recompute"])
+        return region
+
+    checkpoint.tag_nodes = staticmethod(tag_ours_too)
+
+
+@run_while_tracing
+def mend_compiled_checkpoints() -> bool:
+    """torch 2.11 marks a compiled checkpoint's ops for recomputation, but not those inside autograd functions."""
+    if torch.__version__ < "2.12":
+        _tag_inside_autograd_functions()
+    return True
+
+
+class Checkpointed(Protocol):
+    def first_pass(self) -> contextlib.AbstractContextManager[None]: ...
+    def recomputation(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+def wrap_checkpoints(new_call: Callable[[], Checkpointed]) -> None:
+    """Brackets both passes of every `torch.utils.checkpoint` call."""
+    from torch.utils import checkpoint
+
+    reentrant: Any = checkpoint.CheckpointFunction
+    hook: Any = getattr(checkpoint, "_checkpoint_hook", None)
+    if hook is None or list(inspect.signature(hook.__init__).parameters) != ["self", "frame"]:
+        raise StateError(f"fp8autocast does not know the checkpointing of torch {torch.__version__}; upgrade it.")
+    apply, init, enter, leave = reentrant.apply.__func__, hook.__init__, hook.__enter__, hook.__exit__
+
+    def recomputed(call: Checkpointed, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with call.recomputation():
+                return function(*args)
+
+        return run
+
+    def apply_reentrant(cls: type, *args: Any) -> Any:
+        if not args or not callable(args[0]):  # a subclass with arguments of its own
+            return apply(cls, *args)
+        call, function = new_call(), args[0]
+        with call.first_pass():
+            result = apply(cls, functools.wraps(function, updated=())(lambda *inputs: function(*inputs)), *args[1:])
+        function = recomputed(call, function)
+        return result
+
+    def init_hook(self: Any, frame: Any) -> None:
+        init(self, frame)
+        call = new_call()
+        frame.recompute_fn = recomputed(call, frame.recompute_fn)
+        self.fp8_first_pass = call.first_pass()
+
+    def enter_hook(self: Any) -> None:
+        enter(self)
+        self.fp8_first_pass.__enter__()
+
+    def leave_hook(self: Any, *exception: Any) -> None:
+        if hasattr(self, "fp8_first_pass"):  # not if the first FP8 layer was made inside this checkpoint
+            self.fp8_first_pass.__exit__(None, None, None)
+        leave(self, *exception)
+
+    reentrant.apply = classmethod(apply_reentrant)
+    hook.__init__, hook.__enter__, hook.__exit__ = init_hook, enter_hook, leave_hook

@@ -1,0 +1,108 @@
+"""The private parts of Dynamo that the core relies on. Importing this does not import the compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def static_shape(tensor: Tensor) -> Tensor:
+    """Keeps `dynamic=True` from taking one of its sizes for a token count that happens to be equal."""
+    tensor._dynamo_static_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]
+    return tensor
+
+
+def static_address(tensor: Tensor) -> Tensor:
+    """Lets mode="reduce-overhead" use the tensor in place, without a graph for each address."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return static_shape(tensor)
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_trace_time = threading.local()
+
+
+@run_while_tracing
+def _trace_time_result() -> Any:
+    return _trace_time.result
+
+
+def _call_with_real_values(context: Any) -> None:
+    function, owner, constants = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("function", "owner", "constants")
+    )
+    _trace_time.result = function.fn(owner.value, *constants.as_python_constant())
+
+
+def at_trace_time(function: Callable[..., T], owner: object, *constants: object) -> T:
+    """While Dynamo traces: calls `function` on the real `owner`, and adds no guard. The result must be literals."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_with_real_values)
+    return _trace_time_result()
+
+
+def _note_position(context: Any) -> None:
+    graph = context.graph()
+    last = next((node.name for node in reversed(graph.nodes) if node.op.startswith("call")), "")
+    _trace_time.result = f"{torch._guards.CompileContext.current_compile_id()} {id(graph)} {last}"
+
+
+def traced_position() -> str:
+    """While Dynamo traces: a constant that stays the same only as long as no op is added to the graph."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_position)
+    return _trace_time_result()
+
+
+@run_while_tracing
+def is_rehearsing() -> bool:
+    return getattr(_trace_time, "rehearsing", False)
+
+
+def _begin_rehearsal(context: Any) -> None:
+    undo = _trace_time.undo = contextlib.ExitStack()
+    undo.enter_context(torch._dynamo.config.patch(specialize_float=True, specialize_int=True))
+    undo.callback(setattr, _trace_time, "rehearsing", False)
+    _trace_time.rehearsing = True
+    # Also if the trace ends early, at a graph break or an error.
+    context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_cleanup_hook(undo.close)
+
+
+def _end_rehearsal(context: Any) -> None:
+    _trace_time.undo.close()
+
+
+def rehearse(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Has Dynamo trace a call whose result is unused, and guard on all that it reads, each number by its value."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_begin_rehearsal)
+    with torch.no_grad():
+        function(*args, **kwargs)
+    comptime(_end_rehearsal)
+
+
+def never_traced(function: F) -> F:
+    """`torch.compiler.disable`, without its wrapper's time on every call and without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    function._torchdynamo_disable_msg = "it changes FP8 state on the host"  # type: ignore[attr-defined]
+    return function
