@@ -21,6 +21,7 @@ def backward(name, device, split):
     model, x = fp8.convert(MODELS[name]().to(device, torch.bfloat16)), batches(device)[0].bfloat16().requires_grad_()
     with fp8.fp8_autocast():
         y = model(x)
+    _keeps_the_graph = y * 1  # torch 2.11 lets go of autograd functions between the two passes
     with FlopCounterMode(display=False) as counter:
         if split:
             _, groups = stage_backward_input([y], [torch.ones_like(y)], [x], model.parameters())

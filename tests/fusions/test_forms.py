@@ -46,7 +46,7 @@ def assert_fusing_is_harmless(model, x, recipe="delayed", slack=1.3, **options):
     for name, value in exact.items():
         if value.norm() > 1e-6:  # a key's bias has no gradient
             assert error(fused[name], value) < min(slack * error(unfused[name], value) + 0.01, 0.3), name
-    assert torch.equal(model(x).last_hidden_state if hasattr(model, "config") else model(x), outside)
+    assert torch.equal(getattr(y := model(x), "last_hidden_state", y), outside)
     return fp8.summary(model).fused
 
 
