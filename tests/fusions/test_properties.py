@@ -265,6 +265,7 @@ def random_case(rng, make_form):
 class Twin:
     def __init__(self, case, fuse):
         self.names = {"__name__": "generated"}
+        self.collects = "collector.append" in case.source  # a call that is given a list is never fused
         torch.manual_seed(0)
         exec(case.source, self.names)
         self.model = self.call = self.names["model"]
@@ -281,7 +282,8 @@ class Twin:
     def step(self, x, collect):
         """All that a forward and a backward call can be seen to do."""
         self.model.zero_grad()
-        x, collector = x.to(next(self.model.parameters()).dtype, copy=True).requires_grad_(), [] if collect else None
+        x = x.to(next(self.model.parameters()).dtype, copy=True).requires_grad_()
+        collector = [] if collect and self.collects else None
         torch.manual_seed(1)
         with fp8.fp8_autocast(RECIPE):
             y = self.call(x, collector)
