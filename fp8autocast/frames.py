@@ -51,6 +51,7 @@ class _Local(threading.local):
         # For runtime/checkpointing.py. A checkpoint lists the updates of the blocks that its first pass opens.
         self.first_passes: tuple[list[PendingUpdate], ...] = ()
         self.recomputing: Iterator[PendingUpdate] | None = None
+        self.checkpointed = False  # in either pass, so that one compiled graph serves both
         self.grad_under_checkpoint = False  # a reentrant first pass turns gradients off, but counts as on
         # For fusions/norm_handover.py.
         self.trusted_norms: list[nn.Module] | None = None

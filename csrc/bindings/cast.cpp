@@ -68,11 +68,8 @@ Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, 
 Tensor cast_fixed(std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool transposed, int64_t encoding,
                   Tensor stats, OptionalTensor) {
   Call call(inputs.at(0));
-  TensorCast cast{Policy::Fixed};
-  cast.stats = const_cast<Stats*>(stats_of(call, stats));
-  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
-                                       {!transposed, transposed}, static_cast<Encoding>(encoding), cast);
-  return transposed ? *r.data_t : *r.data;
+  return cast_with(call, inputs, static_cast<Producer>(producer), variant, transposed, static_cast<Encoding>(encoding),
+                   stats);
 }
 
 void fill_cache(std::vector<Tensor> weights, int64_t policy, double target, OptionalTensor table, OptionalTensor rows,
@@ -153,6 +150,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(
 
 Tensor transpose(std::vector<Tensor> parts, int64_t cols, OptionalTensor) {
   Call call(parts.at(0));
+  return transposed_bytes(call, parts, cols);
+}
+
+constexpr auto cast_only = cast_tensor<false, OptionalTensor>;
+constexpr auto cast_and_record = cast_tensor<true, Tensor>;
+
+}  // namespace
+
+Tensor transposed_bytes(Call& call, const std::vector<Tensor>& parts, int64_t cols) {
   int64_t rows = 0;
   for (const Tensor& part : parts) {
     STD_TORCH_CHECK(
@@ -171,11 +177,6 @@ Tensor transpose(std::vector<Tensor> parts, int64_t cols, OptionalTensor) {
   return result;
 }
 
-constexpr auto cast_only = cast_tensor<false, OptionalTensor>;
-constexpr auto cast_and_record = cast_tensor<true, Tensor>;
-
-}  // namespace
-
 CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant,
                            CastOutputs wants, Encoding encoding, TensorCast cast, bool round_sums) {
   const Source s = describe(call, inputs, producer, variant);
@@ -189,6 +190,14 @@ CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Produc
   tensor_cast(s, out, cast, call.stream);
   finish_sums(call, s, out, result);
   return result;
+}
+
+Tensor cast_with(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant, bool transposed,
+                 Encoding encoding, const Tensor& stats) {
+  TensorCast cast{Policy::Fixed};
+  cast.stats = const_cast<Stats*>(stats_of(call, stats));
+  const CastResult r = run_tensor_cast(call, inputs, producer, variant, {!transposed, transposed}, encoding, cast);
+  return transposed ? *r.data_t : *r.data;
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {

@@ -20,7 +20,29 @@ struct CastResult {
 CastResult run_tensor_cast(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, CastOutputs, Encoding,
                            TensorCast, bool round_sums = false);
 
-// An op cannot return None, so an absent piece becomes an empty tensor.
+// One launch with the scale in `stats`, which writes the matrix or its transpose.
+Tensor cast_with(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, bool transposed, Encoding,
+                 const Tensor& stats);
+
+// The transpose of the first `cols` columns of FP8 matrices that are stacked by rows.
+Tensor transposed_bytes(Call&, const std::vector<Tensor>& parts, int64_t cols);
+
+// An operand of a product. Its tensors must outlive it.
+struct Matrix {
+  Operand operand;
+  int64_t rows, cols;
+};
+
+Matrix matrix_of(Call&, const Tensor& data, const Tensor& scale, Granularity = Granularity::Tensor);
+
+// a[m, k] @ b[n, k].T + bias, with the leading dimensions of `like`, which has m rows.
+Tensor multiply(Call&, const Matrix& a, const Matrix& b, const Tensor& like, ScalarType, bool fast_accum,
+                const OptionalTensor& bias = std::nullopt);
+
+// total[m, n] += a[m, k] @ b[n, k].T
+void add_product(Call&, const Matrix& a, const Matrix& b, const Tensor& total, bool fast_accum);
+
+// For the ops that return an empty tensor in place of an absent piece.
 inline Tensor or_empty(const Call& call, const OptionalTensor& tensor) {
   return tensor ? *tensor : call.empty({0}, Element::FP32);
 }

@@ -38,6 +38,7 @@ struct SlotSet {
   int count = 0, slots_per_layer = 0, role = 0;
 };
 
+constexpr int kReady = -1;  // in place of a producer: the matrix is in FP8 already
 constexpr int kMaxParts = 4;
 constexpr int kTile = 128;
 constexpr int kMaxNormWidth = 8192;
@@ -138,6 +139,7 @@ struct Gemm {
   void* out;
   Element element;
   bool fast_accum;
+  bool accumulate;  // adds to what `out` holds
 };
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }

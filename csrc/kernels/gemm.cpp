@@ -122,8 +122,8 @@ void gemm(const Gemm& p, int device, const std::function<void*(size_t)>& scratch
   Plan plan = plan_for(p, device);
   void* workspace = scratch(plan.choice.workspaceSize);
   plan.point_at(p);
-  const float one = 1, zero = 0;
-  check_blas(cublasLtMatmul(plan.handle, &plan.operation, &one, p.b.data, &plan.b, p.a.data, &plan.a, &zero, p.out,
+  const float alpha = 1, beta = p.accumulate;
+  check_blas(cublasLtMatmul(plan.handle, &plan.operation, &alpha, p.b.data, &plan.b, p.a.data, &plan.a, &beta, p.out,
                             &plan.out, p.out, &plan.out, &plan.choice.algo, workspace, plan.choice.workspaceSize,
                             stream));
 }

@@ -23,7 +23,7 @@ from ..inference.encoding import ROWWISE, stats_for
 from ..inference.linear import FrozenLinear, frozen_call
 from ..inference.plan import CalibrationError, LayerName, Plan, make_plan, unwrapped
 from ..kernels.quantized import as_matrix
-from ..nn.base import Operands, weight_of
+from ..nn.base import weight_of
 from ..text import some, table
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 
@@ -76,9 +76,8 @@ class _Tap(torch.autograd.Function):
 def _squared_change(plan: Plan, name: str, x: Tensor, dy: Tensor) -> float:
     weight, scale, input_scale = plan.encode(name)
     with torch.autocast(x.device.type, enabled=False):
-        operands = Operands([weight], [None], x, torch.float32, input_needs_grad=False, sharded=False)
-        call = frozen_call(FrozenWeight(weight, scale), stats_for(input_scale), operands)
-        (rounded,) = linear(x, [weight], [None], call, None)
+        call = frozen_call(FrozenWeight(weight, scale), stats_for(input_scale), x.float(), (weight, None))
+        (rounded,) = linear(x, (weight, None), call, None)
         exact = x.float() @ weight_of(plan.layers[name]).float().t()
     return float(((rounded - exact) * dy).sum(1).double().square().sum())
 

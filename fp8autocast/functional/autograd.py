@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..errors import StateError
 from ..kernels.producers import Producer
 from ..torch_private import apply_function, in_transform, inputs_awaited
-from .calls import LinearCall
+from .accumulation import accumulating, running_total
 from .linear import linear_backward, linear_forward
-from .plan import GradsNeeded, LinearPlan
-from .saved import Saved, save_for_backward, saved_operands
+from .plan import GradsNeeded, LinearCall, LinearPlan
+from .saved import NOT_SAVED, Saved, saved_operands
 
 
 class _NoBackward:
@@ -27,7 +28,7 @@ class _NoBackward:
 
 def run(function: Any, differentiable: bool, *arguments: Any) -> Any:
     """`function.apply`. Without gradients Dynamo miscounts a forward's *args, and eager mode can save the time."""
-    if not torch.compiler.is_dynamo_compiling() and in_transform():
+    if not is_dynamo_compiling() and in_transform():
         raise StateError(
             "FP8 layers do not support torch.func transforms (grad, vmap, jvp) or forward-mode derivatives; "
             "run those outside fp8_autocast, on a model that is not frozen."
@@ -47,42 +48,49 @@ def grads_wanted(plan: LinearPlan, awaited: Sequence[bool] | None) -> GradsNeede
     """
     if awaited is None:
         return plan.grads
-    (x, *parameters), count = awaited, len(plan.key.out_features)
+    (x, *parameters), count = awaited, len(plan.out_features)
     return GradsNeeded(x and plan.grads.input, any(parameters[:count]), any(parameters[count:]))
 
 
-def parameter_grads(dw: Tensor | None, db: Tensor | None, plan: LinearPlan) -> list[Tensor | None]:
+def parameter_grads(dw: Tensor | None, db: Tensor | None, plan: LinearPlan) -> Sequence[Tensor | None]:
     """From a stack's two gradients to one for each weight, and then one for each bias."""
-    widths, dtypes = list(plan.key.out_features), plan.key.bias_dtypes
-    dws, dbs = ([one] * len(widths) if one is None or len(widths) == 1 else one.split(widths) for one in (dw, db))
-    return [*dws, *[None if one is None or to is None else one.to(to) for one, to in zip(dbs, dtypes, strict=True)]]
+    widths = plan.out_features
+    dws = [dw] * len(widths) if dw is None or len(widths) == 1 else dw.split_with_sizes(widths)
+    if db is None:
+        return *dws, *[None] * len(widths)
+    dbs = zip([db] if len(widths) == 1 else db.split_with_sizes(widths), plan.bias_dtypes, strict=True)
+    return *dws, *[None if dtype is None else one.to(dtype) for one, dtype in dbs]
+
+
+def only_wanted(x: Saved, weight: Saved, wanted: GradsNeeded) -> tuple[Saved, Saved, bool]:
+    """The arguments by which linear_backward knows what to compute."""
+    return x if wanted.weight else NOT_SAVED, weight if wanted.input else NOT_SAVED, wanted.bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: LinearCall, norm: Producer | None, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         count = len(parameters) // 2
-        outputs, saved = linear_forward(
-            Producer([x]) if norm is None else norm, parameters[:count], parameters[count:], call
-        )
-        save_for_backward(ctx, *saved)
-        ctx.plan, ctx.scales = call.plan, call.grad_scales
-        if count > 1 and not torch.compiler.is_dynamo_compiling():
+        ctx.plan, ctx.scales, ctx.weights = call.plan, call.grad_scales, accumulating(parameters[:count], call.plan)
+        if count > 1 and not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
+        outputs, _, _ = linear_forward(Producer([x]) if norm is None else norm, parameters, call, ctx)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *dys: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        plan, wanted = ctx.plan, grads_wanted(ctx.plan, inputs_awaited(ctx))
-        if len(dys) > 1 and not torch.compiler.is_dynamo_compiling():
-            return None, None, *_stack_backward(ctx, dys, wanted)
-        grads = linear_backward(dys, Saved(*saved_operands(ctx)), wanted, plan, ctx.scales)
-        return None, None, grads.input, *parameter_grads(grads.weight, grads.bias, plan)
+        plan, awaited = ctx.plan, inputs_awaited(ctx)
+        if awaited is not None or any([dy is None for dy in dys]):
+            return None, None, *_partial_backward(ctx, dys, grads_wanted(plan, awaited))
+        total = running_total(ctx.weights, ctx.next_functions[1:], plan) if ctx.weights else None
+        x, weight = saved_operands(ctx)
+        dx, dw, db = linear_backward(dys, x, weight, plan.grads.bias, total, plan, ctx.scales)
+        return None, None, dx, *parameter_grads(dw, db, plan)
 
 
-def _stack_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeeded) -> list[Tensor | None]:
-    """A layer that took no part in this loss gets None, and may still have a backward call of its own."""
+def _partial_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeeded) -> list[Tensor | None]:
+    """For some of the gradients. A layer that took no part in this loss gets None, and may have a pass of its own."""
     plan, present = ctx.plan, [dy for dy in dys if dy is not None]
     if not present:
         return [None] * (1 + 2 * len(dys))
@@ -93,21 +101,19 @@ def _stack_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeeded)
         )
     if wanted != plan.grads:
         ctx.served_input_pass = len(present)
-    saved = vars(ctx).get("saved_for_others") or Saved(*saved_operands(ctx))
+    x, weight = vars(ctx).get("saved_for_others") or saved_operands(ctx)
     if len(present) < len(dys):
-        ctx.saved_for_others = saved
+        ctx.saved_for_others = x, weight
     zeros = present[0].new_zeros
     whole = [zeros(*present[0].shape[:-1], n) if dy is None else dy for dy, n in zip(dys, plan.widths, strict=True)]
-    grads = linear_backward(whole, saved, wanted, plan, ctx.scales)
-    parameters = zip(parameter_grads(grads.weight, grads.bias, plan), [*dys, *dys], strict=True)
-    return [grads.input, *[None if dy is None else grad for grad, dy in parameters]]
+    dx, dw, db = linear_backward(whole, *only_wanted(x, weight, wanted), None, plan, ctx.scales)
+    grads = parameter_grads(dw, db, plan)
+    return [dx, *[None if dys[at % len(dys)] is None else grad for at, grad in enumerate(grads)]]
 
 
-def linear(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], call: LinearCall, norm: Producer | None
-) -> Sequence[Tensor]:
-    """`x @ weight.T + bias` for each weight. Only the C++ twin takes other shapes than a matrix.
+def linear(x: Tensor, parameters: Sequence[Tensor | None], call: LinearCall, norm: Producer | None) -> Sequence[Tensor]:
+    """`x @ weight.T + bias` for each weight; `parameters` are the weights, then the biases.
 
     `norm` computes x, and is then read in its place.
     """
-    return run(_Linear, call.plan.differentiable, call, norm, x, *weights, *biases)
+    return run(_Linear, call.plan.differentiable, call, norm, x, *parameters)

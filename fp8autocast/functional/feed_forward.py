@@ -13,17 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ..kernels.enums import Role
+from ..kernels.enums import ProducerKind, Role
+from ..kernels.linear import feed_forward_backward_op
 from ..kernels.producers import Activation, Producer, activation_grad, activation_of
 from ..kernels.quantized import CastOutputs
 from ..quantizers.current import CurrentQuantizer
 from ..torch_private import inputs_awaited, version
-from .autograd import grads_wanted, parameter_grads, refuse_double_backward, run
-from .calls import Grads, LinearCall
-from .linear import input_grad, linear_backward, linear_forward, quantize_grad, weight_grad
-from .plan import GradsNeeded
-from .saved import Recast, Saved, save_for_backward, saved_operands
+from .accumulation import accumulating, running_total
+from .autograd import grads_wanted, only_wanted, parameter_grads, refuse_double_backward, run
+from .linear import input_grad, linear_backward, linear_forward, weight_grad
+from .native import backward_arguments
+from .plan import GradsNeeded, LinearCall
+from .saved import NOT_SAVED, Saved, ready, save_for_backward, saved_operands
 
 _ONE_SCALE = CurrentQuantizer()
 
@@ -35,14 +38,14 @@ class FeedForwardCall(NamedTuple):
     low_memory: bool  # `pre` waits in FP8
 
 
-def _saved_pre(pre: Tensor, call: FeedForwardCall) -> Recast:
+def _saved_pre(pre: Tensor, call: FeedForwardCall) -> Saved:
     if not (call.low_memory and call.up.plan.differentiable):
-        return Recast(Producer([pre]), None)
+        return Saved((None, pre), ProducerKind.ROWS)
     quantizer = call.up.plan.quantizers.input
     pre8 = (quantizer if quantizer.per_tensor else _ONE_SCALE).quantize(
         Producer([pre]), CastOutputs(), call.up.scales, Role.OUTPUT
     )
-    return Recast(Producer([pre8.matrix.data]), pre8.matrix.scale)
+    return Saved((pre8.matrix.scale, pre8.matrix.data), ProducerKind.ROWS)
 
 
 class _FeedForward(torch.autograd.Function):
@@ -50,85 +53,84 @@ class _FeedForward(torch.autograd.Function):
     def forward(
         ctx: Any, call: FeedForwardCall, norm: Producer | None, down: Tensor, down_bias: Any, x: Tensor, *ups: Any
     ) -> Tensor:
-        count = len(ups) // 2
-        (pre,), saved_up = linear_forward(Producer([x]) if norm is None else norm, ups[:count], ups[count:], call.up)
-        (y,), saved_down = linear_forward(activation_of(pre, call.activation), [down], [down_bias], call.down)
-        # Of `hidden`, only the scale is kept.
-        hidden = Recast(Producer([]), saved_down.input_t.stats) if isinstance(saved_down.input_t, Recast) else None
-        save_for_backward(ctx, *saved_up, _saved_pre(pre, call), hidden, saved_down.weight_t)
         ctx.plans, ctx.scales = (call.up.plan, call.down.plan), (call.up.grad_scales, call.down.grad_scales)
-        ctx.activation = call.activation
+        ctx.weights = accumulating(ups[: len(ups) // 2], call.up.plan), accumulating((down,), call.down.plan)
+        ctx.activation, ctx.last_layer = call.activation, ()
+        (pre,), x_t, up_t = linear_forward(Producer([x]) if norm is None else norm, ups, call.up)
+        # Of the last layer a checkpoint can keep all, two scales and the weight itself, and need not run it again.
+        ends_early = call.down.plan.checkpointed and call.down.plan.recast_in_backward
+        if ends_early:
+            save_for_backward(ctx, x_t, up_t, _saved_pre(pre, call), early=True)
+        (y,), hidden, down_t = linear_forward(activation_of(pre, call.activation), (down, down_bias), call.down)
+        last_layer = Saved(hidden.tensors[:1]), down_t  # of `hidden`, only the scale
+        if ends_early:
+            ctx.last_layer = last_layer
+        else:
+            save_for_backward(ctx, x_t, up_t, _saved_pre(pre, call), *last_layer)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        (up_plan, down_plan), (up_scales, down_scales) = ctx.plans, ctx.scales
-        x_t, up_weight_t, saved_pre, hidden, down_weight_t = saved_operands(ctx)
-        if not isinstance(saved_pre, Recast):
-            raise RuntimeError("Forward did not save the pre-activation.")
-        (pre,), hidden_stats = saved_pre.producer.tensors, hidden.stats if isinstance(hidden, Recast) else None
-        up, down = _grads_wanted(ctx)
+        (up, down), (up_scales, down_scales), awaited = ctx.plans, ctx.scales, inputs_awaited(ctx)
+        x_t, up_t, saved_pre, hidden, down_t = *saved_operands(ctx), *ctx.last_layer
+        (pre_stats, pre), hidden_stats = saved_pre.tensors, hidden.tensors[0] if hidden.tensors else None
+        up_wanted, down_wanted, up_total, down_total = up.grads, down.grads, None, None
+        first_up = 2 if down.bias_dtypes[0] is None else 3  # among the tensor inputs
+        if awaited is not None:
+            up_wanted = grads_wanted(up, awaited[first_up - 1 :])
+            down_wanted = grads_wanted(down, [True, *awaited[: first_up - 1]])
+        elif ctx.weights[0] or ctx.weights[1]:
+            (up_weights, down_weights), nodes = ctx.weights, ctx.next_functions
+            up_total = running_total(up_weights, nodes[first_up:], up) if up_weights else None
+            down_total = running_total(down_weights, nodes, down) if down_weights else None
 
-        if not up_plan.differentiable:
-            saved = Saved(Recast(activation_of(pre, ctx.activation), hidden_stats), None)
-            grads = linear_backward([dy], saved, down, down_plan, down_scales)
-            return (
-                None,
-                None,
-                *parameter_grads(grads.weight, grads.bias, down_plan),
-                *[None] * (1 + 2 * len(up_plan.key.out_features)),
+        if not up.differentiable:
+            rebuilt = Saved((hidden_stats, pre), ProducerKind.ACTIVATION, ctx.activation.variant())
+            wanted = only_wanted(rebuilt, NOT_SAVED, down_wanted)
+            _, d_down, d_down_bias = linear_backward([dy], *wanted, down_total, down, down_scales)
+            dx = d_up = d_up_bias = None
+        elif up.native and down.native and awaited is None:
+            dx, d_up, d_up_bias, d_down, d_down_bias = feed_forward_backward_op(
+                dy, pre, pre_stats, ctx.activation.variant(), hidden_stats, *down_t, down.grads.bias, down_total,
+                down_scales.rows, down.weight_dtype, *backward_arguments(x_t, up_t, up.grads.bias, up_total, up, up_scales),
+            )  # fmt: skip
+        else:
+            d_hidden, dy_t, d_down_bias = _last_layer_backward(ctx, dy, down_t, down_wanted)
+            d_pre, sums, hidden_t = up.quantizers.grad.quantize(
+                activation_grad(pre, d_hidden, ctx.activation, pre_stats, hidden_stats),
+                CastOutputs(*up_wanted, hidden_t=down_wanted.weight),
+                up_scales,
+                Role.GRAD_OUTPUT,
             )
-
-        d_hidden, _, d_down_bias, dy_t = _down_backward(ctx, dy, Saved(None, down_weight_t), down)
-        # Memory peaks here. Compiled code frees `pre` next, so there the transposed gradient can come after that.
-        late = up.input and up.weight and up_plan.key.recast_in_backward and up_plan.quantizers.grad.per_tensor
-        late = late and saved_pre.stats is None and torch.compiler.is_dynamo_compiling()
-        d_pre, d_up_bias, hidden_t = quantize_grad(
-            activation_grad(pre, d_hidden, ctx.activation, saved_pre.stats, hidden_stats),
-            CastOutputs(up.input, up.weight and not late, up.bias, hidden_t=down.weight),
-            up_plan,
-            up_scales,
-        )
-        del d_hidden
-        d_down = weight_grad(dy_t, hidden_t, down_plan) if down.weight else None
-        del dy_t, hidden_t
-        dx = input_grad(d_pre, up_weight_t, up_plan, dy) if up.input else None
-        d_up = None
-        if up.weight:
-            quantizer = up_plan.quantizers.grad
-            d_pre = quantizer.recast_transposed(Producer([d_pre.data]), d_pre.scale, dx) if late else d_pre.t()
-            d_up = weight_grad(d_pre, x_t, up_plan)
-        up_grads = parameter_grads(d_up, d_up_bias if up.bias else None, up_plan)
-        return None, None, *parameter_grads(d_down, d_down_bias, down_plan), dx, *up_grads
+            del d_hidden  # memory peaks here
+            d_down = weight_grad(dy_t, ready(hidden_t), down, down_total) if down_wanted.weight else None
+            del dy_t, hidden_t
+            dx = input_grad(d_pre, up_t, up, dy) if up_wanted.input else None
+            d_pre = d_pre.t() if up_wanted.weight else d_pre
+            d_up = weight_grad(d_pre, x_t, up, up_total) if up_wanted.weight else None
+            d_up_bias = sums if up_wanted.bias else None
+        return None, None, *parameter_grads(d_down, d_down_bias, down), dx, *parameter_grads(d_up, d_up_bias, up)
 
 
-def _grads_wanted(ctx: Any) -> tuple[GradsNeeded, GradsNeeded]:
-    (up, down), awaited = ctx.plans, inputs_awaited(ctx)
-    if awaited is None:
-        return up.grads, down.grads
-    count = 1 if down.key.bias_dtypes[0] is None else 2
-    return grads_wanted(up, awaited[count:]), grads_wanted(down, [True, *awaited[:count]])
-
-
-def _down_backward(ctx: Any, dy: Tensor, saved: Saved, wanted: GradsNeeded) -> Any:
-    """Both halves of a split backward pass need the gradient of `hidden`, so the first leaves it for the second."""
-    (_, plan), (_, scales) = ctx.plans, ctx.scales
-    if torch.compiler.is_dynamo_compiling():
-        return linear_backward([dy], saved, wanted, plan, scales)
-    earlier_dy, earlier_version, d_hidden = vars(ctx).pop("input_pass", (None, 0, None))
-    if earlier_dy is dy and earlier_version == version(dy):
-        grads = linear_backward([dy], saved, wanted._replace(input=False), plan, scales)
-        return Grads(d_hidden, None, grads.bias, grads.dy_t)
-    grads = linear_backward([dy], saved, wanted, plan, scales)
-    if wanted != plan.grads:
-        ctx.input_pass = dy, version(dy), grads.input
-    return grads
+def _last_layer_backward(ctx: Any, dy: Tensor, weight: Saved, wanted: GradsNeeded) -> tuple[Any, Any, Tensor | None]:
+    """The gradient of `hidden`, dy's transpose, and the bias's gradient."""
+    (_, plan), (_, scales), d_hidden = ctx.plans, ctx.scales, None
+    # Both halves of a split backward pass need the gradient of `hidden`, so the first leaves it for the second.
+    if not is_dynamo_compiling():
+        earlier_dy, earlier_version, left = vars(ctx).pop("input_pass", (None, 0, None))
+        d_hidden = left if earlier_dy is dy and earlier_version == version(dy) else None
+    outputs = CastOutputs(d_hidden is None, wanted.weight, wanted.bias)
+    dy8, sums, _ = plan.quantizers.grad.quantize(Producer([dy]), outputs, scales, Role.GRAD_OUTPUT)
+    if d_hidden is None:
+        d_hidden = input_grad(dy8, weight, plan, dy)
+        if wanted != plan.grads:
+            ctx.input_pass = dy, version(dy), d_hidden
+    return d_hidden, dy8.t() if wanted.weight else None, sums if wanted.bias else None
 
 
 def feed_forward(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], call: FeedForwardCall, norm: Producer | None
+    x: Tensor, ups: Sequence[Tensor | None], down: Sequence[Tensor | None], call: FeedForwardCall, norm: Producer | None
 ) -> Tensor:
-    """`weights` and `biases` end with the last layer's. `norm` computes x, and is then read in its place."""
-    (*ups, down), (*up_biases, down_bias) = weights, biases
-    return run(_FeedForward, call.down.plan.differentiable, call, norm, down, down_bias, x, *ups, *up_biases)
+    """`ups` and `down` are weights, then biases. `norm` computes x, and is then read in its place."""
+    return run(_FeedForward, call.down.plan.differentiable, call, norm, *down, x, *ups)

@@ -45,5 +45,7 @@ def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormK
 
 def producer_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> Producer:
     """The same norm, for a cast to compute. Its gradient still flows through `normalize`'s output."""
-    weight, bias = (None if one is None else one.detach() for one in (weight, bias))
-    return norm_of(x.detach(), stats.detach(), weight, bias, kind.one_plus)
+    if torch.compiler.is_dynamo_compiling():
+        x, stats = x.detach(), stats.detach()
+        weight, bias = (None if one is None else one.detach() for one in (weight, bias))
+    return norm_of(x, stats, weight, bias, kind.one_plus)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..errors import InputError
 from ..formats import HIGH_PRECISION
+from ..kernels.cast import ScaleAccess
 from ..kernels.linear import MAX_OUTPUTS
+from ..kernels.quantized import Quantized
 from ..quantizers.base import LinearQuantizers
+from .saved import Saved
 
 
 class GradsNeeded(NamedTuple):
@@ -19,29 +25,42 @@ class GradsNeeded(NamedTuple):
     bias: bool
 
 
-class PlanKey(NamedTuple):
+class LinearPlan(NamedTuple):
     quantizers: LinearQuantizers
     grads: GradsNeeded
+    differentiable: bool
     input_dtype: torch.dtype
     weight_dtype: torch.dtype
     bias_dtypes: tuple[torch.dtype | None, ...]
-    autocast_dtype: torch.dtype | None
-    in_features: int
-    out_features: tuple[int, ...]  # of each weight in the stack
-    one_output: bool  # the weights' outputs side by side, from one product
-    recast_in_backward: bool
-    has_extension: bool  # and the tensors are plain ones, which it can read
-    decoding: bool = False
-
-
-class LinearPlan(NamedTuple):
-    key: PlanKey
-    quantizers: LinearQuantizers
-    grads: GradsNeeded
     out_dtype: torch.dtype
-    widths: tuple[int, ...]  # of the outputs
-    differentiable: bool
+    out_features: tuple[int, ...]  # of each weight in the stack
+    widths: tuple[int, ...]  # of the outputs: one for each weight, or one for them all
+    frozen: bool  # the weight is stored in FP8
+    recast_in_backward: bool
+    checkpointed: bool
     native: bool  # csrc/bindings/linear.cpp can run a pass as one op
+    can_accumulate: bool  # the weight gradient's product can add to a running total
+
+
+class WeightSource(Protocol):
+    def quantize(
+        self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None
+    ) -> tuple[Quantized, Saved]:
+        """The FP8 weight for forward, and what backward needs of it."""
+
+
+class LinearCall(NamedTuple):
+    """One call of a layer, or of a stack, apart from the tensors that autograd differentiates."""
+
+    plan: LinearPlan
+    weight: WeightSource
+    scales: ScaleAccess | None  # None where the recipe keeps no state
+    grad_scales: ScaleAccess | None
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
@@ -53,26 +72,60 @@ def output_dtype(x: torch.dtype, weight: torch.dtype, autocast: torch.dtype | No
     return x if autocast is None else autocast
 
 
-def _is_native(key: PlanKey, out_dtype: torch.dtype, widths: tuple[int, ...]) -> bool:
-    """The C++ twin has delayed scaling only, pads no width, and adds biases inside the product."""
-    delayed = key.quantizers.input.uses_history and key.quantizers.grad.uses_history
-    aligned = key.in_features > 0 and all([width % 16 == 0 for width in (key.in_features, *key.out_features)])
-    no_bias = all([dtype is None for dtype in key.bias_dtypes])
-    bias_fits = out_dtype != torch.float32 and all([dtype == out_dtype for dtype in key.bias_dtypes])
-    return key.has_extension and delayed and aligned and (no_bias or bias_fits) and len(widths) <= MAX_OUTPUTS
+def _make_plan(
+    quantizers: LinearQuantizers,
+    x: tuple[torch.dtype, bool],
+    parameters: tuple[Any, ...],
+    with_gradients: bool,
+    autocast: torch.dtype | None,
+    one_output: bool,
+    recast_in_backward: bool,
+    checkpointed: bool,
+    has_extension: bool,
+) -> LinearPlan:
+    """`x` is a type and whether it needs a gradient. So is each weight and then each bias, with its shape."""
+    weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
+    (input_dtype, input_trains), (weight_dtype, _, (_, in_features)) = x, weights[0]
+    trains = [with_gradients and any([one is not None and one[1] for one in kind]) for kind in (weights, biases)]
+    grads, frozen = GradsNeeded(with_gradients and input_trains, *trains), weight_dtype.itemsize == 1
+    out_dtype = output_dtype(input_dtype, input_dtype if frozen else weight_dtype, autocast)
+    out_features = tuple([shape[0] for _, _, shape in weights])
+    widths = (sum(out_features),) if one_output else out_features
+    bias_dtypes = tuple([None if one is None else one[0] for one in biases])
 
-
-def _make_plan(key: PlanKey) -> LinearPlan:
-    out_dtype = output_dtype(key.input_dtype, key.weight_dtype, key.autocast_dtype)
-    widths = (sum(key.out_features),) if key.one_output else key.out_features
-    differentiable = key.grads.input or key.grads.weight or key.grads.bias
-    native = _is_native(key, out_dtype, widths)
-    return LinearPlan(key, key.quantizers, key.grads, out_dtype, widths, differentiable, native)
+    # The C++ twin has delayed scaling only, pads no width, and adds biases inside the product.
+    aligned = in_features > 0 and all([width % 16 == 0 for width in (in_features, *out_features)])
+    native = has_extension and aligned and quantizers.input.uses_history and quantizers.grad.uses_history
+    inside = None if bias_dtypes[0] is None or out_dtype == torch.float32 else out_dtype
+    native = native and all([dtype == inside for dtype in bias_dtypes]) and len(widths) <= MAX_OUTPUTS
+    return LinearPlan(
+        quantizers, grads, any(grads), input_dtype, weight_dtype, bias_dtypes, out_dtype, out_features, widths,
+        frozen, recast_in_backward, checkpointed, native, aligned and grads.weight and quantizers.grad_t.per_tensor,
+    )  # fmt: skip
 
 
 _cached_plan = functools.lru_cache(4096)(_make_plan)
 
 
-def make_plan(key: PlanKey) -> LinearPlan:
-    # A compiled graph is its own cache.
-    return _make_plan(key) if torch.compiler.is_dynamo_compiling() else _cached_plan(key)
+def plan_for(
+    quantizers: LinearQuantizers,
+    x: Tensor,
+    parameters: Sequence[Tensor | None],
+    after: LinearPlan | None,
+    one_output: bool,
+    recast_in_backward: bool = False,
+    checkpointed: bool = False,
+    has_extension: bool = False,
+) -> LinearPlan:
+    """`parameters` are the weights, then the biases. With `after`, the input is what that plan makes of x."""
+    return (_make_plan if is_dynamo_compiling() else _cached_plan)(  # a compiled graph is its own cache
+        quantizers,
+        (x.dtype, x.requires_grad) if after is None else (after.out_dtype, after.differentiable),
+        tuple([None if one is None else (one.dtype, one.requires_grad, one.shape) for one in parameters]),
+        torch.is_grad_enabled(),
+        autocast_dtype(x),
+        one_output,
+        recast_in_backward,
+        checkpointed,
+        has_extension,
+    )

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..kernels.cast import ScaleAccess
+from ..kernels.enums import READY
 from ..kernels.producers import Producer
-from ..kernels.quantized import CastOutputs, Quantized
+from ..kernels.quantized import CastOutputs, Quantized, empty_data
 from ..quantizers.base import Quantizer
-
-_ONE_WAY, _BOTH_WAYS, _TRANSPOSED = CastOutputs(), CastOutputs(data_t=True), CastOutputs(data=False, data_t=True)
-
-
-class Recast(NamedTuple):
-    """An operand that backward casts again, which takes less memory than holding its FP8 transpose."""
-
-    producer: Producer
-    stats: Tensor | None  # forward's scale, where that is one number
+from ..torch_private.checkpoints import recomputation_hook, saved_tensors_are_dropped
 
 
 class Saved(NamedTuple):
-    """None where no gradient needs it."""
+    """Forward's scale, and then either the FP8 transpose or, to hold less memory, a producer's inputs to cast again."""
 
-    input_t: Quantized | Recast | None
-    weight_t: Quantized | Recast | None
+    tensors: Sequence[Any]  # none if no gradient needs the operand
+    kind: int = READY  # or the producer's
+    variant: int = 0  # the transpose's granularity, or the producer's variant
+
+    def transposed(self, quantizer: Quantizer, after: Tensor) -> Quantized:
+        scale, *tensors = self.tensors
+        if self.kind == READY:
+            return Quantized(tensors[0], scale, self.variant)
+        return quantizer.recast_transposed(Producer(tensors, self.kind, self.variant), scale, after)
+
+
+NOT_SAVED = Saved(())
+
+
+def ready(transpose: Quantized) -> Saved:
+    return Saved((transpose.scale, transpose.data), READY, transpose.granularity)
 
 
 def quantize_and_save(
@@ -36,49 +45,39 @@ def quantize_and_save(
     role: int,
     save: bool,
     recast: bool,
-) -> tuple[Quantized, Quantized | Recast | None]:
+) -> tuple[Quantized, Saved]:
     """An operand for forward, and with `save` its transpose. `quantizer_t` is the transpose's own quantiser, if any."""
     in_one_cast = save and quantizer_t is None and not recast
-    x8 = quantizer.quantize(x, _BOTH_WAYS if in_one_cast else _ONE_WAY, scales, role).matrix
+    dropped = in_one_cast and quantizer.per_tensor and saved_tensors_are_dropped()
+    x8 = quantizer.quantize(x, CastOutputs(data_t=in_one_cast and not dropped), scales, role).matrix
+    if dropped:  # a checkpoint's first pass notes only the shape
+        return x8, Saved((x8.scale, empty_data(x8.data, True, *x.shape()[::-1], quantizer.encoding)))
     if not save:
-        return x8, None
+        return x8, NOT_SAVED
     if quantizer_t is not None:
-        return x8, quantizer_t.quantize(x, _TRANSPOSED).matrix.t()
-    return x8, Recast(x, x8.scale if quantizer.per_tensor else None) if recast else x8.t()
+        return x8, ready(quantizer_t.quantize(x, CastOutputs(data=False, data_t=True)).matrix.t())
+    if recast:
+        return x8, Saved((x8.scale if quantizer.per_tensor else None, *x.tensors), x.kind, x.variant)
+    return x8, ready(x8.t())
 
 
-def restored(operand: Quantized | Recast | None, quantizer: Quantizer, after: Tensor) -> Quantized:
-    if operand is None:
-        raise RuntimeError("Forward did not save this operand.")
-    if isinstance(operand, Recast):
-        return quantizer.recast_transposed(operand.producer, operand.stats, after)
-    return operand
+def save_for_backward(ctx: Any, *operands: Saved, early: bool = False) -> None:
+    """Tensors go through autograd's own saving, or checkpointing and offloading would not see them.
+
+    With `early`, a checkpoint's recomputation gets them now, and stops here if they are the last that it needs.
+    """
+    tensors = [one for operand in operands for one in operand.tensors]
+    ctx.forms = [(len(own), kind, variant) for own, kind, variant in operands]
+    if early and not is_dynamo_compiling() and (hand_over := recomputation_hook()) is not None:
+        ctx.recomputed = [None if one is None else hand_over(one) for one in tensors]
+    else:
+        ctx.recomputed = None
+        ctx.save_for_backward(*tensors)
 
 
-def save_for_backward(ctx: Any, *operands: Quantized | Recast | None) -> None:
-    """Tensors must go through autograd's own saving, or checkpointing and offloading would not see them."""
-    tensors: list[Tensor | None] = []
-    forms: list[Any] = []
-    for operand in operands:
-        if isinstance(operand, Recast):
-            tensors += [operand.stats, *operand.producer.tensors]
-            forms.append((len(operand.producer.tensors), operand.producer.kind, operand.producer.variant))
-        else:
-            tensors += [] if operand is None else [operand.data, operand.scale]
-            forms.append(None if operand is None else operand.granularity)
-    ctx.forms = forms
-    ctx.save_for_backward(*tensors)
-
-
-def saved_operands(ctx: Any) -> list[Quantized | Recast | None]:
-    tensors, at = ctx.saved_tensors, 0
-    operands: list[Quantized | Recast | None] = []
-    for form in ctx.forms:
-        if isinstance(form, tuple):
-            count, kind, variant = form
-            operands.append(Recast(Producer(list(tensors[at + 1 : at + 1 + count]), kind, variant), tensors[at]))
-            at += 1 + count
-        else:
-            operands.append(None if form is None else Quantized(tensors[at], tensors[at + 1], form))
-            at += 0 if form is None else 2
+def saved_operands(ctx: Any) -> list[Saved]:
+    tensors, at, operands = ctx.saved_tensors if ctx.recomputed is None else ctx.recomputed, 0, []
+    for count, kind, variant in ctx.forms:
+        operands.append(Saved(tensors[at : at + count], kind, variant))
+        at += count
     return operands

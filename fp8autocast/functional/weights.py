@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.cast import ScaleAccess, fill_cache_op, record, transpose_op
-from ..kernels.enums import Granularity, Role
+from ..kernels.enums import Granularity, ProducerKind, Role
 from ..kernels.producers import Producer
 from ..kernels.quantized import Quantized
 from ..quantizers.per_tensor import PerTensorQuantizer
 from ..scaling.weight_cache import CacheBuffers
 from .plan import LinearPlan
-from .saved import Recast, quantize_and_save
+from .saved import NOT_SAVED, Saved, quantize_and_save, ready
 
-BothPasses = tuple[Quantized, Quantized | Recast | None]
-
-
-class WeightSource(Protocol):
-    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses: ...
+BothPasses = tuple[Quantized, Saved]
 
 
 class CastEachCall:
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        quantizers, save, recast = plan.quantizers, plan.grads.input, plan.key.recast_in_backward
+        quantizers, save, recast = plan.quantizers, plan.grads.input, plan.recast_in_backward
         other = None if quantizers.symmetric else quantizers.weight_t
         return quantize_and_save(Producer(list(weights)), quantizers.weight, other, scales, Role.WEIGHT, save, recast)
 
@@ -50,8 +46,7 @@ class CachedWeight(NamedTuple):
             list(weights), quantizer.policy, quantizer.target, table, rows, Role.WEIGHT, self.refresh, *buffers
         )
         record(scales, Role.WEIGHT, stats)
-        weight_t = Quantized(data_t, stats, Granularity.TENSOR) if plan.grads.input else None
-        return Quantized(data, stats, Granularity.TENSOR), weight_t
+        return Quantized(data, stats, Granularity.TENSOR), Saved((stats, data_t)) if plan.grads.input else NOT_SAVED
 
 
 class GatheredInFP8(NamedTuple):
@@ -67,11 +62,11 @@ class GatheredInFP8(NamedTuple):
         if len(self.parts) > 1 or cols % 16:
             as_bytes = torch.cat([part.view(torch.uint8) for part in self.parts])
             data = (torch.constant_pad_nd(as_bytes, (0, -cols % 16)) if cols % 16 else as_bytes).view(data.dtype)
-        weight_t: Quantized | Recast | None = None
-        if plan.grads.input and self.recast:
-            weight_t = Recast(Producer(self.parts), self.stats)
+        weight_t = NOT_SAVED
+        if plan.grads.input and (self.recast or (plan.checkpointed and plan.recast_in_backward)):
+            weight_t = Saved((self.stats, *self.parts), ProducerKind.ROWS)
         elif plan.grads.input:  # this copy outlives the gather, and so must its scale
-            weight_t = Quantized(transpose_op(self.parts, cols, None), self.stats.clone(), Granularity.TENSOR)
+            weight_t = Saved((self.stats.clone(), transpose_op(self.parts, cols, None)))
         return Quantized(data, self.stats, Granularity.TENSOR), weight_t
 
 
@@ -82,7 +77,7 @@ class FrozenWeight(NamedTuple):
     scale: Tensor
 
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        weight_t = Quantized(self.data.t(), self.scale, Granularity.NONE) if plan.grads.input else None
+        weight_t = ready(Quantized(self.data.t(), self.scale, Granularity.NONE)) if plan.grads.input else NOT_SAVED
         return self.matrix(), weight_t
 
     def matrix(self) -> Quantized:

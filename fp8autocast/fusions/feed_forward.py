@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ..functional.feed_forward import FeedForwardCall, feed_forward
 from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
-from ..nn.base import LinearLayer, Operands, for_function, local_operands, parameter_of, shaped_like, weight_of
+from ..nn.base import LinearLayer, for_function, local_operands, parameters_of, shaped_like, weight_of
 from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
 from .base import Fusion, ModuleCall, dotted, layers_of
 from .shared_input import is_column_parallel
@@ -113,21 +113,17 @@ class FeedForward(Fusion):
         if not have_hooks_as_proved(layers, match.parallel):
             return call.own_forward(*call.args, **call.kwargs)
         x = redistribute_input(ups[0], call.x) if match.parallel else call.x
-        up, sharded = local_operands(ups, x)
-        up_call, own_x = ups[0]._fp8_call(ups, up, True, True), up.like_input
-
-        weights, biases = [weight_of(down)], [parameter_of(down, "bias")]
+        (own_x, first, sharded), last = local_operands(ups, x), parameters_of((down,))
         if sharded is not None:
             sharded = sharded.followed_by(down.weight, x)
-            weights, biases = sharded.local_parameters(weights, biases)
-        last = Operands(weights, biases, own_x, up_call.plan.out_dtype, up_call.plan.differentiable, up.sharded)
-        down_call = down._fp8_call([down], last, True, False)
+            last = sharded.local_parameters(last)
+        up_call = ups[0]._fp8_call(ups, own_x, first, sharded is not None, True)
+        down_call = down._fp8_call((down,), own_x, last, sharded is not None, True, up_call.plan)
 
         calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
-        norm, native = None if up.sharded else call.norm, up_call.plan.native and down_call.plan.native
-        y = shaped_like(
-            feed_forward(for_function(own_x, native), up.weights + weights, up.biases + biases, calls, norm), own_x
-        )
+        any_shape = up_call.plan.native and down_call.plan.native and not up_call.plan.checkpointed
+        y = feed_forward(for_function(own_x, any_shape), first, last, calls, call.norm if sharded is None else None)
+        y = shaped_like(y, own_x)
         y = y if sharded is None else sharded.output(y, x, down)
         y = redistribute_output(down, y) if match.parallel else y
         return F.dropout(y, match.dropout) if match.dropout else y

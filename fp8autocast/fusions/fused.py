@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..nn.base import LinearLayer, autocast_dtype
+from ..functional.plan import autocast_dtype
+from ..nn.base import LinearLayer
 from ..nn.class_swap import Mixin, original_class
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer

@@ -96,7 +96,7 @@ class Norm(Fusion):
             return call.own_forward(*call.args, **call.kwargs)
         if not all([is_plain(one) for one in (x, *present)]):
             return _on_shards(call, weight, bias, kind)
-        matrix = for_function(x, takes_any_shape=True)
+        matrix = for_function(x)
         y, stats = normalize(matrix, weight, bias, kind)
         y = shaped_like(y, x)
         if module._fp8.feeds_fp8 and _claim_trust(module) and not has_hooks(module):
@@ -130,6 +130,6 @@ def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
             own := x.to_local()
         ):
             weight, bias = (None if one is None else sharded.local_norm_parameter(one, x) for one in (weight, bias))
-            y, _ = normalize(for_function(own, takes_any_shape=True), weight, bias, kind)
+            y, _ = normalize(for_function(own), weight, bias, kind)
             return sharded.placed_like(shaped_like(y, own), x)
     return call.own_forward(*call.args, **call.kwargs)

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..formats import HIGH_PRECISION
-from ..functional.calls import LinearCall
-from ..functional.plan import PlanKey, make_plan
+from ..functional.plan import LinearCall, LinearPlan, plan_for
 from ..functional.weights import FrozenWeight
 from ..hardware import is_emulating
 from ..kernels.cast import ScaleAccess
-from ..nn.base import LinearLayer, Operands, autocast_dtype, project
+from ..nn.base import LinearLayer, project
 from ..nn.class_swap import mix_in, set_class
 from ..nn.linear import FP8Layer
 from ..nn.tensors import is_plain
@@ -33,29 +32,20 @@ def _compiler_has_fp8() -> bool:
 
 
 def frozen_call(
-    weight: FrozenWeight, input_stats: Tensor | None, operands: Operands, inline: bool = False
+    weight: FrozenWeight,
+    input_stats: Tensor | None,
+    x: Tensor,
+    parameters: Sequence[Any],
+    after: LinearPlan | None = None,
+    inline: bool = False,
 ) -> LinearCall:
-    x = operands.like_input
-    if operands.input_dtype not in HIGH_PRECISION or not is_plain(x):
+    if x.dtype not in HIGH_PRECISION or not is_plain(x):
         raise InputError(
             f"The input is a {x.dtype} {type(x).__name__}; pass a plain tensor in bfloat16, float16 or float32. "
             "If the model casts to this layer's weight type, skip the layer when quantising."
         )
-    key = PlanKey(
-        quantizers=FROZEN_INLINE if inline else FROZEN,
-        grads=operands.grads_needed(),
-        input_dtype=operands.input_dtype,
-        weight_dtype=operands.input_dtype,
-        bias_dtypes=operands.bias_dtypes(),
-        autocast_dtype=autocast_dtype(x),
-        in_features=weight.data.shape[1],
-        out_features=tuple([one.shape[0] for one in operands.weights]),
-        one_output=True,
-        recast_in_backward=False,
-        has_extension=False,
-        decoding=True,
-    )
-    return LinearCall(make_plan(key), weight, None if input_stats is None else ScaleAccess(input_stats, None, x), None)
+    plan = plan_for(FROZEN_INLINE if inline else FROZEN, x, parameters, after, one_output=True)
+    return LinearCall(plan, weight, None if input_stats is None else ScaleAccess(input_stats, None, x), None)
 
 
 class FrozenLinear(LinearLayer, nn.Linear):
@@ -75,13 +65,21 @@ class FrozenLinear(LinearLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return project((self,), input)[0]
 
-    def _fp8_call(self, layers: Sequence[Any], operands: Operands, one_output: bool, fused: bool) -> LinearCall:
+    def _fp8_call(
+        self,
+        layers: Sequence[Any],
+        x: Tensor,
+        parameters: Sequence[Any],
+        sharded: bool,
+        one_output: bool = False,
+        after: LinearPlan | None = None,
+    ) -> LinearCall:
         weight = (
             FrozenWeight(self.weight, self.weight_scale) if len(layers) == 1 or self._fp8 is None else self._fp8.weight
         )
         # What attention and feed-forward blocks read comes from a norm, whose kernel a compiler can extend.
-        inline = fused and torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
-        return frozen_call(weight, self.input_info, operands, inline)
+        inline = after is None and (one_output or len(layers) > 1) and torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
+        return frozen_call(weight, self.input_info, x, parameters, after, inline)
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
         every = layers if then is ... else [*layers, then]

@@ -1,5 +1,6 @@
 """Numbers that Python and csrc/kernels/api.h share. They are plain ints, which ops and compiled graphs can take."""
 
+READY = -1  # in place of a producer's kind: the matrix is in FP8 already
 MAX_PARTS = 4  # matrices that one cast stacks
 MAX_NORM_WIDTH = 8192
 TILE, MX_BLOCK = 128, 32

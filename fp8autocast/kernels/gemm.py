@@ -15,7 +15,7 @@ from ..formats import E5M2
 from ..torch_private.dynamo import run_while_tracing
 from . import extension
 from .enums import Granularity
-from .library import define
+from .library import define, in_place
 from .quantized import Quantized, inverse_scales, mx_grid
 
 FEW_TOKENS = 64
@@ -78,6 +78,26 @@ _GEMM = (
 gemm_op = define(f"gemm{_GEMM}", _gemm, _fake_gemm)
 # Serves the granularities that cuBLASLt lacks on the device.
 portable_gemm_op = define(f"portable_gemm{_GEMM}", _gemm, _fake_gemm, has_kernel=False)
+
+
+def _add_gemm(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, fast_accum: bool) -> None:
+    total += _gemm(a, a_scale, Granularity.TENSOR, b, b_scale, Granularity.TENSOR, None, total.dtype, fast_accum)
+
+
+def add_gemm_flops(total: torch.Size, a: torch.Size, *_: object, **__: object) -> int:
+    return 2 * total.numel() * a[1]
+
+
+add_gemm_op = define(
+    "add_gemm(Tensor(a!) total, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, bool fast_accum) -> ()",
+    _add_gemm,
+    in_place,
+)
+
+
+def add_gemm(total: Tensor, a: Quantized, b: Quantized, fast_accum: bool = False) -> None:
+    """`total += a[m, k] @ b[n, k].T`, with one scale for each and n a multiple of 16."""
+    add_gemm_op(total, a.data, a.scale, b.data, b.scale, fast_accum)
 
 
 @run_while_tracing

@@ -36,7 +36,7 @@ def define(schema: str, reference: Op | None, fake: Op, has_kernel: bool = True)
 
 
 def nothing(like: Tensor) -> Tensor:
-    """Stands for an output that was not asked for, since an op cannot return None."""
+    """Stands for an output that was not asked for."""
     return torch.empty(0, dtype=torch.float32, device=like.device)
 
 

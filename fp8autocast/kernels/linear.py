@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .cast import PRODUCER
-from .gemm import gemm_flops, gemm_op, portable_gemm_op
-from .library import define, nothing
+from .enums import READY
+from .gemm import add_gemm_flops, add_gemm_op, gemm_flops, gemm_op, portable_gemm_op
+from .library import define
 from .producers import Producer, side_by_side
 from .quantized import empty_data
 
@@ -29,64 +30,81 @@ class ForwardCall(NamedTuple):
     weights: list[Tensor]  # with `weight_stats`, one matrix that is in FP8 already
     weight_stats: Tensor | None
     biases: list[Tensor]
-    widths: list[int]  # of the outputs
     table: Tensor
     rows: Tensor
-    policy: int
-    target: float
     want_x_t: bool
     want_weight_t: bool
+    widths: list[int]  # of the outputs
+    policy: int
+    target: float
     dtype: torch.dtype
     fast_accum: bool
 
 
 class BackwardCall(NamedTuple):
-    """The arguments of linear_backward. It computes dx if it has `weight_t`, and dw if it has `x_t`."""
+    """The arguments that both backward ops end with. Each operand is a `Saved` of functional/saved.py."""
 
-    dy: list[Tensor]  # side by side
+    x: list[Tensor]
+    x_producer: int
+    x_variant: int
+    weight: list[Tensor]
+    weight_producer: int
+    weight_variant: int
     want_bias: bool
-    want_dy_t: bool
-    x_t: Tensor | None
-    x_stats: Tensor | None
-    weight_t: Tensor | None
-    weight_stats: Tensor | None
-    table: Tensor
+    total: Tensor | None  # takes the weight's gradient; only eager calls pass one, so the write is not declared
     rows: Tensor
+    table: Tensor
     record: bool
     encoding: int
     policy: int
     target: float
-    input_dtype: torch.dtype
-    weight_dtype: torch.dtype
     fast_dgrad: bool
     fast_wgrad: bool
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
 
 
-def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
+def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     call = ForwardCall(*args)
     x, (m, k) = call.inputs[0], Producer(call.inputs, call.producer, call.variant).shape()
-    outputs = [x.new_empty(*x.shape[:-1], n, dtype=call.dtype) for n in call.widths]
     return (
-        empty_data(x, call.want_x_t, k, m),
+        empty_data(x, True, k, m) if call.want_x_t else None,
         x.new_empty(4, dtype=torch.float32),
-        empty_data(x, call.want_weight_t, k, sum(call.widths)),
-        x.new_empty(4 if call.weight_stats is None else 0, dtype=torch.float32),
-        *outputs,
-        *(nothing(x) for _ in range(MAX_OUTPUTS - len(outputs))),
+        empty_data(x, True, k, sum(call.widths)) if call.want_weight_t else None,
+        x.new_empty(4, dtype=torch.float32) if call.weight_stats is None else None,
+        *[x.new_empty(*x.shape[:-1], n, dtype=call.dtype) for n in call.widths],
+        *[None] * (MAX_OUTPUTS - len(call.widths)),
     )
 
 
-def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    call = BackwardCall(*args)
-    dy, (m, n) = call.dy[0], side_by_side(call.dy).shape()
+def saved_width(tensors: list[Any], producer: int, variant: int) -> int:
+    """The layer's input width, from a saved operand's tensors or from their shapes."""
+    shapes = [one.shape if isinstance(one, Tensor) else one for one in tensors[1:]]
+    if producer == READY:
+        return shapes[0][0]
+    return Producer([torch.empty(1, shapes[0][-1], device="meta")], producer, variant).shape()[1]
+
+
+def _fake_grads(dy: Tensor, width: int, call: BackwardCall) -> tuple[Tensor | None, ...]:
+    returns_dw = call.x and call.total is None
     return (
-        nothing(dy)
-        if call.weight_t is None
-        else dy.new_empty(*dy.shape[:-1], call.weight_t.shape[0], dtype=call.input_dtype),
-        nothing(dy) if call.x_t is None else dy.new_empty(n, call.x_t.shape[0], dtype=call.weight_dtype),
-        dy.new_empty(n) if call.want_bias else nothing(dy),
-        empty_data(dy, call.want_dy_t, n, m, call.encoding),
-        dy.new_empty(4, dtype=torch.float32),
+        dy.new_empty(*dy.shape[:-1], saved_width(*call[3:6]), dtype=call.input_dtype) if call.weight else None,
+        dy.new_empty(width, saved_width(*call[:3]), dtype=call.weight_dtype) if returns_dw else None,
+        dy.new_empty(width) if call.want_bias else None,
+    )
+
+
+def _fake_backward(dys: list[Tensor], *rest: Any) -> tuple[Tensor | None, ...]:
+    return _fake_grads(dys[0], side_by_side(dys).shape()[1], BackwardCall(*rest))
+
+
+def _fake_feed_forward_backward(dy: Tensor, pre: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    _, _, hidden_stats, *down, want_bias, total, _, dtype = args[:10]
+    returns_dw = hidden_stats is not None and total is None
+    return (
+        *_fake_grads(dy, pre.shape[-1], BackwardCall(*args[10:])),
+        dy.new_empty(dy.shape[-1], saved_width(*down), dtype=dtype) if returns_dw else None,
+        dy.new_empty(dy.shape[-1]) if want_bias else None,
     )
 
 
@@ -96,27 +114,37 @@ def _forward_flops(*shapes: Any, **_: object) -> int:
     return 2 * tokens * width * sum(call["widths"])
 
 
-def _backward_flops(*shapes: Any, **_: object) -> int:
-    call = dict(zip(BackwardCall._fields, shapes, strict=True))
-    tokens, width = call["dy"][0][:-1].numel(), sum(shape[-1] for shape in call["dy"])
-    dgrad = tokens * call["weight_t"].numel() if call["weight_t"] else 0
-    return 2 * (dgrad + (width * call["x_t"].numel() if call["x_t"] else 0))
+def _backward_flops(dys: list[torch.Size], *rest: Any, **_: object) -> int:
+    return sum(2 * dy.numel() * saved_width(*operand) for dy in dys for operand in (rest[:3], rest[3:6]) if operand[0])
+
+
+def _feed_forward_backward_flops(dy: torch.Size, pre: torch.Size, *rest: Any, **_: object) -> int:
+    _, _, hidden_stats, *down = rest[:6]
+    return 2 * dy.numel() * saved_width(*down) * (1 if hidden_stats is None else 2) + _backward_flops([pre], *rest[10:])
 
 
 _FORWARD = (
-    f"({PRODUCER}, Tensor[] weights, Tensor? weight_stats, Tensor[] biases, int[] widths, {{}} table, Tensor rows,"
-    " int policy, float target, bool want_x_t, bool want_weight_t, ScalarType dtype, bool fast_accum)"
-    " -> (Tensor x_t, Tensor x_stats, Tensor weight_t, Tensor cast_weight_stats, Tensor y, Tensor y2, Tensor y3)"
+    f"({PRODUCER}, Tensor[] weights, Tensor? weight_stats, Tensor[] biases, {{}} table, Tensor rows, bool want_x_t,"
+    " bool want_weight_t, int[] widths, int policy, float target, ScalarType dtype, bool fast_accum)"
+    " -> (Tensor? x_t, Tensor x_stats, Tensor? weight_t, Tensor? cast_weight_stats, Tensor y, Tensor? y2, Tensor? y3)"
+)
+_BACKWARD = (
+    "Tensor[] x, int x_producer, int x_variant, Tensor[] weight, int weight_producer, int weight_variant,"
+    " bool want_bias, Tensor? total, Tensor rows, Tensor table, bool record, int encoding, int policy, float target,"
+    " bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype, ScalarType weight_dtype"
 )
 forward_op = define("linear_forward" + _FORWARD.format("Tensor"), None, _fake_forward)
 forward_and_record_op = define("linear_forward_and_record" + _FORWARD.format("Tensor(a!)"), None, _fake_forward)
 backward_op = define(
-    "linear_backward(Tensor[] dy, bool want_bias, bool want_dy_t, Tensor? x_t, Tensor? x_stats, Tensor? weight_t,"
-    " Tensor? weight_stats, Tensor table, Tensor rows, bool record, int encoding, int policy, float target,"
-    " ScalarType input_dtype, ScalarType weight_dtype, bool fast_dgrad, bool fast_wgrad)"
-    " -> (Tensor dx, Tensor dw, Tensor db, Tensor dy_t, Tensor dy_stats)",
+    f"linear_backward(Tensor[] dy, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db)", None, _fake_backward
+)
+# The last layer, the activation, and the first layer. `hidden_stats` asks for the last layer's weight gradient.
+feed_forward_backward_op = define(
+    "feed_forward_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor? hidden_stats,"
+    " Tensor[] down, int down_producer, int down_variant, bool want_down_bias, Tensor? down_total, Tensor down_rows,"
+    f" ScalarType down_dtype, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db, Tensor? d_down, Tensor? d_down_bias)",
     None,
-    _fake_backward,
+    _fake_feed_forward_backward,
 )
 
 # What a selective checkpointing policy saves so as not to recompute products.
@@ -126,5 +154,7 @@ FLOP_FORMULAS = {
     portable_gemm_op: gemm_flops,
     forward_op: _forward_flops,
     forward_and_record_op: _forward_flops,
+    add_gemm_op: add_gemm_flops,
     backward_op: _backward_flops,
+    feed_forward_backward_op: _feed_forward_backward_flops,
 }

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..frames import local
-from ..functional.weights import CAST_EACH_CALL, CachedWeight, GatheredInFP8, WeightSource
+from ..functional.plan import WeightSource
+from ..functional.weights import CAST_EACH_CALL, CachedWeight, GatheredInFP8
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import watch_checkpoints
 from ..runtime.compiling import FetchedInputs, compiled_scales, fetched
@@ -72,17 +73,20 @@ class LayerState:
     def quantizers(self) -> LinearQuantizers:
         return local.frame.quantizers if self.scales.quantizers is None else self.scales.quantizers
 
-    def weight_source(self, layers: Sequence[Any], weights: Sequence[Any], cast: SharedCast) -> WeightSource:
+    def weight_source(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
+        first = parameters[0]
+        if type(first) is nn.Parameter and not local.frame.caches_weights:
+            return CAST_EACH_CALL
         quantizers: Any = self.quantizers()
         one_scale = quantizers.weight.per_tensor and quantizers.symmetric
-        if isinstance(weights[0], GatheredWeight) and weights[0].in_fp8 and one_scale:
-            return GatheredInFP8([one.fp8_data for one in weights], weights[0].stats, weights[0].recast)
+        if isinstance(first, GatheredWeight) and first.in_fp8 and one_scale:
+            return GatheredInFP8([one.fp8_data for one in parameters[: len(layers)]], first.stats, first.recast)
         # A cache holds a whole weight, which is what sharding is there to avoid.
         if not (local.frame.caches_weights and one_scale and all([type(one.weight) is nn.Parameter for one in layers])):
             return CAST_EACH_CALL
         if torch.compiler.is_dynamo_compiling():
-            access, parameters = fetched(self._compiled_cache, "alone" if len(layers) == 1 else "stack")
-            if access is None or not all([a is b.weight for a, b in zip(parameters, layers, strict=True)]):
+            access, owners = fetched(self._compiled_cache, "alone" if len(layers) == 1 else "stack")
+            if access is None or not all([a is b.weight for a, b in zip(owners, layers, strict=True)]):
                 return CAST_EACH_CALL  # torch.func.functional_call has put other weights in
         else:
             access = _cache_access(self.scales, cast, layers)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ..errors import InputError, StateError
 from ..frames import local
-from ..functional.calls import LinearCall
+from ..functional.autograd import linear
 from ..functional.observing import observe
-from ..functional.plan import PlanKey, make_plan, output_dtype
+from ..functional.plan import LinearCall, LinearPlan, autocast_dtype, output_dtype, plan_for
 from ..functional.weights import CastEachCall
 from ..kernels import extension
 from ..kernels.cast import ScaleAccess
@@ -26,8 +27,8 @@ from ..scaling.weight_cache import invalidate
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
 from ..torch_private import has_pre_hooks
-from ..torch_private.dynamo import never_traced
-from .base import LinearLayer, Operands, autocast_dtype, local_operands, local_products, project, weight_of
+from ..torch_private.dynamo import never_traced, tracing_checkpoint
+from .base import LinearLayer, local_operands, project, shaped_like, weight_of
 from .handover import take_norm
 from .layer_state import LayerState
 from .tensors import is_plain, local_part
@@ -53,26 +54,26 @@ class FP8Layer(LinearLayer):
         norm = take_norm(input)
         return project((self,), input, None if norm is None or has_pre_hooks(self) else norm)[0]
 
-    def _fp8_call(self, layers: Sequence[Any], operands: Operands, one_output: bool, fused: bool) -> LinearCall:
-        state, weights, x = self._fp8, operands.weights, operands.like_input
+    def _fp8_call(
+        self,
+        layers: Sequence[Any],
+        x: Tensor,
+        parameters: Sequence[Any],
+        sharded: bool,
+        one_output: bool = False,
+        after: LinearPlan | None = None,
+    ) -> LinearCall:
+        state, compiling = self._fp8, is_dynamo_compiling()
         cast, scales, grad_scales = self._enter(layers, x.device)
-        source = state.weight_source(layers, weights, cast)
+        source = state.weight_source(layers, parameters, cast)
         # A subclass reaches the cast ops, and takes them over; the C++ twin would hide them from it.
-        plain = _is_plain(x) & (_is_plain(weights[0]) or not isinstance(source, CastEachCall))
-        key = PlanKey(
-            quantizers=state.quantizers(),
-            grads=operands.grads_needed(),
-            input_dtype=operands.input_dtype,
-            weight_dtype=weights[0].dtype,
-            bias_dtypes=operands.bias_dtypes(),
-            autocast_dtype=autocast_dtype(x),
-            in_features=weights[0].shape[1],
-            out_features=tuple([weight.shape[0] for weight in weights]),
-            one_output=one_output,
-            recast_in_backward=state.scales.recast_in_backward,
-            has_extension=plain and not operands.sharded and extension.serves(x.device),
-        )
-        return LinearCall(make_plan(key), source, scales, grad_scales)
+        plain = _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
+        has_extension = plain and not sharded and extension.serves(x.device)
+        # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
+        checkpointed = local.checkpointed or (compiling and tracing_checkpoint())
+        recast = after is not None and not compiling if checkpointed else state.scales.recast_in_backward
+        plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, has_extension)
+        return LinearCall(plan, source, scales, grad_scales)
 
     def _enter(
         self, layers: Sequence[Any], device: torch.device
@@ -86,12 +87,12 @@ class FP8Layer(LinearLayer):
 
     def _calibrate(self, x: Tensor) -> Tensor:
         """Records amaxes where the product does not: in high precision, or under a recipe without history."""
-        operands, sharded = local_operands((self,), x)
-        (weight,), (bias,), own_x = operands.weights, operands.biases, operands.like_input
+        own_x, (weight, bias), sharded = local_operands((self,), x)
         output_dtype(x.dtype, weight.dtype, autocast_dtype(own_x))
         _, scales, grad_scales = self._enter((self,), x.device)
         if local.frame.enabled:
-            y = local_products((self,), operands, None)[0]
+            call = self._fp8_call((self,), own_x, (weight, bias), sharded is not None)
+            y = shaped_like(linear(as_matrix(own_x), (weight, bias), call, None)[0], own_x)
         else:
             y = super().forward(x) if sharded is None else F.linear(own_x, weight, bias)
         y = observe(as_matrix(own_x), weight, y, scales, grad_scales)

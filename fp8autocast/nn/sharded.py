@@ -53,7 +53,8 @@ class ShardedProduct(NamedTuple):
     splits: list[Split]  # for each dimension of the mesh
 
     @staticmethod
-    def of(x: Any, weights: Sequence[Any], biases: Sequence[Any]) -> ShardedProduct:
+    def of(x: Any, parameters: Sequence[Any]) -> ShardedProduct:
+        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         present = [bias for bias in biases if bias is not None]
         for name, tensors in (("input", [x]), ("weight", weights), ("bias", present)):
             if not all([isinstance(one, DTensor) for one in tensors]):
@@ -81,9 +82,10 @@ class ShardedProduct(NamedTuple):
             return bias - bias.detach()  # one rank adds it to the sum, and all get its gradient
         return bias
 
-    def local_parameters(self, weights: Sequence[Any], biases: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+    def local_parameters(self, parameters: Sequence[Any]) -> list[Any]:
+        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         own = [weight.to_local(grad_placements=[one.weight_grad for one in self.splits]) for weight in weights]
-        return own, [None if bias is None else self._local_bias(bias) for bias in biases]
+        return own + [None if bias is None else self._local_bias(bias) for bias in biases]
 
     def output(self, y: Tensor, x: Tensor, layer: Any) -> DTensor:
         return _joined(y, self.mesh, [one.y for one in self.splits], (*x.shape[:-1], layer.weight.shape[0]))

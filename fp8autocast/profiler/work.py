@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.enums import Granularity, Policy, ProducerKind
+from ..kernels.enums import READY, Granularity, Policy, ProducerKind
+from ..kernels.linear import saved_width
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs
 from .tracing import Event
@@ -107,15 +108,40 @@ def _linear_forward(call: _Arguments, element: int | None) -> list[Work]:
     return works + [_product(*x.shape(), n) for n in json.loads(call.values["widths"])]
 
 
+def _product_with_saved(call: _Arguments, name: str, rows: int, inner: int, element: int | None) -> list[Work]:
+    """A backward product, after the cast that rebuilds the operand `name` if forward did not keep its transpose."""
+    if not call.shapes[name]:
+        return []
+    kind, variant = call.number(f"{name}_producer"), call.number(f"{name}_variant")
+    product = _product(rows, inner, saved_width(call.shapes[name], kind, variant))
+    if kind == READY:
+        return [product]
+    source = Producer(call.producer(name).tensors[1:], kind, variant)
+    return [_cast(call, source, CastOutputs(False, True), element)._replace(launches=_ONCE), product]
+
+
 def _linear_backward(call: _Arguments, element: int | None) -> list[Work]:
-    dy, x_t, weight_t = call.producer("dy", ProducerKind.COLUMNS), call.shapes["x_t"], call.shapes["weight_t"]
-    works = [_cast(call, dy, CastOutputs(bool(weight_t), bool(x_t) or call.flag("want_dy_t")), element)]
-    m, n = dy.shape()
-    if weight_t:
-        works.append(_product(m, n, weight_t[0]))
-    if x_t:
-        works.append(_product(n, m, x_t[0]))
-    return works
+    dy = call.producer("dy", ProducerKind.COLUMNS)
+    (m, n), outputs = dy.shape(), CastOutputs(bool(call.shapes["weight"]), bool(call.shapes["x"]))
+    dx, dw = _product_with_saved(call, "weight", m, n, element), _product_with_saved(call, "x", n, m, element)
+    return [_cast(call, dy, outputs, element), *dx, *dw]
+
+
+def _feed_forward_backward(call: _Arguments, element: int | None) -> list[Work]:
+    dy, pre = (torch.empty(call.shapes[name], device="meta") for name in ("dy", "pre"))
+    (m, n), want_down = Producer([dy]).shape(), bool(call.shapes["hidden_stats"])
+    hidden = saved_width(call.shapes["down"], call.number("down_producer"), call.number("down_variant"))
+    stats = [pre.new_empty(4) for name in ("pre_stats", "hidden_stats") if call.shapes[name]]
+    d_pre = Producer([pre, pre.new_empty(m, hidden), *stats], ProducerKind.ACTIVATION_GRAD, call.number("activation"))
+    outputs = CastOutputs(bool(call.shapes["weight"]), bool(call.shapes["x"]), hidden_t=want_down)
+    return [
+        _cast(call, Producer([dy]), CastOutputs(data_t=want_down), element),
+        *_product_with_saved(call, "down", m, n, element),
+        _cast(call, d_pre, outputs, element),
+        *[_product(n, m, hidden)] * want_down,
+        *_product_with_saved(call, "weight", m, pre.shape[-1], element),
+        *_product_with_saved(call, "x", pre.shape[-1], m, element),
+    ]
 
 
 def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: int) -> list[Work]:
@@ -133,13 +159,15 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
         return [_cast(call, call.producer("inputs"), CastOutputs(not transposed, transposed), element)]
     if call.op == "fill_cache":
         return [_cast(call, call.producer("weights"), CastOutputs(data_t=True), element)]
-    if call.op in ("gemm", "portable_gemm"):
+    if call.op in ("gemm", "portable_gemm", "add_gemm"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
         return [_product(m, k, n)]
     if call.op in ("linear_forward", "linear_forward_and_record"):
         return _linear_forward(call, element)
     if call.op == "linear_backward":
         return _linear_backward(call, element)
+    if call.op == "feed_forward_backward":
+        return _feed_forward_backward(call, element)
     if call.op == "transpose":
         return [Work(f"transpose, {rows} x {cols}", rows * cols, rows * cols) for rows, cols in call.shapes["parts"]]
     if call.op == "norm":

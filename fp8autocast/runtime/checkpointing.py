@@ -49,13 +49,16 @@ class CheckpointCall:
 
     def first_pass(self) -> contextlib.AbstractContextManager[None]:
         first_passes = (*local.first_passes, self.updates)
-        return _replaced(first_passes=first_passes, grad_under_checkpoint=self.gradients, trusted_norms=None)
+        return _replaced(
+            first_passes=first_passes, checkpointed=True, grad_under_checkpoint=self.gradients, trusted_norms=None
+        )
 
     def recomputation(self) -> contextlib.AbstractContextManager[None]:
         return _replaced(
             frame=dataclasses.replace(self.frame, closed=False),
             first_passes=(),
             recomputing=iter(self.updates),
+            checkpointed=True,
             grad_under_checkpoint=self.gradients,
             trusted_norms=None,
         )

@@ -15,7 +15,7 @@ from ..kernels import cast
 from ..kernels.enums import ProducerKind, Stat
 from ..kernels.library import nothing
 from ..kernels.line_cast import cast_lines_op
-from ..kernels.linear import backward_op
+from ..kernels.linear import backward_op, feed_forward_backward_op
 from .float8 import Float8Tensor, dense
 from .table import implements
 from .views import on_bytes
@@ -38,6 +38,11 @@ def _usable(inputs: list[Tensor], producer: int, encoding: int) -> Float8Tensor 
 @implements(cast_lines_op, backward_op)
 def _dequantized(op: Any, inputs: list[Tensor], *rest: Any) -> Any:
     return op([dense(one) for one in inputs], *rest)
+
+
+@implements(feed_forward_backward_op)
+def _with_dequantized_gradient(op: Any, dy: Tensor, *rest: Any) -> Any:
+    return op(dense(dy), *rest)
 
 
 @implements(cast.cast_op, cast.cast_and_record_op, cast.cast_gradient_op)

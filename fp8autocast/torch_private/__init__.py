@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -29,7 +30,7 @@ def in_transform() -> bool:
 
 def inputs_awaited(ctx: Any) -> list[bool] | None:
     """In an autograd function's backward: for each tensor input, whether this pass uses its gradient. None for all."""
-    if torch.compiler.is_dynamo_compiling() or torch.autograd._is_checkpoint_valid():
+    if is_dynamo_compiling() or torch.autograd._is_checkpoint_valid():
         return None
 
     def will_run(node: Any) -> bool:
@@ -61,14 +62,14 @@ class bookkeeping:
 
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`view` of a tensor that nothing else holds. As with nn.Linear, the result does not count as a view."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return tensor.view(shape)
     return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def apply_function(function: Any, *arguments: Any) -> Any:
     """`function.apply`, without the Python wrapper that only Dynamo needs."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
@@ -123,6 +124,27 @@ def forward_hooks(module: nn.Module) -> tuple[list[Callable[..., Any]], list[Cal
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def is_watched(leaf: Tensor, node: Any) -> bool:
+    """Whether anything but plain accumulation awaits the gradient that autograd would send to `node`."""
+    if getattr(node, "variable", None) is not leaf or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+        return True
+    # A node shows its hooks only to one who adds another.
+    handle = node.register_prehook(print)
+    hooks = handle.hooks_dict_ref()
+    handle.remove()
+    return bool(hooks)
+
+
+def on_default_stream(tensor: Tensor) -> bool:
+    return not tensor.is_cuda or torch._C._cuda_getCurrentRawStream(tensor.get_device()) == 0
+
+
+def ddp_will_reduce() -> bool:
+    """Whether a DistributedDataParallel's forward is under way, and not under `no_sync`."""
+    running: Any = nn.parallel.DistributedDataParallel._active_ddp_module
+    return running is not None and running.require_backward_grad_sync
 
 
 def under_ddp_join() -> bool:

@@ -1,4 +1,4 @@
-"""The two changes that this package makes to torch, both to activation checkpointing."""
+"""The private parts of activation checkpointing, with the two changes that this package makes to torch."""
 
 from __future__ import annotations
 
@@ -42,6 +42,25 @@ def mend_compiled_checkpoints() -> bool:
     if torch.__version__ < "2.12":
         _tag_inside_autograd_functions()
     return True
+
+
+def _pack_hook_of(owner: str) -> Callable[[torch.Tensor], Any] | None:
+    """The hook that gets the tensors that autograd saves now, if it is that class's of torch.utils.checkpoint."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    found = hooks is not None and getattr(hooks[0], "__qualname__", "").startswith(f"{owner}.")
+    return hooks[0] if found and hooks[0].__module__ == "torch.utils.checkpoint" else None
+
+
+def recomputation_hook() -> Callable[[torch.Tensor], Any] | None:
+    """It raises, to end the recomputation, when it is given the last tensor that the first pass saved."""
+    return _pack_hook_of("_recomputation_hook")
+
+
+def saved_tensors_are_dropped() -> bool:
+    """Not under selective checkpointing, whose recomputation must call the same ops and may reuse their results."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    return _pack_hook_of("_checkpoint_hook") is not None
 
 
 class Checkpointed(Protocol):

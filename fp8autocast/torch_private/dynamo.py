@@ -70,6 +70,22 @@ def traced_position() -> str:
     return _trace_time_result()
 
 
+def _note_checkpoint(context: Any) -> None:
+    tracer, regions = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer, []
+    while tracer is not None:
+        regions.append(getattr(tracer.source_target, "__name__", None))
+        tracer = tracer.parent
+    _trace_time.result = "tag_activation_checkpoint" in regions
+
+
+def tracing_checkpoint() -> bool:
+    """While Dynamo traces: whether it is inside a function that the compiled code gives to `checkpoint`."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_checkpoint)
+    return _trace_time_result()
+
+
 @run_while_tracing
 def is_rehearsing() -> bool:
     return getattr(_trace_time, "rehearsing", False)

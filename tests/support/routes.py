@@ -68,6 +68,8 @@ def training(
         model = fp8.convert(build(kind, bias).to(device, dtype), **options)
     run = prepare(model) if prepare else model
     outputs, gradients, saved = [], [], set()
+    for weight in [one for one in model.parameters() if one.requires_grad]:
+        weight.register_hook(lambda grad: None)  # or a GPU would add it to `.grad` before rounding it
 
     def pack(tensor):
         if tensor.itemsize == 1 and tensor.numel():

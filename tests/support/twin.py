@@ -7,11 +7,9 @@ from unittest import mock
 import torch
 
 from fp8autocast.functional import linear
-from fp8autocast.functional.plan import GradsNeeded, PlanKey, make_plan
-from fp8autocast.functional.saved import Saved
+from fp8autocast.functional.saved import Saved, ready
 from fp8autocast.kernels.cast import ScaleAccess
-from fp8autocast.kernels.enums import Granularity, Policy
-from fp8autocast.kernels.library import nothing
+from fp8autocast.kernels.enums import Granularity, Policy, ProducerKind
 from fp8autocast.kernels.linear import MAX_OUTPUTS, BackwardCall, ForwardCall
 from fp8autocast.kernels.producers import Producer
 from fp8autocast.kernels.quantized import CastOutputs, Quantized
@@ -30,44 +28,46 @@ def forward(record, *args):
     call = ForwardCall(*args)
     scales, cast = ScaleAccess(call.table, call.table if record else None, call.rows), quantizer(call, 0)
     x8 = cast.quantize(Producer(*args[:3]), CastOutputs(data_t=call.want_x_t), scales, 0).matrix
-    weight8 = Quantized(call.weights[0], call.weight_stats, Granularity.TENSOR, nothing(x8.data), nothing(x8.data))
+    weight8 = Quantized(call.weights[0], call.weight_stats, Granularity.TENSOR)
     if call.weight_stats is None:
         weight8 = cast.quantize(Producer(call.weights), CastOutputs(data_t=call.want_weight_t), scales, 1).matrix
     pairs = zip(weight8.data.split(call.widths), call.biases or [None] * len(call.widths), strict=True)
     ys = [linear.gemm(x8, weight8._replace(data=part), call.dtype, call.fast_accum, bias) for part, bias in pairs]
     ys = [reshaped(y, (*call.inputs[0].shape[:-1], y.shape[1])) for y in ys]
-    return (
-        x8.data_t,
-        x8.scale,
-        weight8.data_t,
-        weight8.scale_t,
-        *ys,
-        *[nothing(x8.data) for _ in range(MAX_OUTPUTS - len(ys))],
-    )
+    x_t, weight_t = x8.data_t if call.want_x_t else None, weight8.data_t if call.want_weight_t else None
+    return x_t, x8.scale, weight_t, weight8.scale_t, *ys, *[None] * (MAX_OUTPUTS - len(ys))
 
 
-def backward(*args):
+def backward_setting(call, input_dtype, weight_dtype, rows):
+    operand, fast_accum = DelayedQuantizer(), FastAccum(False, call.fast_dgrad, call.fast_wgrad)
+    quantizers = symmetric(operand, operand, quantizer(call, call.encoding), fast_accum)
+    plan = SimpleNamespace(quantizers=quantizers, input_dtype=input_dtype, weight_dtype=weight_dtype, native=False)
+    return plan, ScaleAccess(call.table, call.table if call.record else None, rows)
+
+
+def backward(dys, *args):
     call = BackwardCall(*args)
-    cast, dy = quantizer(call, call.encoding), call.dy[0]
-    wanted = GradsNeeded(call.weight_t is not None, call.x_t is not None or call.want_dy_t, call.want_bias)
-    quantizers = symmetric(cast, cast, cast, FastAccum(False, call.fast_dgrad, call.fast_wgrad))
-    plan = make_plan(
-        PlanKey(quantizers, wanted, call.input_dtype, call.weight_dtype, (), dy.dtype, 0, (), False, False, False)
+    setting = backward_setting(call, call.input_dtype, call.weight_dtype, call.rows)
+    dx, dw, db = linear.linear_backward(dys, Saved(*args[:3]), Saved(*args[3:6]), call.want_bias, call.total, *setting)
+    return dx, dw, db.to(dys[0].dtype) if call.want_bias else None
+
+
+def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
+    (*down_t, want_bias, total, rows, dtype), call, want_down = args[:7], BackwardCall(*args[7:]), hidden_stats is not None
+    down, down_scales = backward_setting(call, dy.dtype, dtype, rows)
+    up, scales = backward_setting(call, call.input_dtype, call.weight_dtype, call.rows)
+    cast = up.quantizers.grad.quantize
+    dy8, d_down_bias, _ = cast(Producer([dy]), CastOutputs(True, want_down, want_bias), down_scales)
+    inputs = [one for one in (pre, linear.input_grad(dy8, Saved(*down_t), down, dy), pre_stats, hidden_stats) if one is not None]
+    outputs = CastOutputs(bool(call.weight), bool(call.x), call.want_bias, want_down)
+    d_pre, db, hidden_t = cast(Producer(inputs, ProducerKind.ACTIVATION_GRAD, activation), outputs, scales)
+    return (
+        linear.input_grad(d_pre, Saved(*call[3:6]), up, dy) if call.weight else None,
+        linear.weight_grad(d_pre.t(), Saved(*call[:3]), up, call.total) if call.x else None,
+        db.to(dy.dtype) if call.want_bias else None,
+        linear.weight_grad(dy8.t(), ready(hidden_t), down, total) if want_down else None,
+        d_down_bias.to(dy.dtype) if want_bias else None,
     )
-    pairs = (call.x_t, call.x_stats), (call.weight_t, call.weight_stats)
-    saved = Saved(*[None if data is None else Quantized(data, stats, Granularity.TENSOR) for data, stats in pairs])
-    grads = linear.linear_backward(
-        call.dy, saved, wanted, plan, ScaleAccess(call.table, call.table if call.record else None, call.rows)
-    )
-    results = (
-        grads.input,
-        grads.weight,
-        grads.bias.to(dy.dtype) if call.want_bias else None,
-        grads.dy_t.data if call.want_dy_t else None,
-    )
-    return *[nothing(dy) if one is None else one for one in results], grads.dy_t.scale if grads.dy_t else dy.new_zeros(
-        4
-    ).float()
 
 
 @contextlib.contextmanager
@@ -76,6 +76,7 @@ def twin_on_the_cpu():
         library.impl("linear_forward", lambda *args: forward(False, *args), "CPU")
         library.impl("linear_forward_and_record", lambda *args: forward(True, *args), "CPU")
         library.impl("linear_backward", backward, "CPU")
+        library.impl("feed_forward_backward", feed_forward_backward, "CPU")
         with has_extension(True):
             yield
 

@@ -1,0 +1,77 @@
+// Bindings of the GEMM.
+#include "ops.h"
+
+namespace fp8 {
+namespace {
+
+int64_t scale_count(Granularity granularity, int64_t rows, int64_t k) {
+  switch (granularity) {
+    case Granularity::Tensor:
+      return 1;
+    case Granularity::Row:
+      return rows;
+    case Granularity::Block1x128:
+      return ceil_div(k, kTile) * rows;
+    case Granularity::Block128x128:
+      return ceil_div(rows, kTile) * round_up(ceil_div(k, kTile), 4);
+    default:
+      return ceil_div(rows, kTile) * ceil_div(k, kTile) * 512;
+  }
+}
+
+Tensor gemm_op(Tensor a, Tensor a_scale, int64_t a_granularity, Tensor b, Tensor b_scale, int64_t b_granularity,
+               OptionalTensor bias, ScalarType dtype, bool fast_accum) {
+  Call call(a);
+  return multiply(call, matrix_of(call, a, a_scale, static_cast<Granularity>(a_granularity)),
+                  matrix_of(call, b, b_scale, static_cast<Granularity>(b_granularity)), a, dtype, fast_accum, bias);
+}
+
+void add_gemm_op(Tensor total, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, bool fast_accum) {
+  Call call(a);
+  add_product(call, matrix_of(call, a, a_scale), matrix_of(call, b, b_scale), total, fast_accum);
+}
+
+void launch(Call& call, const Matrix& a, const Matrix& b, const Tensor& out, const void* bias, bool fast_accum,
+            bool accumulate) {
+  STD_TORCH_CHECK(a.cols == b.cols && a.cols % 16 == 0 && b.rows % 16 == 0,
+                  "fp8autocast: a product takes [m, k] and [n, k], where n and k are multiples of 16; got [", a.rows,
+                  ", ", a.cols, "] and [", b.rows, ", ", b.cols, "]");
+  if (!a.rows || !b.rows || !a.cols) return;
+  const Element element = element_of(out.scalar_type());
+  const Gemm p{a.operand, b.operand, a.rows, b.rows, a.cols, bias, out.data_ptr(), element, fast_accum, accumulate};
+  gemm(p, call.device, [&](size_t bytes) { return call.workspace<uint8_t>(bytes); }, call.stream);
+}
+
+}  // namespace
+
+Matrix matrix_of(Call& call, const Tensor& data, const Tensor& scale, Granularity granularity) {
+  const int64_t rows = height(data), cols = width(data), needed = scale_count(granularity, rows, cols);
+  STD_TORCH_CHECK(scale.numel() >= needed &&
+                      scale.scalar_type() == (granularity == Granularity::Mx ? ScalarType::Byte : ScalarType::Float),
+                  "fp8autocast: expected ", needed, " scales of the granularity's type, got ", scale.numel());
+  return {{call.read(data), call.read(scale), encoding_of(data), granularity}, rows, cols};
+}
+
+Tensor multiply(Call& call, const Matrix& a, const Matrix& b, const Tensor& like, ScalarType dtype, bool fast_accum,
+                const OptionalTensor& bias) {
+  STD_TORCH_CHECK(
+      !bias || (a.cols && bias->numel() == b.rows && bias->scalar_type() == dtype && dtype != ScalarType::Float),
+      "fp8autocast: a product's bias needs ", b.rows, " values of the output's 16-bit type");
+  Tensor out = call.empty(with_width(like, b.rows), element_of(dtype));
+  launch(call, a, b, out, bias ? call.read(*bias) : nullptr, fast_accum, false);
+  return a.cols ? out : torch::stable::zero_(out);
+}
+
+void add_product(Call& call, const Matrix& a, const Matrix& b, const Tensor& total, bool fast_accum) {
+  STD_TORCH_CHECK(height(total) == a.rows && width(total) == b.rows &&
+                      reinterpret_cast<uintptr_t>(call.write<void>(total)) % 16 == 0,
+                  "fp8autocast: a product is added to a 16-byte aligned matrix of ", a.rows, " x ", b.rows);
+  launch(call, a, b, total, nullptr, fast_accum, true);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
+  m.impl("gemm", TORCH_BOX(&gemm_op));
+  m.impl("add_gemm", TORCH_BOX(&add_gemm_op));
+}
+
+}  // namespace fp8

@@ -1,0 +1,42 @@
+"""Under gradient accumulation, the weight gradient's product adds to `.grad` itself, which spares a pass over it.
+
+Autograd then gets None for that weight. So this is done only where nothing would have seen the gradient on its way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from ..torch_private import ddp_will_reduce, is_watched, on_default_stream
+from .plan import LinearPlan
+
+
+def accumulating(weights: Sequence[Tensor], plan: LinearPlan) -> Sequence[Tensor]:
+    """In forward: the weights, if they hold a gradient that backward may be able to add to."""
+    if is_dynamo_compiling() or type(weights[0]) is not nn.Parameter or weights[0].grad is None:
+        return ()
+    return weights if plan.can_accumulate and not ddp_will_reduce() else ()
+
+
+def running_total(weights: Sequence[Tensor], nodes: Sequence[Any], plan: LinearPlan) -> Tensor | None:
+    """In a plain backward pass: the weights' gradients as one matrix. `nodes` are where autograd would send theirs."""
+    grads: list[Any] = [weight.grad for weight in weights]
+    # Autograd orders streams by the gradients that it is given.
+    if grads[0] is None or torch.is_anomaly_enabled() or not on_default_stream(grads[0]):
+        return None
+    start = end = grads[0].data_ptr()
+    for weight, grad, (node, _) in zip(weights, grads, nodes, strict=False):
+        plain = type(grad) is Tensor and grad.dtype == plan.weight_dtype and grad.layout == torch.strided
+        if not (plain and grad.is_contiguous() and grad.data_ptr() == end) or is_watched(weight, node):
+            return None
+        end += grad.nbytes
+    storage, width = grads[0].untyped_storage(), grads[0].shape[1]
+    if start % 16 or end > storage.data_ptr() + storage.nbytes():
+        return None
+    torch.autograd.graph.increment_version(grads)
+    return grads[0] if len(grads) == 1 else grads[0].as_strided((sum(plan.out_features), width), (width, 1))
