@@ -22,6 +22,8 @@ PICKLE_UPGRADES: list[Callable[[nn.Module], None]] = []
 class Mixin(nn.Module):
     """The base of what this package mixes into modules. Each keeps its state in one attribute, `_fp8`."""
 
+    stays_outermost = False  # later mixins go beneath it
+
     def __init_subclass__(cls, **options: Any) -> None:
         # The user's base class may keep a register of its subclasses, in which ours would replace the user's own.
         if "_fp8_bases" not in vars(cls):
@@ -74,6 +76,10 @@ def _mixed_class(mixin: Any, base: Any) -> Any:
     # Past any metaclass of the user's, for the reason that Mixin gives.
     create: Any = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__
     kind = create(type(base), base.__name__, (mixin, base), fields)
+    # Hugging Face's layers checkpoint only in the wrapper that they put around the last subclass's forward.
+    for owner in base.__mro__:
+        if owner.__name__ == "GradientCheckpointingLayer" and "__init_subclass__" in vars(owner):
+            vars(owner)["__init_subclass__"].__func__(kind)
     return kind
 
 
@@ -88,8 +94,12 @@ def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 def mix_in(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        classes: tuple[type, type] = mixin, type(module)
-        set_class(module, _mixed_class(*classes))
+        set_class(module, _with_mixin(mixin, type(module)))
+
+
+def _with_mixin(mixin: type, kind: type) -> Any:
+    outer, inner = vars(kind).get("_fp8_bases", (Mixin, None))
+    return _mixed_class(outer, _with_mixin(mixin, inner)) if outer.stays_outermost else _mixed_class(mixin, kind)
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
