@@ -12,6 +12,7 @@ from .distributed import precompute_fp8_scales_for_fsdp, sync_meta
 from .errors import ConversionError, FP8Error, FP8Warning, HardwareError, InputError, MetaError, RecipeError, StateError
 from .formats import Format
 from .frames import FP8State, get_global_fp8_state
+from .functional.loss import linear_cross_entropy, token_log_probs
 from .fusions.modules import MLP, NormLinear
 from .graphs import make_graphed_callables
 from .hardware import is_fp8_available
@@ -72,6 +73,7 @@ __all__ = [
     "get_global_fp8_state",
     "health",
     "is_fp8_available",
+    "linear_cross_entropy",
     "load",
     "load_meta",
     "make_graphed_callables",
@@ -84,4 +86,5 @@ __all__ = [
     "set_recipe",
     "summary",
     "sync_meta",
+    "token_log_probs",
 ]

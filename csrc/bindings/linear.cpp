@@ -19,23 +19,21 @@ TensorCast delayed(const Call& call, const Tensor& table, const Tensor& rows, Ro
 }
 
 // With `weight_stats`, the weight is one matrix that is in FP8 already.
-template <bool kRecord>
 std::tuple<OptionalTensor, Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor>
 linear_forward(Tensors inputs, int64_t producer, int64_t variant, Tensors weights, OptionalTensor weight_stats,
-               Tensors biases, Tensor table, Tensor rows, bool want_x_t, bool want_weight_t,
+               Tensors biases, Tensor table, Tensor rows, bool record, bool want_x_t, bool want_weight_t,
                std::vector<int64_t> widths, int64_t policy, double target, ScalarType dtype, bool fast_accum) {
   Call call(inputs.at(0));
-  const CastResult x =
-      run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, {true, want_x_t}, Encoding::E4M3,
-                      delayed(call, table, rows, Role::Input, policy, target, kRecord));
+  const CastResult x = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, {true, want_x_t},
+                                       Encoding::E4M3, delayed(call, table, rows, Role::Input, policy, target, record));
   CastResult w{weights.at(0)};
   if (!weight_stats)
     w = run_tensor_cast(call, weights, Producer::Rows, 0, {true, want_weight_t}, Encoding::E4M3,
-                        delayed(call, table, rows, Role::Weight, policy, target, kRecord));
+                        delayed(call, table, rows, Role::Weight, policy, target, record));
   const Matrix a = matrix_of(call, *x.data, *x.stats);
   Matrix b = matrix_of(call, *w.data, weight_stats ? *weight_stats : *w.stats);
-  STD_TORCH_CHECK(b.rows == std::accumulate(widths.begin(), widths.end(), int64_t{0}),
-                  "fp8autocast: the weights' ", b.rows, " rows do not fit the outputs' widths");
+  STD_TORCH_CHECK(b.rows == std::accumulate(widths.begin(), widths.end(), int64_t{0}), "fp8autocast: the weights' ",
+                  b.rows, " rows do not fit the outputs' widths");
   std::array<OptionalTensor, 3> y;
   for (size_t i = 0; i < widths.size(); ++i) {
     b.rows = widths[i];
@@ -107,7 +105,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> linear_backward(
   return {dx, pass.weight_grad(dy, x, total, weight_dtype), dy.sums};
 }
 
-// The arguments from `x_tensors` on are linear_backward's, for the first layer. `hidden_stats` asks for down's gradient.
+// The arguments from `x_tensors` on are linear_backward's, for the first layer. `hidden_stats` asks for down's
+// gradient.
 std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor> feed_forward_backward(
     Tensor grad, Tensor pre, OptionalTensor pre_stats, int64_t activation, OptionalTensor hidden_stats,
     Tensors down_tensors, int64_t down_producer, int64_t down_variant, bool want_down_bias, OptionalTensor down_total,
@@ -121,7 +120,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, Optio
   const bool want_down = hidden_stats.has_value();
   CastResult dy = pass.cast({grad}, Producer::Rows, 0, {true, want_down, want_down_bias}, down_rows);
 
-  Tensors inputs{pre, pass.input_grad(dy, {down_tensors, down_producer, down_variant}, grad, grad.scalar_type()).value()};
+  Tensors inputs{pre,
+                 pass.input_grad(dy, {down_tensors, down_producer, down_variant}, grad, grad.scalar_type()).value()};
   for (const OptionalTensor& stats : {pre_stats, hidden_stats})
     if (stats) inputs.push_back(*stats);
   CastResult d_pre =
@@ -135,13 +135,10 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, Optio
   return {dx, pass.weight_grad(d_pre, x, total, weight_dtype), d_pre.sums, d_down, dy.sums};
 }
 
-constexpr auto forward_only = linear_forward<false>, forward_and_record = linear_forward<true>;
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
-  m.impl("linear_forward", TORCH_BOX(+forward_only));
-  m.impl("linear_forward_and_record", TORCH_BOX(+forward_and_record));
+  m.impl("linear_forward", TORCH_BOX(&linear_forward));
   m.impl("linear_backward", TORCH_BOX(&linear_backward));
   m.impl("feed_forward_backward", TORCH_BOX(&feed_forward_backward));
 }

@@ -19,31 +19,39 @@ Norm describe_rows(Call& call, const Tensor& x, const OptionalTensor& weight, co
           centered};
 }
 
-std::tuple<Tensor, Tensor> norm_op(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
-                                   bool one_plus) {
-  Call call(x);
-  Norm norm = describe_rows(call, x, weight, bias, centered, one_plus);
-  const Tensor stats = call.empty(with_width(x, 2), Element::FP32);
-  const Tensor y = call.empty(x.sizes(), norm.element);
-  norm.stats = pointer<float2>(stats);
-  norm_forward(norm, static_cast<float>(eps), pointer<void>(y), call.stream);
-  return {y, stats};
+const void* like_input(Call& call, const OptionalTensor& other, const Tensor& x) {
+  STD_TORCH_CHECK(!other || (other->numel() == x.numel() && other->scalar_type() == x.scalar_type()),
+                  "fp8autocast: a norm's addend and gradients must have its input's shape and type");
+  return other ? call.read(*other) : nullptr;
 }
 
-std::tuple<Tensor, Tensor, Tensor> norm_backward_op(Tensor dy, Tensor x, Tensor stats, OptionalTensor weight,
-                                                    bool centered, bool one_plus, bool want_weight, bool want_bias) {
+std::tuple<Tensor, Tensor, OptionalTensor> norm_op(Tensor x, OptionalTensor addend, OptionalTensor weight,
+                                                   OptionalTensor bias, double eps, bool centered, bool one_plus) {
+  Call call(x);
+  Norm norm = describe_rows(call, x, weight, bias, centered, one_plus);
+  const Tensor stats = call.empty(with_width(x, 2), Element::FP32), y = call.empty(x.sizes(), norm.element);
+  OptionalTensor sum;
+  if (addend) sum = call.empty(x.sizes(), norm.element);
+  norm.stats = pointer<float2>(stats);
+  norm_forward(norm, static_cast<float>(eps), like_input(call, addend, x), sum ? pointer<void>(*sum) : nullptr,
+               pointer<void>(y), call.stream);
+  return {y, stats, sum};
+}
+
+std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward_op(Tensor dy, OptionalTensor residual_grad, Tensor x,
+                                                                    Tensor stats, OptionalTensor weight, bool centered,
+                                                                    bool one_plus, bool want_weight, bool want_bias) {
   Call call(x);
   Norm norm = describe_rows(call, x, weight, std::nullopt, centered, one_plus);
   norm.stats = const_cast<float2*>(norm_stats(call, stats, x));
-  STD_TORCH_CHECK(dy.numel() == x.numel() && dy.scalar_type() == x.scalar_type(),
-                  "fp8autocast: a norm's gradient must have its input's shape and type");
   const int blocks = norm_backward_blocks(norm);
   float* weight_partials = call.scratch<float>(want_weight * blocks * norm.cols);
   float* bias_partials = call.scratch<float>(want_bias * blocks * norm.cols);
   const Tensor dx = call.empty(x.sizes(), norm.element);
-  norm_backward(norm, call.read(dy), pointer<void>(dx), weight_partials, bias_partials, call.stream);
-  const auto total = [&](bool wanted, const float* partials) {
-    if (!wanted) return or_empty(call, std::nullopt);
+  norm_backward(norm, like_input(call, dy, x), like_input(call, residual_grad, x), pointer<void>(dx), weight_partials,
+                bias_partials, call.stream);
+  const auto total = [&](bool wanted, const float* partials) -> OptionalTensor {
+    if (!wanted) return std::nullopt;
     const Tensor sums = call.empty({norm.cols}, norm.element);
     sum_rows(partials, blocks, norm.cols, pointer<void>(sums), norm.element, call.stream);
     return sums;

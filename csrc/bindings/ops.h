@@ -16,6 +16,10 @@ struct CastResult {
   OptionalTensor data, data_t, stats, sums, hidden_t;
 };
 
+// Makes the tensors that a pass over the source writes to; and after the pass, adds up its tiles' column sums.
+Outputs allocate(Call&, const Source&, CastOutputs, Encoding, CastResult&, Element sums = Element::FP32);
+void finish_sums(const Call&, const Source&, const Outputs&, const CastResult&);
+
 // The sums are float32, or with `round_sums` of the source's type.
 CastResult run_tensor_cast(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, CastOutputs, Encoding,
                            TensorCast, bool round_sums = false);

@@ -101,12 +101,18 @@ class Call {
     Shape strides(shape.size());
     int64_t count = 1;
     for (size_t i = shape.size(); i--;) strides[i] = count, count *= std::max<int64_t>(shape.begin()[i], 1);
+    return empty_strided(shape, strides, dtype);
+  }
+
+  // The strides leave no gaps.
+  Tensor empty_strided(IntHeaderOnlyArrayRef shape, const Shape& strides, int32_t dtype) const {
     AtenTensorHandle handle;
     const auto allocate = [&] {
       return aoti_torch_empty_strided(shape.size(), shape.begin(), strides.data(), dtype, aoti_torch_device_type_cuda(),
                                       device, &handle);
     };
     if (allocate() != AOTI_TORCH_SUCCESS) {
+      const int64_t count = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
       throw_if_out_of_memory(aoti_torch_device_type_cuda(), count * aoti_torch_dtype_element_size(dtype));
       TORCH_ERROR_CODE_CHECK(allocate());
     }

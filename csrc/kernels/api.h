@@ -42,6 +42,7 @@ constexpr int kReady = -1;  // in place of a producer: the matrix is in FP8 alre
 constexpr int kMaxParts = 4;
 constexpr int kTile = 128;
 constexpr int kMaxNormWidth = 8192;
+constexpr int kMaxHeadWidth = 512;
 
 // A rows x cols matrix that a kernel computes as it reads. All pointers and rows are 16-byte aligned.
 struct Source {
@@ -111,6 +112,41 @@ struct Norm {
   float2* stats;  // mean and 1 / deviation
 };
 
+// Rows of a head's width, under three leading dimensions.
+struct Strided {
+  const void* data;
+  Element element;
+  int64_t strides[3];
+};
+
+// The queries, or the keys. `out` is contiguous.
+struct Heads {
+  Strided x, dy, cos, sin;
+  uint32_t sizes[3];
+  void* out;
+  Element out_element;
+  int blocks;
+  const void* weight;  // of an RMSNorm that comes first, if there is one
+  float weight_offset, eps;
+  float* weight_partials;  // [blocks, width]
+};
+
+// Of the first `turned` columns, column j turns with column j + turned / 2.
+struct Rotary {
+  int width, turned;
+  bool half_tables;  // both columns of a pair read the same entry
+  Heads heads[2];
+};
+
+// The softmax takes inner * data, or with a soft cap outer * tanh(inner * data). Columns from `classes` on are padding.
+struct Logits {
+  const void* data;
+  Element element;
+  int64_t rows, cols, classes;
+  const int64_t* labels;
+  float inner, outer;  // outer is zero without a cap
+};
+
 struct HistoryTable {
   Slot* slots;
   float* history;
@@ -157,9 +193,18 @@ void row_cast(const Source&, const Target&, bool pow2, cudaStream_t);
 void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Target&, cudaStream_t);
 void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Element, cudaStream_t);
 
-void norm_forward(const Norm&, float eps, void* y, cudaStream_t);
+// With `addend`, it normalises `sum` = x + addend. With `residual_grad`, that is added to dx.
+void norm_forward(const Norm&, float eps, const void* addend, void* sum, void* y, cudaStream_t);
 int norm_backward_blocks(const Norm&);
-void norm_backward(const Norm&, const void* dy, void* dx, float* weight_partials, float* bias_partials, cudaStream_t);
+void norm_backward(const Norm&, const void* dy, const void* residual_grad, void* dx, float* weight_partials,
+                   float* bias_partials, cudaStream_t);
+
+int rotary_blocks(int64_t heads, int width, bool keeps_sums);
+void rotary(const Rotary&, bool backward, cudaStream_t);
+
+void log_probs(const Logits&, float* result, float* normalizers, cudaStream_t);
+void softmax_grad(const Logits&, const float* normalizers, const float* weights, const Outputs&, cudaStream_t);
+void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
 
 void update_scales(const Update&, cudaStream_t);
 

@@ -84,6 +84,17 @@ struct Vec {
     return a;
   }
 
+  __device__ friend Vec operator+(Vec a, Vec b) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>)
+        a.packed(i) = __fadd_rn(a.packed(i), b.packed(i));
+      else
+        a.packed(i) = __hadd2_rn(a.packed(i), b.packed(i));
+    }
+    return a;
+  }
+
   // Saturation would turn an infinity into a plausible number; v * 0 + v turns it into NaN.
   __device__ Vec without_infinities() const {
     Vec v = *this;

@@ -15,28 +15,37 @@ __device__ inline float block_sum(float value) {
   return block_reduce(value, [](float a, float b) { return a + b; });
 }
 
-// Writes the statistics, and the output too unless y is null.
 template <class T>
-__global__ void __launch_bounds__(kForwardThreads) fp8_norm_forward(Norm norm, float eps, void* y) {
+__global__ void __launch_bounds__(kForwardThreads)
+    fp8_norm_forward(Norm norm, float eps, const void* addend, void* sum, void* y) {
   const int64_t row = blockIdx.x, start = row * norm.cols;
   Vec<T> raw[kForwardVectors];
 #pragma unroll
   for (int i = 0; i < kForwardVectors; ++i) raw[i].load(norm.x, start + column(i), column(i) < norm.cols);
+  if (addend) {
+    Vec<T> other[kForwardVectors];
+#pragma unroll
+    for (int i = 0; i < kForwardVectors; ++i) other[i].load(addend, start + column(i), column(i) < norm.cols);
+#pragma unroll
+    for (int i = 0; i < kForwardVectors; ++i) {
+      raw[i] = raw[i] + other[i];
+      if (column(i) < norm.cols) raw[i].store(sum, start + column(i));
+    }
+  }
   const auto mean_of = [&](auto term) {
-    float sum = 0, x[8];
+    float total = 0, x[8];
 #pragma unroll
     for (int i = 0; i < kForwardVectors; ++i) {
       if (column(i) >= norm.cols) continue;
       raw[i].unpack(x);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sum += term(x[j]);
+      for (int j = 0; j < 8; ++j) total += term(x[j]);
     }
-    return block_sum(sum) / norm.cols;
+    return block_sum(total) / norm.cols;
   };
   const float mean = norm.centered ? mean_of([](float x) { return x; }) : 0.f;
   const float2 stats{mean, rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + eps)};
   if (threadIdx.x == 0) norm.stats[row] = stats;
-  if (!y) return;
 #pragma unroll
   for (int i = 0; i < kForwardVectors; ++i) {
     if (column(i) >= norm.cols) continue;
@@ -48,7 +57,8 @@ __global__ void __launch_bounds__(kForwardThreads) fp8_norm_forward(Norm norm, f
 // Each block takes every gridDim-th row, reads one row ahead, and keeps its share of the parameters' gradients.
 template <class T, bool kBias>
 __global__ void __launch_bounds__(kBackwardThreads)
-    fp8_norm_backward(Norm norm, const void* dy, void* dx, float* weight_partials, float* bias_partials) {
+    fp8_norm_backward(Norm norm, const void* dy, const void* residual_grad, void* dx, float* weight_partials,
+                      float* bias_partials) {
   struct Row {
     Vec<T> x[kBackwardVectors], dy[kBackwardVectors];
     float2 stats;
@@ -73,6 +83,10 @@ __global__ void __launch_bounds__(kBackwardThreads)
   int64_t row = norm.rows - 1 - blockIdx.x;
   for (Row next = read(row); row >= 0; row -= gridDim.x) {
     const Row now = next;
+    Vec<T> residual[kBackwardVectors];
+#pragma unroll
+    for (int i = 0; i < kBackwardVectors; ++i)
+      residual[i].load(residual_grad, row * norm.cols + column(i), residual_grad && column(i) < norm.cols);
     next = read(row - gridDim.x);
     float unit[kBackwardVectors][8], grad[kBackwardVectors][8];
     float2 sums{};
@@ -95,7 +109,8 @@ __global__ void __launch_bounds__(kBackwardThreads)
     for (int i = 0; i < kBackwardVectors; ++i) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) grad[i][j] = (grad[i][j] - mean - unit[i][j] * projection) * now.stats.y;
-      if (column(i) < norm.cols) Vec<T>::pack(grad[i]).store(dx, row * norm.cols + column(i));
+      const Vec<T> own = Vec<T>::pack(grad[i]);
+      if (column(i) < norm.cols) (residual_grad ? own + residual[i] : own).store(dx, row * norm.cols + column(i));
     }
   }
 #pragma unroll
@@ -108,11 +123,12 @@ __global__ void __launch_bounds__(kBackwardThreads)
 
 }  // namespace
 
-void norm_forward(const Norm& norm, float eps, void* y, cudaStream_t stream) {
+void norm_forward(const Norm& norm, float eps, const void* addend, void* sum, void* y, cudaStream_t stream) {
   if (!norm.rows) return;
   with_element(norm.element, [&](auto zero) {
     const int threads = row_threads(norm.cols, kForwardVectors, kForwardThreads);
-    fp8_norm_forward<decltype(zero)><<<static_cast<unsigned>(norm.rows), threads, 0, stream>>>(norm, eps, y);
+    fp8_norm_forward<decltype(zero)>
+        <<<static_cast<unsigned>(norm.rows), threads, 0, stream>>>(norm, eps, addend, sum, y);
   });
   check(cudaGetLastError());
 }
@@ -122,14 +138,15 @@ int norm_backward_blocks(const Norm& norm) {
   return static_cast<int>(std::min<int64_t>(norm.rows, multiprocessors() * resident));
 }
 
-void norm_backward(const Norm& norm, const void* dy, void* dx, float* weight_partials, float* bias_partials,
-                   cudaStream_t stream) {
+void norm_backward(const Norm& norm, const void* dy, const void* residual_grad, void* dx, float* weight_partials,
+                   float* bias_partials, cudaStream_t stream) {
   if (!norm.rows) return;
   with_element(norm.element, [&](auto zero) {
     using T = decltype(zero);
     const auto kernel = bias_partials ? fp8_norm_backward<T, true> : fp8_norm_backward<T, false>;
     const int threads = row_threads(norm.cols, kBackwardVectors, kBackwardThreads);
-    kernel<<<norm_backward_blocks(norm), threads, 0, stream>>>(norm, dy, dx, weight_partials, bias_partials);
+    kernel<<<norm_backward_blocks(norm), threads, 0, stream>>>(norm, dy, residual_grad, dx, weight_partials,
+                                                               bias_partials);
   });
   check(cudaGetLastError());
 }

@@ -17,20 +17,22 @@ from .plan import LinearPlan
 
 
 def accumulating(weights: Sequence[Tensor], plan: LinearPlan) -> Sequence[Tensor]:
-    """In forward: the weights, if they hold a gradient that backward may be able to add to."""
-    if is_dynamo_compiling() or type(weights[0]) is not nn.Parameter or weights[0].grad is None:
+    """In forward: the weights, if backward may be able to add to their gradients."""
+    if is_dynamo_compiling() or type(weights[0]) is not nn.Parameter:
         return ()
     return weights if plan.can_accumulate and not ddp_will_reduce() else ()
 
 
-def running_total(weights: Sequence[Tensor], nodes: Sequence[Any], plan: LinearPlan) -> Tensor | None:
-    """In a plain backward pass: the weights' gradients as one matrix. `nodes` are where autograd would send theirs."""
+def running_total(weights: Sequence[Tensor], ctx: Any, first: int, plan: LinearPlan) -> Tensor | None:
+    """In a plain backward pass: the weights' gradients as one matrix. They are the tensor inputs from `first` on."""
+    if not weights or weights[0].grad is None:
+        return None
     grads: list[Any] = [weight.grad for weight in weights]
     # Autograd orders streams by the gradients that it is given.
-    if grads[0] is None or torch.is_anomaly_enabled() or not on_default_stream(grads[0]):
+    if torch.is_anomaly_enabled() or not on_default_stream(grads[0]):
         return None
     start = end = grads[0].data_ptr()
-    for weight, grad, (node, _) in zip(weights, grads, nodes, strict=False):
+    for weight, grad, (node, _) in zip(weights, grads, ctx.next_functions[first:], strict=False):
         plain = type(grad) is Tensor and grad.dtype == plan.weight_dtype and grad.layout == torch.strided
         if not (plain and grad.is_contiguous() and grad.data_ptr() == end) or is_watched(weight, node):
             return None

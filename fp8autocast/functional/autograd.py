@@ -83,8 +83,7 @@ class _Linear(torch.autograd.Function):
         plan, awaited = ctx.plan, inputs_awaited(ctx)
         if awaited is not None or any([dy is None for dy in dys]):
             return None, None, *_partial_backward(ctx, dys, grads_wanted(plan, awaited))
-        total = running_total(ctx.weights, ctx.next_functions[1:], plan) if ctx.weights else None
-        x, weight = saved_operands(ctx)
+        (x, weight), total = saved_operands(ctx), running_total(ctx.weights, ctx, 1, plan)
         dx, dw, db = linear_backward(dys, x, weight, plan.grads.bias, total, plan, ctx.scales)
         return None, None, dx, *parameter_grads(dw, db, plan)
 

@@ -60,7 +60,7 @@ class _FeedForward(torch.autograd.Function):
         # Of the last layer a checkpoint can keep all, two scales and the weight itself, and need not run it again.
         ends_early = call.down.plan.checkpointed and call.down.plan.recast_in_backward
         if ends_early:
-            save_for_backward(ctx, x_t, up_t, _saved_pre(pre, call), early=True)
+            save_for_backward(ctx, x_t, up_t, _saved_pre(pre, call), early=call.down.plan.differentiable)
         (y,), hidden, down_t = linear_forward(activation_of(pre, call.activation), (down, down_bias), call.down)
         last_layer = Saved(hidden.tensors[:1]), down_t  # of `hidden`, only the scale
         if ends_early:
@@ -80,10 +80,9 @@ class _FeedForward(torch.autograd.Function):
         if awaited is not None:
             up_wanted = grads_wanted(up, awaited[first_up - 1 :])
             down_wanted = grads_wanted(down, [True, *awaited[: first_up - 1]])
-        elif ctx.weights[0] or ctx.weights[1]:
-            (up_weights, down_weights), nodes = ctx.weights, ctx.next_functions
-            up_total = running_total(up_weights, nodes[first_up:], up) if up_weights else None
-            down_total = running_total(down_weights, nodes, down) if down_weights else None
+        else:
+            up_total = running_total(ctx.weights[0], ctx, first_up, up)
+            down_total = running_total(ctx.weights[1], ctx, 0, down)
 
         if not up.differentiable:
             rebuilt = Saved((hidden_stats, pre), ProducerKind.ACTIVATION, ctx.activation.variant())

@@ -45,7 +45,7 @@ def linear_forward(
     )
     weight8, weight_t = call.weight.quantize(weights, plan, call.scales)
     if ctx is not None:
-        save_for_backward(ctx, input_t, weight_t, early=plan.checkpointed)
+        save_for_backward(ctx, input_t, weight_t, early=plan.checkpointed and plan.differentiable)
     # A product for each output, since slices of a shared one could not be changed in place, nor freed one by one.
     outputs, start = [], 0
     for width, bias in zip(plan.widths, biases, strict=True):

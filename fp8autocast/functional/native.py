@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.cast import record_op
 from ..kernels.enums import ProducerKind, Role
-from ..kernels.linear import backward_op, forward_and_record_op, forward_op
+from ..kernels.linear import backward_op, forward_op
 from ..kernels.producers import Producer
 from .plan import LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved
@@ -28,8 +28,8 @@ def linear_forward(
         weight8, saved_weight = source.quantize(weights, plan, call.scales)
         weights, ready_stats = [weight8.data], weight8.scale
     quantizer: Any = plan.quantizers.input
-    x_t, x_stats, weight_t, weight_stats, *outputs = (forward_and_record_op if amax_out is table else forward_op)(
-        *x, weights, ready_stats, () if biases[0] is None else biases, table, rows,
+    x_t, x_stats, weight_t, weight_stats, *outputs = forward_op(
+        *x, weights, ready_stats, () if biases[0] is None else biases, table, rows, amax_out is table,
         want_dw and not recast_input, casts_weight and want_dx and not recast_weight, plan.widths,
         quantizer.policy, quantizer.target, plan.out_dtype, plan.quantizers.fast_accum.fprop,
     )  # fmt: skip

@@ -23,7 +23,7 @@ class _Norm(torch.autograd.Function):
             y = normalized(x, stats, weight, bias, kind.one_plus).clone()  # must not alias; see kernels/gemm.py
         else:
             ctx.set_materialize_grads(False)
-            y, stats = norm_op(x, weight, bias, *kind)
+            y, stats, _ = norm_op(x, None, weight, bias, *kind)
         ctx.save_for_backward(x, stats, weight)
         ctx.mark_non_differentiable(stats)
         ctx.kind, ctx.wanted = kind, [one is not None and one.requires_grad for one in (weight, bias)]
@@ -34,8 +34,34 @@ class _Norm(torch.autograd.Function):
         refuse_double_backward()
         if dy is None:
             return None, None, None, None
-        dx, dw, db = norm_backward_op(dy, *ctx.saved_tensors, ctx.kind.centered, ctx.kind.one_plus, *ctx.wanted)
-        return dx, dw if ctx.wanted[0] else None, db if ctx.wanted[1] else None, None
+        kind = ctx.kind
+        return *norm_backward_op(dy, None, *ctx.saved_tensors, kind.centered, kind.one_plus, *ctx.wanted), None
+
+
+class _ResidualNorm(torch.autograd.Function):
+    """Also gives the norm's input back, so that the gradient of its other readers arrives here to be added."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, addend: Any, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, ...]:
+        y, stats, total = norm_op(x, addend, weight, bias, *kind)
+        total = x if addend is None else total
+        ctx.save_for_backward(total, stats, weight)
+        needs_x, needs_addend, *wanted, _ = ctx.needs_input_grad
+        ctx.mark_non_differentiable(*((stats,) if needs_x or needs_addend else (stats, total)))
+        ctx.set_materialize_grads(False)
+        ctx.settings, ctx.adds = (kind.centered, kind.one_plus, *wanted), addend is not None
+        return y, stats, total
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, _: None, dx: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        dx, dw, db = (dx, None, None) if dy is None else norm_backward_op(dy, dx, *ctx.saved_tensors, *ctx.settings)
+        return dx, dx if ctx.adds else None, dw, db, None
+
+
+def add_and_normalize(x: Tensor, addend: Tensor | None, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, ...]:
+    """As `normalize` for x + addend, and then that sum."""
+    return run(_ResidualNorm, True, x, addend, weight, bias, kind)
 
 
 def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,8 @@ def quantize_and_save(
 def save_for_backward(ctx: Any, *operands: Saved, early: bool = False) -> None:
     """Tensors go through autograd's own saving, or checkpointing and offloading would not see them.
 
-    With `early`, a checkpoint's recomputation gets them now, and stops here if they are the last that it needs.
+    With `early`, which needs a call that autograd records, a checkpoint's recomputation gets them now. It stops here
+    if they are the last that it needs.
     """
     tensors = [one for operand in operands for one in operand.tensors]
     ctx.forms = [(len(own), kind, variant) for own, kind, variant in operands]

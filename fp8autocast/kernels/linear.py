@@ -32,6 +32,7 @@ class ForwardCall(NamedTuple):
     biases: list[Tensor]
     table: Tensor
     rows: Tensor
+    record: bool  # only eager calls do, so the write is not declared
     want_x_t: bool
     want_weight_t: bool
     widths: list[int]  # of the outputs
@@ -123,18 +124,19 @@ def _feed_forward_backward_flops(dy: torch.Size, pre: torch.Size, *rest: Any, **
     return 2 * dy.numel() * saved_width(*down) * (1 if hidden_stats is None else 2) + _backward_flops([pre], *rest[10:])
 
 
-_FORWARD = (
-    f"({PRODUCER}, Tensor[] weights, Tensor? weight_stats, Tensor[] biases, {{}} table, Tensor rows, bool want_x_t,"
-    " bool want_weight_t, int[] widths, int policy, float target, ScalarType dtype, bool fast_accum)"
-    " -> (Tensor? x_t, Tensor x_stats, Tensor? weight_t, Tensor? cast_weight_stats, Tensor y, Tensor? y2, Tensor? y3)"
+forward_op = define(
+    f"linear_forward({PRODUCER}, Tensor[] weights, Tensor? weight_stats, Tensor[] biases, Tensor table, Tensor rows,"
+    " bool record, bool want_x_t, bool want_weight_t, int[] widths, int policy, float target, ScalarType dtype,"
+    " bool fast_accum)"
+    " -> (Tensor? x_t, Tensor x_stats, Tensor? weight_t, Tensor? cast_weight_stats, Tensor y, Tensor? y2, Tensor? y3)",
+    None,
+    _fake_forward,
 )
 _BACKWARD = (
     "Tensor[] x, int x_producer, int x_variant, Tensor[] weight, int weight_producer, int weight_variant,"
     " bool want_bias, Tensor? total, Tensor rows, Tensor table, bool record, int encoding, int policy, float target,"
     " bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype, ScalarType weight_dtype"
 )
-forward_op = define("linear_forward" + _FORWARD.format("Tensor"), None, _fake_forward)
-forward_and_record_op = define("linear_forward_and_record" + _FORWARD.format("Tensor(a!)"), None, _fake_forward)
 backward_op = define(
     f"linear_backward(Tensor[] dy, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db)", None, _fake_backward
 )
@@ -148,12 +150,11 @@ feed_forward_backward_op = define(
 )
 
 # What a selective checkpointing policy saves so as not to recompute products.
-PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, forward_and_record_op})
+PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op})
 FLOP_FORMULAS = {
     gemm_op: gemm_flops,
     portable_gemm_op: gemm_flops,
     forward_op: _forward_flops,
-    forward_and_record_op: _forward_flops,
     add_gemm_op: add_gemm_flops,
     backward_op: _backward_flops,
     feed_forward_backward_op: _feed_forward_backward_flops,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .library import define, nothing
+from .library import define
 from .quantized import as_matrix
 
 
@@ -33,18 +33,21 @@ def normalized(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | N
 
 
 def _forward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool, one_plus: bool
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, addend: Tensor | None, weight: Tensor | None, bias: Tensor | None, *kind: Any
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    (eps, centered, one_plus), x = kind, x if addend is None else (x + addend).contiguous()
     stats = norm_stats(x, eps, centered)
-    return normalized(x, stats, weight, bias, one_plus).contiguous(), stats
+    return normalized(x, stats, weight, bias, one_plus).contiguous(), stats, None if addend is None else x
 
 
-def _fake_forward(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 2, dtype=torch.float32)
+def _fake_forward(x: Tensor, addend: Tensor | None, *_: object) -> tuple[Tensor, Tensor, Tensor | None]:
+    total = None if addend is None else x.new_empty(x.shape)
+    return x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 2, dtype=torch.float32), total
 
 
 def _backward(
     dy: Tensor,
+    residual_grad: Tensor | None,
     x: Tensor,
     stats: Tensor,
     weight: Tensor | None,
@@ -52,32 +55,36 @@ def _backward(
     one_plus: bool,
     want_weight: bool,
     want_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     unit, upstream = (x.float() - stats[..., :1]) * stats[..., 1:], dy.float()
     grad = upstream if weight is None else upstream * (weight.float() + float(one_plus))
     dx = grad - unit * (grad * unit).mean(-1, keepdim=True)
     if centered:
         dx = dx - grad.mean(-1, keepdim=True)
+    dx = (dx * stats[..., 1:]).to(x.dtype)
     return (
-        (dx * stats[..., 1:]).to(x.dtype).contiguous(),
-        as_matrix(upstream * unit).sum(0).to(x.dtype) if want_weight else nothing(x),
-        as_matrix(upstream).sum(0).to(x.dtype) if want_bias else nothing(x),
+        (dx if residual_grad is None else dx + residual_grad).contiguous(),
+        as_matrix(upstream * unit).sum(0).to(x.dtype) if want_weight else None,
+        as_matrix(upstream).sum(0).to(x.dtype) if want_bias else None,
     )
 
 
-def _fake_backward(dy: Tensor, x: Tensor, *rest: object) -> tuple[Tensor, ...]:
+def _fake_backward(dy: Tensor, residual_grad: Tensor | None, x: Tensor, *rest: object) -> tuple[Tensor | None, ...]:
     *_, want_weight, want_bias = rest
-    return x.new_empty(x.shape), *(x.new_empty(x.shape[-1]) if one else nothing(x) for one in (want_weight, want_bias))
+    return x.new_empty(x.shape), *(x.new_empty(x.shape[-1]) if one else None for one in (want_weight, want_bias))
 
 
+# With `addend`, it normalises x + addend, and also returns that sum.
 norm_op = define(
-    "norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centered, bool one_plus) -> (Tensor y, Tensor stats)",
+    "norm(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, float eps, bool centered, bool one_plus)"
+    " -> (Tensor y, Tensor stats, Tensor? sum)",
     _forward,
     _fake_forward,
 )
+# `residual_grad` is what x gets from its other readers, and is added to dx.
 norm_backward_op = define(
-    "norm_backward(Tensor dy, Tensor x, Tensor stats, Tensor? weight, bool centered, bool one_plus, bool want_weight,"
-    " bool want_bias) -> (Tensor dx, Tensor dw, Tensor db)",
+    "norm_backward(Tensor dy, Tensor? residual_grad, Tensor x, Tensor stats, Tensor? weight, bool centered,"
+    " bool one_plus, bool want_weight, bool want_bias) -> (Tensor dx, Tensor? dw, Tensor? db)",
     _backward,
     _fake_backward,
 )

@@ -162,7 +162,7 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
     if call.op in ("gemm", "portable_gemm", "add_gemm"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
         return [_product(m, k, n)]
-    if call.op in ("linear_forward", "linear_forward_and_record"):
+    if call.op == "linear_forward":
         return _linear_forward(call, element)
     if call.op == "linear_backward":
         return _linear_backward(call, element)

@@ -51,7 +51,7 @@ def test_bit_for_bit(device, name, recipe, accumulate):
     for model, context in zip(models, (native(device), has_extension(False)), strict=True):
         with context, OurOps() as seen:
             losses.append(train(model, data, RECIPES[recipe], accumulate=accumulate))
-        ops.append("linear_forward_and_record" in seen.names)
+        ops.append("linear_forward" in seen.names)
     assert ops == [True, False] and torch.equal(*losses) and losses[0].isfinite().all()
     assert_same(*models)
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from fp8autocast.formats import E4M3, E5M2, ENCODINGS
-from fp8autocast.kernels import cast, enums, extension, linear
+from fp8autocast.functional.head import head_pass_op
+from fp8autocast.kernels import cast, enums, extension, linear, rotary, softmax
 from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Stat, Status
-from fp8autocast.kernels.gemm import gemm, gemm_op, mx_in_bfloat16, portable_gemm_op
+from fp8autocast.kernels.gemm import add_gemm_op, gemm, gemm_op, mx_in_bfloat16, portable_gemm_op
 from fp8autocast.kernels.line_cast import cast_lines, cast_lines_op
 from fp8autocast.kernels.norm import norm_backward_op, norm_op, norm_stats
 from fp8autocast.kernels.producers import (
@@ -298,8 +299,12 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
     x, dy, weight, bias = (
         torch.randn(size, device=device).add(0.5).to(dtype) for size in (shape, shape, shape[1], shape[1])
     )
-    y, stats = norm_op(x, weight, bias, 1e-3, centered, not centered)
-    grads = norm_backward_op(dy, x, stats, weight, centered, not centered, True, True)
+    y, stats, _ = norm_op(x, None, weight, bias, 1e-3, centered, not centered)
+    grads = norm_backward_op(dy, None, x, stats, weight, centered, not centered, True, True)
+    with_residual = norm_backward_op(dy, y, x, stats, weight, centered, not centered, False, False)[0]
+    apart = *norm_op(x + dy, None, weight, bias, 1e-3, centered, False)[:2], x + dy
+    assert all(map(torch.equal, norm_op(x, dy, weight, bias, 1e-3, centered, False), apart))
+    assert torch.equal(with_residual, grads[0] + y)
     leaves = x64, weight64, bias64 = [one.double().requires_grad_() for one in (x, weight, bias)]
     if centered:
         exact = torch.nn.functional.layer_norm(x64, shape[1:], weight64, bias64, 1e-3)
@@ -408,6 +413,10 @@ def samples(device):
     norm = norm_of(x, norm_stats(x, 1e-5, True), None, None, False)
     grad = activation_grad(x, dy, Activation(ActivationKind.SILU, True), None, stats)
     guarded, operands = (Policy.GUARDED, 448.0), (x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR)
+    ready, heads, labels = (enums.READY, 0), x.view(2, 3, 4, 32), torch.arange(24, device=device)
+    backward = [stats, x_t], *ready, [stats, w, w], ProducerKind.ROWS, 0, True, None, rows, table, False, 1, *guarded
+    backward, logits = (*backward, False, False, bf16, bf16), (x, labels, 30, 0.5, 2.0)
+    down = stats, [stats, both_ways(w.t(), stats)[1]], *ready, True, None, rows, bf16
     return {
         cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0),
         cast.cast_and_record_op: (*Producer([x, w]), *TRANSPOSED, 0, *guarded, table, rows, 1),
@@ -420,28 +429,66 @@ def samples(device):
         cast_lines_op: (*Producer([x]), *BOTH_AND_SUMS, 0, Granularity.MX, True, None),
         gemm_op: (*operands, bias, bf16, True),
         portable_gemm_op: (*operands, None, bf16, False),
-        linear.forward_op: (*norm, [w, w], None, [bias, bias], [16, 16], table, rows, *guarded, True, True, bf16, True),
-        linear.forward_and_record_op: (*norm, [w8], stats, [], [16], table, rows, *guarded, False, False, bf16, True),
-        linear.backward_op: (
-            [dy],
-            True,
-            True,
-            x_t,
-            stats,
-            w_t,
-            stats,
+        add_gemm_op: (dy.clone(), x8, stats, w8, stats, False),
+        linear.forward_op: (
+            *norm,
+            [w, w],
+            None,
+            [bias, bias],
             table,
             rows,
             False,
-            1,
+            True,
+            True,
+            [16, 16],
             *guarded,
             bf16,
-            bf16,
-            False,
-            False,
+            True,
         ),
-        norm_op: (x, x[0], None, 1e-5, True, False),
-        norm_backward_op: (x, x, norm.tensors[1], x[0], True, False, True, False),
+        linear.backward_op: ([dy, dy], *backward),
+        linear.feed_forward_backward_op: (
+            x,
+            x,
+            None,
+            Activation(ActivationKind.SILU, True).variant(),
+            *down,
+            *backward,
+        ),
+        norm_op: (x, x, x[0], None, 1e-5, True, False),
+        norm_backward_op: (x, x, x, norm.tensors[1], x[0], True, False, True, False),
+        rotary.rotary_op: ([heads, heads], heads, heads, 32, True, bf16, [], [], [], False, False),
+        rotary.rotary_backward_op: (
+            [heads] * 2,
+            heads,
+            heads,
+            32,
+            False,
+            bf16,
+            [heads] * 2,
+            [x[0]] * 2,
+            [0.1] * 2,
+            True,
+            True,
+        ),
+        softmax.log_probs_op: logits,
+        softmax.softmax_grad_op: (*logits, *torch.ones(2, 24, device=device), True, True, True),
+        softmax.rescale_op: (x[:3, :5], stats[0], torch.float32),
+        head_pass_op: (
+            x,
+            w,
+            bias,
+            (labels - 8).clamp(min=-1),
+            None,
+            -1,
+            1.0,
+            0.0,
+            bf16,
+            Granularity.NONE,
+            True,
+            True,
+            True,
+            True,
+        ),
         update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
     }
 

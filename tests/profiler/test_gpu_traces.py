@@ -38,7 +38,7 @@ def read(op, *kernels, apart=100):
 
 
 def test_one_op_is_split_into_casts_guards_and_its_product():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward_and_record")
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
     found = read(op, (CAST, 10), (CAST, 1), (CAST, 20), (CAST, 2), ("Memset (Device)", 0.5), (PRODUCT, 40))
     assert [(one["work"], one["us"], one["calls"], one["bytes"], one["flops"]) for one in found["kernels"][:4]] == [
         ("48 x 32 x 64", 40, 1, 0, 2 * M * K * N),
@@ -68,9 +68,13 @@ def test_current_scaling_measures_first_and_casts_second():
 
 @pytest.mark.parametrize(("low_memory", "pre_activation"), [(False, 2), (True, 1)])
 def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activation):
-    op = recorded_ops(SwiGLU(K, N), "cast_and_record", low_memory=low_memory)[-1]
+    (op,) = recorded_ops(SwiGLU(K, N), "feed_forward_backward", low_memory=low_memory)
     read_in, written = pre_activation * M * 2 * N + 2 * M * N, 2 * M * 2 * N + M * N
-    assert read(op, (CAST, 9), (CAST, 1))["kernels"][0]["bytes"] == read_in + written
+    # A model that saves memory also casts its weights again.
+    again, products = [(CAST, 2)] * low_memory, [(PRODUCT, 3)]
+    kernels = (CAST, 2), (CAST, 1), *again, *products, (CAST, 90), (CAST, 1), *products, *again, *products * 2
+    found = read(op, *kernels)["kernels"]
+    assert found[0]["bytes"] == read_in + written and sum(one["flops"] for one in found) == 12 * M * K * N
 
 
 def test_a_guard_that_starts_early_is_not_charged_for_waiting():
@@ -79,7 +83,7 @@ def test_a_guard_that_starts_early_is_not_charged_for_waiting():
 
 
 def test_an_unexpected_number_of_launches_gives_no_rate():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward_and_record")
+    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
     (kernel,) = read(op, (CAST, 10), (CAST, 1), (CAST, 20))["kernels"]
     assert (kernel["us"], kernel["gb_s"]) == (31, None)
 

@@ -24,9 +24,9 @@ def quantizer(call, encoding):
     )
 
 
-def forward(record, *args):
+def forward(*args):
     call = ForwardCall(*args)
-    scales, cast = ScaleAccess(call.table, call.table if record else None, call.rows), quantizer(call, 0)
+    scales, cast = ScaleAccess(call.table, call.table if call.record else None, call.rows), quantizer(call, 0)
     x8 = cast.quantize(Producer(*args[:3]), CastOutputs(data_t=call.want_x_t), scales, 0).matrix
     weight8 = Quantized(call.weights[0], call.weight_stats, Granularity.TENSOR)
     if call.weight_stats is None:
@@ -53,12 +53,20 @@ def backward(dys, *args):
 
 
 def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
-    (*down_t, want_bias, total, rows, dtype), call, want_down = args[:7], BackwardCall(*args[7:]), hidden_stats is not None
+    (*down_t, want_bias, total, rows, dtype), call, want_down = (
+        args[:7],
+        BackwardCall(*args[7:]),
+        hidden_stats is not None,
+    )
     down, down_scales = backward_setting(call, dy.dtype, dtype, rows)
     up, scales = backward_setting(call, call.input_dtype, call.weight_dtype, call.rows)
     cast = up.quantizers.grad.quantize
     dy8, d_down_bias, _ = cast(Producer([dy]), CastOutputs(True, want_down, want_bias), down_scales)
-    inputs = [one for one in (pre, linear.input_grad(dy8, Saved(*down_t), down, dy), pre_stats, hidden_stats) if one is not None]
+    inputs = [
+        one
+        for one in (pre, linear.input_grad(dy8, Saved(*down_t), down, dy), pre_stats, hidden_stats)
+        if one is not None
+    ]
     outputs = CastOutputs(bool(call.weight), bool(call.x), call.want_bias, want_down)
     d_pre, db, hidden_t = cast(Producer(inputs, ProducerKind.ACTIVATION_GRAD, activation), outputs, scales)
     return (
@@ -73,8 +81,7 @@ def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
 @contextlib.contextmanager
 def twin_on_the_cpu():
     with torch.library._scoped_library("fp8autocast", "IMPL") as library:
-        library.impl("linear_forward", lambda *args: forward(False, *args), "CPU")
-        library.impl("linear_forward_and_record", lambda *args: forward(True, *args), "CPU")
+        library.impl("linear_forward", forward, "CPU")
         library.impl("linear_backward", backward, "CPU")
         library.impl("feed_forward_backward", feed_forward_backward, "CPU")
         with has_extension(True):

@@ -1,0 +1,78 @@
+"""Rotary position embedding of queries and keys, each perhaps after an RMSNorm over its heads."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .library import define
+from .norm import norm_backward_op, norm_stats, normalized
+
+
+class RotaryCall(NamedTuple):
+    """The arguments of both ops. All tensors but the weights have four dimensions, and end with a head's columns."""
+
+    given: list[Tensor]  # queries and keys, or backward their gradients
+    cos: Tensor  # `turned` columns, or half as many if both columns of a pair read the same entry
+    sin: Tensor
+    turned: int  # of the first so many columns, column j turns with column j + turned / 2
+    swapped: bool  # the results lie in memory with their two middle dimensions swapped
+    dtype: torch.dtype  # of the results
+    normed: list[Tensor]  # backward: the inputs of the norms
+    weights: list[Tensor]  # of the norms, if there are any
+    eps: list[float]
+    one_plus: bool
+    want_weights: bool
+
+
+def _empty(x: Tensor, call: RotaryCall) -> Tensor:
+    order = (0, 2, 1, 3) if call.swapped else (0, 1, 2, 3)
+    return torch.empty_permuted(x.shape, order, dtype=call.dtype, device=x.device)
+
+
+def _turn(x: Tensor, call: RotaryCall, backward: bool) -> Tensor:
+    (left, right), rest = x[..., : call.turned].chunk(2, -1), x[..., call.turned :]
+    whole = call.cos.shape[-1] == call.turned
+    (cos_left, cos_right), (sin_left, sin_right) = (one.chunk(2, -1) if whole else (one, one) for one in call[1:3])
+    if backward:  # the transposed matrix
+        sin_left, sin_right = -sin_right, -sin_left
+    return torch.cat([left * cos_left - right * sin_left, right * cos_right + left * sin_right, rest], -1)
+
+
+def _forward(*args: Any) -> tuple[Tensor | None, ...]:
+    call, results = RotaryCall(*args), []
+    for side, x in enumerate(call.given):
+        if call.weights:
+            x = normalized(x, norm_stats(x, call.eps[side], False), call.weights[side], None, call.one_plus)
+        results.append(_empty(x, call).copy_(_turn(x, call, False)))
+    return *results, None, None
+
+
+def _backward(*args: Any) -> tuple[Tensor | None, ...]:
+    call, results, weight_grads = RotaryCall(*args), [], []
+    for side, dy in enumerate(call.given):
+        dx, dw = _turn(dy, call, True).to(call.dtype), None
+        if call.weights:
+            x, weight = call.normed[side], call.weights[side]
+            stats = norm_stats(x, call.eps[side], False)
+            dx, dw, _ = norm_backward_op(dx, None, x, stats, weight, False, call.one_plus, call.want_weights, False)
+        results.append(_empty(dy, call).copy_(dx))
+        weight_grads.append(dw)
+    return *results, *weight_grads
+
+
+def _fake(*args: Any) -> tuple[Tensor | None, ...]:
+    call = RotaryCall(*args)
+    weight_grads = [torch.empty_like(one) for one in call.weights] if call.want_weights else [None, None]
+    return *[_empty(x, call) for x in call.given], *weight_grads
+
+
+_SCHEMA = (
+    "(Tensor[] given, Tensor cos, Tensor sin, int turned, bool swapped, ScalarType dtype, Tensor[] normed,"
+    " Tensor[] weights, float[] eps, bool one_plus, bool want_weights)"
+    " -> (Tensor q, Tensor k, Tensor? d_q_weight, Tensor? d_k_weight)"
+)
+rotary_op = define(f"rotary{_SCHEMA}", _forward, _fake)
+rotary_backward_op = define(f"rotary_backward{_SCHEMA}", _backward, _fake)
