@@ -53,8 +53,10 @@ class _Local(threading.local):
         self.recomputing: Iterator[PendingUpdate] | None = None
         self.checkpointed = False  # in either pass, so that one compiled graph serves both
         self.grad_under_checkpoint = False  # a reentrant first pass turns gradients off, but counts as on
-        # For fusions/norm_handover.py.
+        # What a fused module tells its children; see norm_handover.py, rotary.py and loss.py in fusions/.
         self.trusted_norms: list[nn.Module] | None = None
+        self.rotated_norms: list[nn.Module] = []
+        self.deferring_head = False
 
 
 local = _Local()

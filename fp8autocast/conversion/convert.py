@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import ConversionError, RecipeError
+from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, plan_fusions
 from ..nn.encoder import close_fast_paths
 from ..nn.layers import assign_scale_rows, fp8_layers, stack
@@ -40,20 +41,23 @@ def convert(
     skip_small: bool = False,
     fuse: bool = True,
     low_memory: bool = False,
+    fuse_loss: bool = False,
 ) -> Model:
     """Makes the model's linear layers run in FP8 inside `fp8_autocast`. In place; returns the model.
 
     The language-model head, MoE routers and LoRA adapters stay as they are, unless `filter_fn(module, name)` is given,
     which then decides alone. `skip` takes whole segments of dotted names, or globs. `skip_small` leaves layers that
     FP8 is expected to slow down. `low_memory` keeps a fused feed-forward block's pre-activations in FP8.
+    With `fuse_loss`, a Hugging Face language model that trains inside a block computes its loss without its logits.
     Layers that an earlier call converted stay as that call left them.
     """
-    for name, value in (("skip_small", skip_small), ("fuse", fuse), ("low_memory", low_memory)):
+    for name, value in dict(skip_small=skip_small, fuse=fuse, low_memory=low_memory, fuse_loss=fuse_loss).items():
         if not isinstance(value, bool):
             raise ConversionError(f"{name}={value!r} is not valid; pass True or False.")
     if low_memory and not fuse:
         raise ConversionError("low_memory=True acts on fused feed-forward blocks; drop it, or leave fuse=True.")
     candidates = select_layers(model, skip, filter_fn)
+    apply_fused_loss = plan_fused_loss(model) if fuse_loss else None
     # Without a filter, a later call respects what an earlier one left out.
     for one in candidates if filter_fn is None else ():
         one.reason = one.reason or one.module.__dict__.get("_fp8_reason")
@@ -92,6 +96,8 @@ def convert(
             layer._fp8.scales.recast_in_backward |= recast
             layer._fp8.fuse &= fuse or layer not in new
     close_fast_paths(model)
+    if apply_fused_loss is not None:
+        apply_fused_loss()
     return model
 
 

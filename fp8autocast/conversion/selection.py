@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 
 from ..errors import ConversionError
 from ..formats import HIGH_PRECISION
-from ..nn.class_swap import hides_forward
+from ..nn.class_swap import hides_forward, original_class
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
 
@@ -72,7 +72,7 @@ def _obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "nn.MultiheadAttention uses its weight without calling it"
     base = _conv1d_class(module) or nn.Linear
-    if type(module).forward is not base.forward or hides_forward(module):  # type: ignore[attr-defined]
+    if original_class(module).forward is not base.forward or hides_forward(module):  # type: ignore[attr-defined]
         return f"{type(module).__name__} has its own forward"
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"

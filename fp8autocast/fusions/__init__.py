@@ -3,7 +3,9 @@
 from .base import Fusion
 from .feed_forward import FeedForward
 from .norm import Norm
+from .rotary import Rotary
 from .shared_input import SharedInput
 
-# In order of priority. A module keeps all that it matches, and each call takes the first that it can prove.
-FUSIONS: list[Fusion] = [Norm(), FeedForward(), SharedInput()]
+# In order of priority. A module keeps all that it matches. Of those that claim layers, a call takes the first that it
+# can prove; the others run inside it.
+FUSIONS: list[Fusion] = [Norm(), FeedForward(), SharedInput(), Rotary()]

@@ -29,6 +29,14 @@ class ModuleCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     own_forward: Callable[..., Any]
+    deferred: Any = None  # the Deferred that came as the first argument; x is then only like it
+
+    def with_input(self, other: object) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `other` in the input's place."""
+        args = [other if isinstance(one, Tensor) and one is self.x else one for one in self.args]
+        return args, {
+            name: other if isinstance(one, Tensor) and one is self.x else one for name, one in self.kwargs.items()
+        }
 
 
 class Fusion:
@@ -36,6 +44,7 @@ class Fusion:
     inlines = True  # the trace follows calls of children
     replaces_forward = True  # as opposed to preparing something, and then calling it
     serves_frozen = True
+    is_norm = False
 
     def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
         """The last dimension of the input, if the module looks worth tracing. `layers` are those below it."""

@@ -6,23 +6,26 @@ compute in FP8 one by one.
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from ..frames import local
 from ..functional.plan import autocast_dtype
 from ..nn.base import LinearLayer
 from ..nn.class_swap import Mixin, original_class
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
-from ..runtime.checkpointing import fusion_of_first_pass, note_fusion
+from ..runtime.checkpointing import fusions_of_first_pass, note_fusions
 from ..torch_private import has_global_hooks, has_pre_hooks
 from ..torch_private.dynamo import at_trace_time, never_traced, rehearse
 from .base import Fusion, Match, ModuleCall, layers_of
+from .deferred import Deferred, with_values
 from .tracing.graph import NotFusable
 from .tracing.guards import Guard, hold
 from .tracing.tracer import ANY_OBJECT, PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
@@ -90,6 +93,10 @@ class FusedState:
     proofs: dict[tuple[Any, ...], list[Proof]] = field(default_factory=dict)
     tracings: int = 0
 
+    @property
+    def is_norm(self) -> bool:
+        return self.candidates[0][0].is_norm
+
     def __getstate__(self) -> dict[str, Any]:
         # Guards know objects by their identity, which a copy does not keep.
         return self.__dict__ | {"proofs": {}, "tracings": 0}
@@ -121,56 +128,80 @@ def _remembered_match(module: Fused, key: tuple[Any, ...]) -> Match | None:
     return proof.match
 
 
-def _mark(value: object, x: Tensor) -> object:
-    if isinstance(value, Tensor):
+def _mark(value: object, x: object) -> object:
+    if isinstance(value, (Tensor, Deferred)):
         return THE_INPUT if value is x else PLAIN_VALUE
     if value is None or isinstance(value, bool):
         return value
     return PLAIN_VALUE if isinstance(value, (int, float, tuple)) else ANY_OBJECT
 
 
-def _proven_match(module: Fused, index: int, fusion: Fusion, call: ModuleCall) -> Match | None:
-    x, args, kwargs, width = call.x, call.args, call.kwargs, module._fp8.width
-    marks = tuple([_mark(one, x) for one in args]), tuple([(name, _mark(one, x)) for name, one in kwargs.items()])
-    key = index, *marks, x.dtype, width, autocast_dtype(x)
-    if not torch.compiler.is_dynamo_compiling():
+def _signature(call: ModuleCall, width: int) -> tuple[Any, ...]:
+    """The fields of a Signature."""
+    x, given = call.x, call.x if call.deferred is None else call.deferred
+    kwargs = tuple([(name, _mark(one, given)) for name, one in call.kwargs.items()]) if call.kwargs else ()
+    return tuple([_mark(one, given) for one in call.args]), kwargs, x.dtype, width, autocast_dtype(x)
+
+
+def _proven_match(module: Fused, key: tuple[Any, ...], fusion: Fusion, call: ModuleCall) -> Match | None:
+    if not is_dynamo_compiling():
         return _remembered_match(module, key)
     # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read,
     # so it is shown the module's own forward, in which FP8 layers then do nothing. The compiler drops those ops.
     match = at_trace_time(_match_now, module, *key)
     if match is not None and fusion.replaces_forward:
-        rehearse(call.own_forward, args, kwargs)
+        rehearse(call.own_forward, call.args, call.kwargs)
     return match
 
 
-def _choose(module: Fused, call: ModuleCall) -> tuple[int, Match | None]:
-    """The first candidate that is proved for this call, with its match; or one past the last, with None."""
-    state, x = module._fp8, call.x
-    if not (x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks()):
-        first = 0 if torch.compiler.is_dynamo_compiling() else fusion_of_first_pass(module)
-        for index, (fusion, planned) in enumerate(state.candidates):
-            if not fusion.can_run(module, planned, x):
-                break
-            if index >= first and (match := _proven_match(module, index, fusion, call)) is not None:
-                return index, match
-    return len(state.candidates), None
+def _choose(module: Fused, call: ModuleCall) -> list[tuple[int, Match]]:
+    """The candidates that serve this call, outermost first, each with its match."""
+    state, x, chosen = module._fp8, call.x, []
+    if x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks():
+        return []
+    allowed, signature, layers_free = None if is_dynamo_compiling() else fusions_of_first_pass(module), None, True
+    for index, (fusion, planned) in enumerate(state.candidates):
+        if planned.layers and not layers_free:
+            continue
+        if not fusion.can_run(module, planned, x):
+            layers_free = False
+        elif allowed is None or index in allowed:
+            signature = signature or _signature(call, state.width)
+            if (match := _proven_match(module, (index, *signature), fusion, call)) is not None:
+                chosen.append((index, match))
+                layers_free = layers_free and not planned.layers
+                if fusion.replaces_forward:
+                    break
+    return chosen
+
+
+def _run(module: Fused, chosen: Sequence[tuple[int, Match]], call: ModuleCall) -> Any:
+    (index, match), outer = chosen[0], call
+    if len(chosen) > 1:
+
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            return _run(module, chosen[1:], ModuleCall(call.x, call.norm, args, kwargs, call.own_forward))
+
+        outer = ModuleCall(call.x, call.norm, call.args, call.kwargs, inner)
+    return module._fp8.candidates[index][0].forward(module, match, outer)
 
 
 class Fused(Mixin):
     _fp8: FusedState
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        state = self._fp8
-        x = args[0] if args else kwargs.get(state.input_name or "")
+        x, deferred = args[0] if args else kwargs.get(self._fp8.input_name or ""), None
         own_forward: Callable[..., Any] = super().forward
+        if isinstance(x, Deferred):
+            x, deferred, own_forward = x.like, x, functools.partial(with_values, own_forward)
         if not isinstance(x, Tensor):
             return own_forward(*args, **kwargs)
         norm = take_norm(x)
-        call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward)
-        index, match = _choose(self, call)
-        if not torch.compiler.is_dynamo_compiling():
-            note_fusion(self, index)
-        return own_forward(*args, **kwargs) if match is None else state.candidates[index][0].forward(self, match, call)
+        call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward, deferred)
+        chosen = _choose(self, call)
+        if not is_dynamo_compiling() and local.first_passes:
+            note_fusions(self, [index for index, _ in chosen])
+        return _run(self, chosen, call) if chosen else own_forward(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._apply(*args, **kwargs)

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..formats import HIGH_PRECISION
 from ..frames import local
-from ..functional.norm import normalize, producer_of
+from ..functional.norm import add_and_normalize, normalize, producer_of
 from ..kernels.enums import MAX_NORM_WIDTH
 from ..kernels.norm import NormKind
 from ..nn.base import for_function, parameter_of, shaped_like
@@ -19,6 +19,7 @@ from ..nn.handover import NormOutput
 from ..nn.tensors import is_distributed, is_plain
 from ..torch_private import has_hooks
 from .base import Fusion, ModuleCall
+from .deferred import Deferred
 from .tracing.algebra import Algebra, Formula, standardized
 from .tracing.graph import TENSOR, Node, NotFusable, Path, Trace
 
@@ -35,6 +36,21 @@ class NormMatch(NamedTuple):
     stacked: int = 0
 
 
+class DeferredNorm(Deferred):
+    """An RMSNorm of `like`, for the rotary kernel to compute."""
+
+    def __init__(self, like: Tensor, weight: Tensor, kind: NormKind) -> None:
+        self.like, self.weight, self.kind = like, weight, kind
+
+    def value(self) -> Tensor:
+        return normalize(self.like, self.weight, None, self.kind)[0]
+
+    def transpose(self, first: int, second: int) -> Any:
+        if self.like.dim() - 1 in (first % self.like.dim(), second % self.like.dim()):
+            return self.value().transpose(first, second)
+        return DeferredNorm(self.like.transpose(first, second), self.weight, self.kind)
+
+
 def _eps_of(formula: Formula) -> float:
     """The constant under the formula's square root."""
     atoms: list[Any] = [atom for term in formula.terms for atom, exponent in term if exponent == -0.5]
@@ -48,6 +64,7 @@ def _parameters(module: nn.Module, match: NormMatch) -> list[Any]:
 class Norm(Fusion):
     name = "norm"
     serves_frozen = False
+    is_norm = True
 
     def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
         own = list(module.parameters(recurse=False))
@@ -86,7 +103,7 @@ class Norm(Fusion):
         if not local.frame.enabled or local.frame.calibrating or x.dtype not in HIGH_PRECISION or x.is_meta:
             return False
         # Inductor does better on short rows, such as an attention head's, which it fuses with their neighbours.
-        return not (torch.compiler.is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)
+        return not (is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)
 
     def forward(self, module: Any, match: NormMatch, call: ModuleCall) -> Any:
         x, kind = call.x, NormKind(match.eps, match.centered, match.one_plus)
@@ -96,12 +113,17 @@ class Norm(Fusion):
             return call.own_forward(*call.args, **call.kwargs)
         if not all([is_plain(one) for one in (x, *present)]):
             return _on_shards(call, weight, bias, kind)
-        matrix = for_function(x)
-        y, stats = normalize(matrix, weight, bias, kind)
-        y = shaped_like(y, x)
+        if (stream := call.deferred) is not None:  # see residual.py
+            y, stats, matrix = add_and_normalize(x, stream.addend, weight, bias, kind)
+            stream.like, stream.addend = matrix, None
+        elif _goes_to_rope(module) and weight is not None and bias is None and not kind.centered:
+            return DeferredNorm(x, weight, kind)
+        else:
+            y, stats = normalize(matrix := for_function(x), weight, bias, kind)
+            y = shaped_like(y, x)
         if module._fp8.feeds_fp8 and _claim_trust(module) and not has_hooks(module):
             producer = producer_of(matrix, stats, weight, bias, kind)
-            if torch.compiler.is_dynamo_compiling():
+            if is_dynamo_compiling():
                 y = y.view_as(y)  # under a checkpoint, Dynamo will not annotate an autograd function's output
             y._fp8_norm = NormOutput(producer)  # type: ignore[attr-defined]
         return y
@@ -110,9 +132,14 @@ class Norm(Fusion):
         return ("LayerNorm" if match.centered else "RMSNorm") + " + cast" * module._fp8.feeds_fp8
 
 
+def _goes_to_rope(norm: nn.Module) -> bool:
+    """Whether the parent has proved that nothing else reads this output; see rotary.py."""
+    return not is_dynamo_compiling() and norm in local.rotated_norms and not has_hooks(norm)
+
+
 def _claim_trust(norm: nn.Module) -> bool:
     """Whether the parent has proved what happens to this output. Compiled code checks later; see nn/handover.py."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return True
     trusted = local.trusted_norms or []
     if found := norm in trusted:

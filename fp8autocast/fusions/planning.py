@@ -15,8 +15,8 @@ from ..nn.class_swap import hides_forward, mix_in, original_class
 from . import FUSIONS
 from .base import Fusion, Match, child_at, layers_of
 from .fused import Fused, FusedState, Proof, forward_parameters, has_stock_forward, input_name, prove, settings_now
-from .norm import Norm
 from .norm_handover import NormHandover, handed_over, overwritten_inputs
+from .residual import Residual
 from .tracing.graph import Path
 from .tracing.tracer import PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
 
@@ -62,14 +62,18 @@ def can_be_traced(module: nn.Module) -> bool:
 @dataclass
 class FusionPlan:
     states: dict[nn.Module, FusedState] = field(default_factory=dict)
-    handovers: dict[nn.Module, FusedState] = field(default_factory=dict)  # of use only where backward casts again
+    parents: dict[nn.Module, FusedState] = field(default_factory=dict)  # of norms
 
     def stacks(self) -> list[list[Any]]:
         firsts = [(module, state.candidates[0][1]) for module, state in self.states.items()]
         return [layers_of(module, match)[: match.stacked] for module, match in firsts if match.stacked > 1]
 
     def apply(self, low_memory: bool = False, recasts: bool = False) -> None:
-        for module, state in (self.states | (self.handovers if recasts else {})).items():
+        for module, state in (self.states | self.parents).items():
+            # A handover is of use only where backward casts again.
+            state.candidates = tuple(one for one in state.candidates if recasts or not isinstance(one[0], NormHandover))
+            if not state.candidates:
+                continue
             state.low_memory = low_memory
             vars(module)["_fp8"] = state
             mix_in(module, Fused)
@@ -94,7 +98,9 @@ def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fu
                 continue
             # A module's candidates share one stack, in the order of the first.
             first = candidates[0][1] if candidates else match
-            if set(first.layers[: first.stacked]) == set(match.layers[: match.stacked]):
+            if not match.layers:
+                candidates, width = [*candidates, (fusion, match)], wanted
+            elif set(first.layers[: first.stacked]) == set(match.layers[: match.stacked]):
                 order = first.layers[: first.stacked] + match.layers[match.stacked :]
                 candidates.append((fusion, match._replace(layers=order) if candidates else match))  # type: ignore[attr-defined]
                 width = wanted
@@ -107,7 +113,7 @@ def _state_of(module: nn.Module | None, plan: FusionPlan) -> FusedState | None:
 
 
 def _is_norm(state: FusedState | None) -> bool:
-    return state is not None and isinstance(state.candidates[0][0], Norm)
+    return state is not None and state.is_norm
 
 
 def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPlan) -> None:
@@ -119,10 +125,13 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
 
     def takes_norms(child: nn.Module) -> bool:
         state = _state_of(child, plan)
-        return child in layers or (state is not None and not _is_norm(state))
+        return child in layers or (state is not None and bool(state.candidates[0][1].layers))
 
-    settings, width = Settings(takes_norms, inlines=False), next(iter(norms.values())).width
-    traces, _ = trace_forward(module, next(_likely_calls(module, width)), settings, Fused)
+    # Also as if evaluating: in training a layer may call itself through a checkpoint, which a trace cannot follow.
+    width, traces = next(iter(norms.values())).width, []
+    for evaluating in (False, True) if module.training else (True,):
+        settings = Settings(takes_norms, False, evaluating)
+        traces += trace_forward(module, next(_likely_calls(module, width)), settings, Fused)[0]
     fed = [path for path in norms if any(handed_over(trace).get(path) for trace in traces)]
     for path in fed:
         if child_at(module, path) in plan.states:
@@ -131,9 +140,14 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
     for child in set().union(*map(overwritten_inputs, traces)):
         for path in [path for path in norms if path[: len(child)] == child]:
             plan.states.pop(child_at(module, path), None)
-    fusion = NormHandover()
-    if fed and _state_of(module, plan) is None and (match := _first_proof(fusion, module, width, settings).match):
-        plan.handovers[module] = _state(module, [(fusion, match)], width)
+    candidates: list[tuple[Fusion, Match]] = []
+    for fusion in (Residual(), *[NormHandover()] * bool(fed)) if _state_of(module, plan) is None else ():
+        match: Any = _first_proof(fusion, module, width, settings).match
+        kept = match and all(_is_norm(_state_of(child_at(module, path), plan)) for path in match.norms)
+        if kept or (match and isinstance(fusion, NormHandover)):
+            candidates.append((fusion, match))
+    if candidates:
+        plan.parents[module] = _state(module, candidates, width)
 
 
 def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool = False) -> FusionPlan:
@@ -152,15 +166,17 @@ def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool =
 
 def fusion_now(module: Fused) -> tuple[str | None, str | None]:
     """How a fused module would run as it is now, or else why its own forward would."""
-    reasons = []
+    ways, reasons, layers_free = [], [], True
     for fusion, planned in module._fp8.candidates:
-        if fusion.describe(module, planned) is None:
-            return None, None
+        if fusion.describe(module, planned) is None or (planned.layers and not layers_free):
+            continue
         proof = _first_proof(fusion, module, module._fp8.width, settings_now(fusion, module, planned))
         if proof.match is not None and set(proof.match.layers) == set(planned.layers):
-            return fusion.describe(module, proof.match._replace(layers=planned.layers)), None  # type: ignore[attr-defined]
-        reasons.append(f"{fusion.name}: {proof.reason or 'its layers have changed since it was fused'}")
-    return None, reasons[0]
+            ways.append(fusion.describe(module, proof.match._replace(layers=planned.layers)) or "")  # type: ignore[attr-defined]
+            layers_free = layers_free and not planned.layers
+        else:
+            reasons.append(f"{fusion.name}: {proof.reason or 'its layers have changed since it was fused'}")
+    return "; ".join(ways) or None, reasons[0] if reasons and layers_free else None
 
 
 def why_not_fused(module: nn.Module, layers: set[nn.Module], otherwise: str) -> str | None:

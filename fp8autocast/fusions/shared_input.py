@@ -96,15 +96,6 @@ def _are_inseparable(trace: Trace, calls: set[Node]) -> bool:
     return trace.stopped is not None or all(sources.get(one) in (None, set(), calls) for one in nodes_in(trace.result))
 
 
-def _with_input(call: ModuleCall, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The call's arguments, with x in its input's place."""
-
-    def replaced(value: object) -> object:
-        return x if isinstance(value, Tensor) and value is call.x else value
-
-    return tuple([replaced(one) for one in call.args]), {name: replaced(one) for name, one in call.kwargs.items()}
-
-
 def _position(layer: nn.Module) -> int:
     return layer._fp8.scales.position if isinstance(layer, FP8Layer) else 0
 
@@ -154,7 +145,7 @@ class SharedInput(Fusion):
         if torch.compiler.is_dynamo_compiling():
             x = x.view_as(x)  # under a checkpoint, Dynamo will not annotate a tensor from outside
             x._fp8_siblings = ready  # type: ignore[attr-defined]
-            args, kwargs = _with_input(call, x)
+            args, kwargs = call.with_input(x)
             return call.own_forward(*args, **kwargs)
         vars(x)["_fp8_siblings"] = ready
         try:

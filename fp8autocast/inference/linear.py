@@ -78,7 +78,12 @@ class FrozenLinear(LinearLayer, nn.Linear):
             FrozenWeight(self.weight, self.weight_scale) if len(layers) == 1 or self._fp8 is None else self._fp8.weight
         )
         # What attention and feed-forward blocks read comes from a norm, whose kernel a compiler can extend.
-        inline = after is None and (one_output or len(layers) > 1) and torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
+        inline = (
+            after is None
+            and (one_output or len(layers) > 1)
+            and torch.compiler.is_dynamo_compiling()
+            and _compiler_has_fp8()
+        )
         return frozen_call(weight, self.input_info, x, parameters, after, inline)
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -96,16 +96,15 @@ def from_first_pass(noted: Mapping[Key, Value], key: Key) -> Value:
     return noted[key]
 
 
-def note_fusion(module: nn.Module, choice: int) -> None:
+def note_fusions(module: nn.Module, chosen: Iterable[int]) -> None:
     """A hook that kept a module unfused may be gone by backward, but recomputation must save the same tensors."""
-    if local.first_passes and local.frame.update is not None:
-        choices = local.frame.update.fusion_choices
-        choices[id(module)] = min(choice, choices.get(id(module), choice))
+    if local.frame.update is not None:
+        local.frame.update.fusion_choices.setdefault(id(module), set()).update(chosen)
 
 
-def fusion_of_first_pass(module: nn.Module) -> int:
+def fusions_of_first_pass(module: nn.Module) -> set[int] | None:
     update = local.frame.update
-    return 0 if local.recomputing is None or update is None else update.fusion_choices.get(id(module), 0)
+    return None if local.recomputing is None or update is None else update.fusion_choices.get(id(module))
 
 
 def refuse_foreign_recomputation(model: ModelScales) -> None:

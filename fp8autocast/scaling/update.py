@@ -76,7 +76,7 @@ class PendingUpdate:
         # What recomputation needs once the scales have moved on.
         self.snapshots: dict[DeviceScales, Tensor] = {}
         self.cached: dict[Hashable, CacheBuffers | None] = {}
-        self.fusion_choices: dict[int, int] = {}  # by the module's id
+        self.fusion_choices: dict[int, set[int]] = {}  # by the module's id
 
     def record(self, model: ModelScales, tables: DeviceScales, recipe: DelayedScaling, rows: Iterable[int]) -> Recorded:
         recorded = self.recorded.get(tables)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -114,11 +115,17 @@ def rehearse(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     comptime(_end_rehearsal)
 
 
-def never_traced(function: F) -> F:
-    """`torch.compiler.disable`, without its wrapper's time on every call and without importing the compiler."""
+def never_traced_code(code: CodeType) -> CodeType:
+    """Dynamo skips its frames, and all that they call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    return code
+
+
+def never_traced(function: F) -> F:
+    """`torch.compiler.disable`, without its wrapper's time on every call and without importing the compiler."""
+    never_traced_code(function.__code__)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = "it changes FP8 state on the host"  # type: ignore[attr-defined]
     return function

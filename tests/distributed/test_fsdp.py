@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
 from fp8autocast.distributed import enable_fp8_all_gather, precompute_fp8_scales_for_fsdp
+from tests.support.language_models import llama, tokens
 from tests.support.ranks import (
     FOUR,
     NCCL,
@@ -70,6 +71,26 @@ def assert_same(first, second, gradients=False):
     for a, b in zip(first.parameters(), second.parameters(), strict=True):
         a, b = (a.grad, b.grad) if gradients else (a, b)
         assert torch.equal(a.to_local(), b.to_local())
+
+
+def fused_loss_matches_one_process(device, own_unit):
+    alone = fp8.convert(llama(use_cache=False).to(device), fuse_loss=True)
+    model, size, options = copy.deepcopy(alone), dist.get_world_size(), {"mesh": mesh_of(device)}
+    for part in (*model.model.layers, *[model.lm_head] * own_unit, model):
+        fully_shard(part, **options)
+    for one, ranks in ((alone, range(size)), (model, [dist.get_rank()])):
+        with fp8.fp8_autocast("tensorwise"):
+            outputs = [one(input_ids=tokens(rank, device), labels=tokens(rank, device)) for rank in ranks]
+        (sum(output.loss for output in outputs) / len(ranks)).backward()
+    assert outputs[0].logits is None
+    assert max(error(whole(a.grad), b.grad) for a, b in zip(model.parameters(), alone.parameters(), strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize("ranks", [ON_CPU, ON_NCCL])
+@pytest.mark.parametrize("own_unit", [False, True])
+def test_the_fused_loss(ranks, own_unit):
+    pytest.importorskip("transformers")
+    ranks.run(fused_loss_matches_one_process, own_unit)
 
 
 def matches_one_process(device, convert_after):

@@ -29,6 +29,8 @@ class Node:
     effect: str | None = None  # what it does that may change, or depend on, anything outside the trace
     in_place: bool = False  # it overwrites its first argument
     guards_before: int = 0
+    callee: object = None  # of a CALL, where it is known
+    rank: int | None = None  # known only where the tracer was told
 
     def operands(self) -> list[Node]:
         return nodes_in([self.args, list(self.kwargs.values())])
@@ -50,6 +52,7 @@ class Trace:
     stopped: str | None = None  # why the trace ends before forward returns
     raised: bool = False  # the reason is forward's own `raise`
     guards_needed: int | None = None  # if fewer than all, for a proof about the first steps only
+    inspected: set[Node] = field(default_factory=set)  # given to `isinstance`
 
     def require_complete_and_pure(self) -> None:
         if reason := next((step.effect for step in self.steps if step.effect), self.stopped):

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ...torch_private import has_hooks
 from .guards import ABSENT
 
 MAPPINGS = (dict, collections.OrderedDict)
@@ -52,6 +53,18 @@ def only_selects_kernels(function: FunctionType) -> bool:
     """Hugging Face's `kernels` wraps attention's forward, to choose which RoPE function that forward will call."""
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     return package == "kernels" and function.__code__.co_name == "new_forward" and hasattr(function, "__wrapped__")
+
+
+def selected_function(callee: Any, module: nn.Module) -> FunctionType | None:
+    """The plain function that a call runs. `kernels` puts it in a module, and may be told to run another instead."""
+    if not isinstance(callee, nn.Module):
+        return callee if type(callee) is FunctionType else None
+    forward: Any = type(callee).forward
+    ours = [callee, *vars(module).get("_kernel_funcs", {}).values()]
+    if not forward.__module__.startswith("kernels.") or "func" not in forward.__code__.co_freevars:
+        return None
+    found = forward.__closure__[forward.__code__.co_freevars.index("func")].cell_contents
+    return None if any([has_hooks(one) for one in ours]) else selected_function(found, module)
 
 
 def is_safe_to_compare(value: object) -> bool:

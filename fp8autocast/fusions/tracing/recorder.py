@@ -18,7 +18,7 @@ from .torch_ops import CAST, COLUMNS, METADATA
 class Recorder:
     """Guards last for all of a forward's traces; `begin` starts the next trace."""
 
-    def __init__(self, module: nn.Module, autocast: torch.dtype | None) -> None:
+    def __init__(self, module: Any, autocast: torch.dtype | None) -> None:
         self.module, self.autocast = module, autocast
         self.guards: list[Guard] = []
         self._places: dict[tuple[int, Reader, object], tuple[int, Any]] = {}
@@ -127,8 +127,8 @@ class Recorder:
         self.trace.steps.append(node)
         return StandIn(self, Computed(node, trusted))  # type: ignore[arg-type]
 
-    def effect(self, what: str, *operands: Any) -> Any:
-        return self.add(Node(CALL, self.as_nodes(operands), effect=what), trusted=False)
+    def effect(self, what: str, *operands: Any, callee: object = None) -> Any:
+        return self.add(Node(CALL, self.as_nodes(operands), effect=what, callee=callee), trusted=False)
 
     def operator(self, name: str, *operands: Any) -> Any:
         reals = [what for one in operands if is_stand_in(one) and isinstance(what := behind(one), Real)]
@@ -168,7 +168,7 @@ class Recorder:
         if not isinstance(x, Node):
             return None
         if (dtype := torch_ops.cast_target(op, node.args, node.kwargs)) is not None:
-            return args[0] if dtype == x.dtype else self.add(Node(CAST, (x,), dtype=dtype, width=x.width))
+            return args[0] if dtype == x.dtype else self.add(Node(CAST, (x,), dtype=dtype, width=x.width, rank=x.rank))
         last = node.args[1:] == (-1,) and (op == "size" or (op == "getitem" and x.op == METADATA and x.width))
         if last and x.width is not None:
             return x.width
@@ -180,7 +180,7 @@ class Recorder:
         ranges = torch_ops.column_ranges(node)
         if ranges is None:
             return None
-        parts = [self.add(Node(COLUMNS, (x, start, stop), dtype=x.dtype, width=stop - start)) for start, stop in ranges]
+        parts = [self.add(Node(COLUMNS, (x, a, b), dtype=x.dtype, width=b - a, rank=x.rank)) for a, b in ranges]
         return parts[0] if op == "getitem" else tuple(parts)
 
     def tensor_attribute(self, owner: StandIn, what: Computed, name: str) -> Any:

@@ -44,6 +44,8 @@ _PARAMETERS = {
     "rms_norm": ("normalized_shape", "weight", "eps"),
     "chunk": ("chunks", "dim"),
     "split": ("split_size", "dim"),
+    "cat": ("dim",),
+    "unsqueeze": ("dim",),
 }
 
 
@@ -95,7 +97,7 @@ def known_shape(node: Node) -> object:
 def infer(node: Node, autocast: bool) -> None:
     """Sets the type and the width where they are certain."""
     operands = node.operands()
-    if node.op not in _ELEMENTWISE | _REDUCTIONS or not operands or "dtype" in node.kwargs:
+    if node.op not in {*_ELEMENTWISE, *_REDUCTIONS, "cat", "unsqueeze"} or not operands or "dtype" in node.kwargs:
         return
     dtypes: list[Any] = [one.dtype for one in (operands[:1] if node.in_place else operands)]
     if None not in dtypes:
@@ -105,6 +107,12 @@ def infer(node: Node, autocast: bool) -> None:
     widths: list[Any] = [one.width for one in operands]
     if node.op in _ELEMENTWISE:
         node.width = None if None in widths else max(widths)
+    elif node.op == "cat":
+        node.width = sum(widths) if node.kwargs == {"dim": -1} and None not in widths else None
+    elif node.op == "unsqueeze":
+        dim, rank = node.kwargs.get("dim"), operands[0].rank
+        if rank is not None and type(dim) is int and (0 <= dim < rank or dim < -1):
+            node.width, node.rank = widths[0], rank + 1
     elif node.kwargs.get("dim") in (-1, (-1,), [-1]) and node.kwargs.get("keepdim"):
         node.width = 1
 

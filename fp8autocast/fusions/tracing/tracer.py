@@ -85,12 +85,12 @@ def _original_forward(module: nn.Module, _: None, default: object) -> object:
 
 
 class Tracer(Recorder):
-    def __init__(self, module: nn.Module, signature: Signature, settings: Settings) -> None:
-        super().__init__(module, signature.autocast)
-        self.signature, self.settings = signature, settings
+    def __init__(self, root: Any, autocast: torch.dtype | None, settings: Settings) -> None:
+        super().__init__(root, autocast)
+        self.settings = settings
 
-    def run(self, choices: list[bool], mixin: type) -> Trace:
-        trace = Trace(Node(INPUT, dtype=self.signature.dtype, width=self.signature.width))
+    def run(self, signature: Signature, choices: list[bool], mixin: type) -> Trace:
+        trace = Trace(Node(INPUT, dtype=signature.dtype, width=signature.width))
         root, x = self.begin(trace, choices), StandIn(self, Computed(trace.input, True))
 
         def argument(mark: object) -> Any:
@@ -103,14 +103,17 @@ class Tracer(Recorder):
                 else mark
             )
 
-        args, kwargs = map(argument, self.signature.args), {name: argument(one) for name, one in self.signature.kwargs}
+        args, kwargs = map(argument, signature.args), {name: argument(one) for name, one in signature.kwargs}
         reader, key = (
             (read_inherited, (mixin, "forward")) if isinstance(self.module, mixin) else (_original_forward, None)
         )
+        return self.run_function(self.read(self._real(root), reader, key), (root, *args), kwargs)
+
+    def run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        trace = self.trace
         try:
             with sandbox.limited():
-                forward = self.read(self._real(root), reader, key)
-                trace.result = self.as_nodes(self._inline(forward, (root, *args), kwargs))
+                trace.result = self.as_nodes(self._inline(function, args, kwargs))
         except sandbox.OutOfLines:
             trace.stopped = "loops for too long"
         except (Stop, Exception) as error:
@@ -161,7 +164,7 @@ class Tracer(Recorder):
         if type(value) is FunctionType and not self.has_effects and not str(value.__module__).startswith("torch."):
             return self._follow(function, args, kwargs)
         name = value.__name__ if isinstance(value, (FunctionType, BuiltinFunctionType, type)) else type(value).__name__
-        return self.effect(f"calls {name}", args, kwargs)
+        return self.effect(f"calls {name}", args, kwargs, callee=value)
 
     def _call_module(self, module: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         what = self._real(module)
@@ -171,11 +174,12 @@ class Tracer(Recorder):
             nn.Module.__call__,
             LinearLayer.__call__,
         ):
-            return self.effect(f"calls {name}, which has its own __call__", args, kwargs)
+            return self.effect(f"calls {name}, which has its own __call__", args, kwargs, callee=child)
         if not self.settings.inlines:
             options: dict[str, object] = {"is_layer": self.settings.is_layer(child)}
             operands = self.as_nodes((*args, *kwargs.values()))
-            return self.add(Node(CALL, operands, options, path=what.path, effect=f"calls {name}"), trusted=False)
+            node = Node(CALL, operands, options, path=what.path, effect=f"calls {name}", callee=child)
+            return self.add(node, trusted=False)
         is_layer = self.settings.is_layer(child) and what.path is not None
         if hooks == "hooks" or (hooks and not is_layer):
             return self.effect(f"calls {name}, which has hooks", args, kwargs)
@@ -253,6 +257,7 @@ class Tracer(Recorder):
         what = behind(value) if is_stand_in(value) else None
         if not isinstance(what, Computed):
             return isinstance(value if what is None else what.value, kinds)
+        self.trace.inspected.add(what.node)
         if what.node.dtype is not None and (Tensor in kinds or not any(issubclass(one, Tensor) for one in kinds)):
             return issubclass(Tensor, kinds)
         return self.add(Node(METADATA))
@@ -273,14 +278,24 @@ class Tracer(Recorder):
         return SimpleNamespace(forward=lambda *args, **kwargs: self._inline(forward, (module, *args), kwargs))
 
 
+def trace_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Guard]]:
+    """Of a function without branches. Each argument is a node, which stands for a tensor, or a constant."""
+    tracer, choices = Tracer(function, None, Settings(lambda _: False)), list[bool]()
+    root = tracer.begin(Trace(args[0]), choices)
+    given = [StandIn(tracer, Computed(one, True)) if isinstance(one, Node) else one for one in args]
+    trace = tracer.run_function(root, tuple(given), kwargs)
+    trace.stopped = "takes a branch that depends on the input" if choices else trace.stopped
+    return trace, tracer.guards
+
+
 def trace_forward(
     module: nn.Module, signature: Signature, settings: Settings, mixin: type
 ) -> tuple[list[Trace], list[Guard]]:
     """Of the forward that lies under `mixin`, or would."""
-    tracer, traces = Tracer(module, signature, settings), []
+    tracer, traces = Tracer(module, signature.autocast, settings), []
     choices: list[bool] = []
     while True:
-        traces.append(tracer.run(choices, mixin))
+        traces.append(tracer.run(signature, choices, mixin))
         # Depth first: the last branch that was not taken is taken next.
         while choices and choices[-1]:
             choices.pop()
