@@ -98,7 +98,7 @@ def header(command: str, device_name: str) -> dict[str, Any]:
     import fp8autocast
 
     versions = {"fp8autocast": fp8autocast.__version__, "torch": str(torch.__version__)}
-    for package in ("torchao", "transformer_engine", "transformers"):
+    for package in ("torchao", "transformer_engine", "liger_kernel", "transformers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {"command": command, "device": device_name, "torch": versions["torch"], "versions": versions}

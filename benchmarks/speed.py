@@ -26,6 +26,7 @@ import torch
 from harness import Worker, WorkerError, command_line, header, share_cores
 from speed_plan import CONTENDERS, deal, lineup, matches
 from speed_worker import Team
+from tables import read
 
 from fp8autocast import FP8Error
 from fp8autocast.profiler import options, timing
@@ -150,7 +151,7 @@ def main(argv: list[str]) -> int:
         if args.render is None:
             benchmark(args, command_line("speed.py", argv, args.out))
             return 0
-        report = speed_render.read(args.render)
+        report = read(args.render, speed_render.markdown)
         print(speed_render.markdown(report))
         if args.chart:
             speed_render.chart(report, args.chart)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fp8autocast.profiler import ProfileError
-
-Report = dict[str, Any]
-Rows = dict[str, dict[str, Any]]
+from tables import Report, Rows, by_workload, failures, provenance, table
 
 TITLES = {
     "bf16_eager": "bf16, eager",
@@ -53,15 +49,6 @@ BARS = (
 )
 
 
-def read(path: Path) -> Report:
-    try:
-        report = json.loads(path.read_bytes())
-        markdown(report)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ProfileError(f"Cannot read {path} ({error!r}); pass a file that --out wrote.") from error
-    return report
-
-
 def _fastest(rows: Rows, names: Sequence[str]) -> dict[str, Any]:
     return min((rows[name] for name in names if "ms" in rows.get(name, {})), key=lambda row: row["ms"], default={})
 
@@ -78,18 +65,9 @@ def _cell(rows: Rows, name: str, key: str) -> str:
     return f"{row[key]:.2f}" if key == "ms" else f"{row[key]:,.0f}"
 
 
-def _table(header: Sequence[str], body: Sequence[Sequence[str]], labels: int = 1) -> str:
-    rule = ["---"] * labels + ["---:"] * (len(header) - labels)
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))
-
-
-def _by_workload(workloads: dict[str, Rows], body: list[list[str]]) -> str:
-    return _table(["", *(f"`{name}`" for name in workloads)], [line for line in body if any(line[1:])])
-
-
 def _figures(workloads: dict[str, Rows], key: str) -> str:
     body = [[title, *(_cell(rows, name, key) for rows in workloads.values())] for name, title in TITLES.items()]
-    return _by_workload(workloads, body)
+    return by_workload(workloads, body)
 
 
 def _speedups(workloads: dict[str, Rows]) -> str:
@@ -101,9 +79,7 @@ def _speedups(workloads: dict[str, Rows]) -> str:
         "over bf16, both under a CUDA graph": (["ours_graph"], ["bf16_graph"]),
     }
     found = {title: [_speedup(rows, *pair) for rows in workloads.values()] for title, pair in pairs.items()}
-    return _by_workload(
-        workloads, [[title, *(f"{x:.2f}x" if x else "" for x in line)] for title, line in found.items()]
-    )
+    return by_workload(workloads, [[title, *(f"{x:.2f}x" if x else "" for x in line)] for title, line in found.items()])
 
 
 def _recipes(workloads: dict[str, Rows]) -> str | None:
@@ -114,18 +90,13 @@ def _recipes(workloads: dict[str, Rows]) -> str | None:
         [*titles, *(_cell(rows, name, key) for rows in chosen.values() for key in ("ms", "peak_mb"))]
         for name, titles in RECIPE_TITLES.items()
     ]
-    return _table(header, [line for line in body if line[0] or any(line[2:])], labels=2) if chosen else None
+    return table(header, [line for line in body if line[0] or any(line[2:])], labels=2) if chosen else None
 
 
 def markdown(report: Report) -> str:
     workloads = report["workloads"]
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    spreads = sorted(row["spread"] for rows in workloads.values() for row in rows.values() if "spread" in row) or [0]
     parts = [
-        f"`{report['command']}` on {report['device']}; {versions}. Times are medians of {report['rounds']} rounds, "
-        f"whose extremes differed by {spreads[len(spreads) // 2]:.0%} typically and {spreads[-1]:.0%} at most."
-        + f" Sizes were divided by {report['shrink']}."
-        * (report["shrink"] > 1),
+        provenance(report),
         "### Speed-up of fp8autocast (the faster of eager and compiled)",
         _speedups(workloads),
         "### Milliseconds per forward + backward",
@@ -135,12 +106,7 @@ def markdown(report: Report) -> str:
     ]
     if recipes := _recipes(workloads):
         parts += ["### Recipes (compiled, except Transformer Engine)", recipes]
-    failures = [
-        (work, name, row["error"]) for work, rows in workloads.items() for name, row in rows.items() if "error" in row
-    ]
-    if failures:
-        parts.append("\n".join(f"- `{name}` failed on `{work}`: {error}" for work, name, error in failures))
-    return "\n\n".join(parts)
+    return "\n\n".join(parts + failures(report))
 
 
 def _memory_ratio(rows: Rows, names: Sequence[str]) -> float | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..fusions.base import layers_of
 from ..fusions.fused import Fused
+from ..fusions.loss import Head
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
@@ -36,10 +38,12 @@ class Summary:
     fused: dict[str, str]  # what each fused module does, by name
     coverage: float  # the share of matrix weights, embeddings aside, that run in FP8
     not_fused: dict[str, str] = field(default_factory=dict)  # why, for each module that looks as if it could be
+    flop_share: float = 0.0  # of a token's products with those weights, forward and backward
 
     def __repr__(self) -> str:
         count = sum(layer.fp8 for layer in self.layers)
         head = f"{count} of {len(self.layers)} layers run in FP8: {self.coverage:.1%} of matrix weights."
+        head += f" So do {self.flop_share:.1%} of a token's FLOPs in products with weights."
         rows = [(layer.name, " x ".join(map(str, layer.shape)), _status(layer)) for layer in self.layers]
         parts = [head, table(("layer", "weight", "runs in"), _folded(rows))]
         if self.fused:
@@ -78,6 +82,9 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     for name, module in modules:
         if name not in found and (training or any(one in layers for one in module.modules())):
             found[name] = None, why_not_fused(module, layers, otherwise)
+    for name, module in modules:
+        if isinstance(module, Head):
+            found[name] = "head and loss, with both backward products in FP8", None
     ordered = [(name, *found[name]) for name, _ in modules if name in found]
     return {name: how for name, how, _ in ordered if how}, {name: why for name, _, why in ordered if why}
 
@@ -114,28 +121,52 @@ def _matrices_of(layer: nn.Module) -> list[Tensor]:
     return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() == 2]
 
 
+class _Matrix(NamedTuple):
+    size: int
+    trains: bool
+    forward_in_fp8: bool
+    backward_in_fp8: bool
+    used: float = 1.0  # by one token
+
+
+def _share(parts: Sequence[tuple[float, bool]]) -> float:
+    return sum(size for size, fp8 in parts if fp8) / (sum(size for size, _ in parts) or 1)
+
+
+def _flop_share(matrices: Collection[_Matrix]) -> float:
+    """A model that trains has a product for each input's gradient, and one for each weight that trains."""
+    has_backward, parts = any(one.trains for one in matrices), []
+    for size, trains, forward_in_fp8, backward_in_fp8, used in matrices:
+        parts += (size * used, forward_in_fp8), (size * used * (has_backward + trains), backward_in_fp8)
+    return _share(parts)
+
+
+def _routed_share(model: nn.Module, path: str, weight: Tensor) -> float:
+    """Of stacked experts, a token meets only a few."""
+    chosen = getattr(getattr(model, "config", None), "num_experts_per_tok", None)
+    return chosen / len(weight) if weight.dim() == 3 and "experts" in path.split(".") and chosen else 1.0
+
+
 def summary(model: nn.Module) -> Summary:
-    """Print it, or read `.layers`, `.fused`, `.not_fused` and `.coverage`."""
+    """Print it, or read `.layers`, `.fused`, `.not_fused`, `.coverage` and `.flop_share`."""
     candidates, modules = select_layers(model), named_modules(model)
     stacks: dict[Any, list[nn.Module]] = {}
     for one in candidates:
         if isinstance(one.module, FP8Layer) and one.module._fp8.scales.stack is not None:
             stacks.setdefault(one.module._fp8.scales.stack, []).append(one.module)
     layers = [_describe(one, stacks) for one in candidates]
-    # Each matrix once, and whether FP8 covers it.
-    matrices = {
-        id(weight): (weight.numel(), layer.fp8)
-        for one, layer in zip(candidates, layers, strict=True)
-        for weight in _matrices_of(one.module)
-    }
+    matrices: dict[int, _Matrix] = {}
+    for one, layer in zip(candidates, layers, strict=True):
+        backward_in_fp8 = (layer.fp8 and not _is_frozen(one.module)) or isinstance(one.module, Head)
+        for weight in _matrices_of(one.module):
+            matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, layer.fp8, backward_in_fp8)
     for path, module in modules:
         for name, weight in () if isinstance(module, nn.Embedding) else module.named_parameters(path, recurse=False):
             if id(weight) not in matrices and not nn.parameter.is_lazy(weight) and weight.dim() > 1:
-                matrices[id(weight)] = weight.numel(), False
+                used = _routed_share(model, path, weight)
+                matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, False, False, used)
                 reason = f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
                 layers.append(LayerSummary(name, tuple(weight.shape), False, reason, False))
-    total = sum(size for size, _ in matrices.values())
     fused, not_fused = _fusions(modules)
-    return Summary(
-        layers, fused, sum(size for size, fp8 in matrices.values() if fp8) / total if total else 0.0, not_fused
-    )
+    coverage = _share([(one.size, one.forward_in_fp8) for one in matrices.values()])
+    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()))

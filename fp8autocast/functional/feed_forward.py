@@ -92,7 +92,8 @@ class _FeedForward(torch.autograd.Function):
         elif up.native and down.native and awaited is None:
             dx, d_up, d_up_bias, d_down, d_down_bias = feed_forward_backward_op(
                 dy, pre, pre_stats, ctx.activation.variant(), hidden_stats, *down_t, down.grads.bias, down_total,
-                down_scales.rows, down.weight_dtype, *backward_arguments(x_t, up_t, up.grads.bias, up_total, up, up_scales),
+                down_scales.rows, down.weight_dtype,
+                *backward_arguments(x_t, up_t, up.grads.bias, up_total, up, up_scales),
             )  # fmt: skip
         else:
             d_hidden, dy_t, d_down_bias = _last_layer_backward(ctx, dy, down_t, down_wanted)

@@ -144,7 +144,8 @@ backward_op = define(
 feed_forward_backward_op = define(
     "feed_forward_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor? hidden_stats,"
     " Tensor[] down, int down_producer, int down_variant, bool want_down_bias, Tensor? down_total, Tensor down_rows,"
-    f" ScalarType down_dtype, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db, Tensor? d_down, Tensor? d_down_bias)",
+    f" ScalarType down_dtype, {_BACKWARD})"
+    " -> (Tensor? dx, Tensor? dw, Tensor? db, Tensor? d_down, Tensor? d_down_bias)",
     None,
     _fake_feed_forward_backward,
 )

@@ -19,7 +19,8 @@ _PEER_CAST = re.compile(
     r"^triton_.*(_scaled_mm|_abs_.*max|_clamp_.*reciprocal)|transformer_engine.*(cast|quantize|amax|transpose|scal)"
     r"|cast_transpose|transpose_optimized"
 )
-_OURS_WITH_WORK = re.compile(r"fp8_(tensor_cast|line_cast|row_cast|transpose|norm_forward|norm_backward)\b")
+_OURS_WITH_WORK = re.compile(r"fp8_(\w+_cast|transpose|norm_forward|norm_backward|rotary|log_probs|softmax_grad)\b")
+_ALSO_IN_BF16 = "norm", "rotary", "log_probs", "softmax_grad"  # our ops for work that is not FP8's doing
 _COMPILED_CALL = "## Call CompiledFxGraph"
 
 
@@ -42,10 +43,16 @@ def short_name(name: str) -> str:
 
 def _category(name: str, op: str) -> str:
     if name.startswith("fp8_"):
-        return OTHER if op.startswith(OURS + "norm") or name.startswith("fp8_norm") else OVERHEAD
+        own_names = name.removeprefix("fp8_"), op.removeprefix(OURS)
+        return OTHER if any(one.startswith(_ALSO_IN_BF16) for one in own_names) else OVERHEAD
     if not name.startswith("triton_") and (_ATTENTION.search(name) or "attention" in op):
         return OTHER
-    if _PRODUCT.search(name) or "splitKreduce" in name or op in TORCH_PRODUCTS or op == OURS + "gemm":
+    if (
+        _PRODUCT.search(name)
+        or "splitKreduce" in name
+        or op in TORCH_PRODUCTS
+        or op in (OURS + "gemm", OURS + "add_gemm")
+    ):
         return PRODUCT
     return OVERHEAD if op.startswith(OURS) or _PEER_CAST.search(name) else OTHER
 

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .workloads import FEED_FORWARD, LINEAR, LN_LINEAR, Workload
 
+_GATED: dict[str, Any] = {"activation": "swiglu", "normalization": "RMSNorm", "bias": False}
+
 
 def with_torchao(model: nn.Module, layers: Collection[str], recipe: str) -> nn.Module:
     from torchao import float8
@@ -50,44 +52,47 @@ def with_te_linears(model: nn.Module, layers: Collection[str]) -> nn.Module:
 
 
 class _TEFeedForward(nn.Module):
-    def __init__(self, workload: Workload, **settings: Any) -> None:
+    def __init__(self, workload: Workload) -> None:
         super().__init__()
         import transformer_engine.pytorch as te
 
-        self.mlp = te.LayerNormMLP(workload.width, workload.hidden, **settings)
+        self.mlp = te.LayerNormMLP(workload.width, workload.hidden, params_dtype=torch.bfloat16, **_GATED)
         self.norm = te.RMSNorm(workload.width, dtype=torch.bfloat16)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x + self.mlp(x))
 
 
-class _TELlama(nn.Module):
-    def __init__(self, workload: Workload, **settings: Any) -> None:
+class TELlama(nn.Module):
+    """A Llama's layers and last norm."""
+
+    def __init__(
+        self, width: int, hidden: int, heads: int, kv_heads: int, layers: int, tokens: int, dtype: torch.dtype
+    ) -> None:
         super().__init__()
         import transformer_engine.pytorch as te
         from transformer_engine.pytorch.attention import RotaryPositionEmbedding
 
-        settings |= {"attention_dropout": 0, "hidden_dropout": 0, "attn_input_format": "bshd"}
-        settings |= {"fuse_qkv_params": True, "num_gqa_groups": workload.kv_heads}
-        sizes = workload.width, workload.hidden, workload.heads
-        self.layers = nn.ModuleList(te.TransformerLayer(*sizes, **settings) for _ in range(workload.layers))
-        self.norm = te.RMSNorm(workload.width, dtype=torch.bfloat16)
-        self.angles = RotaryPositionEmbedding(workload.width // workload.heads)(max_seq_len=workload.tokens).cuda()
+        settings = _GATED | {"attention_dropout": 0, "hidden_dropout": 0, "attn_input_format": "bshd"}
+        settings |= {"fuse_qkv_params": True, "num_gqa_groups": kv_heads, "params_dtype": dtype}
+        self.layers = nn.ModuleList(te.TransformerLayer(width, hidden, heads, **settings) for _ in range(layers))
+        self.norm = te.RMSNorm(width, dtype=dtype)
+        self.angles = RotaryPositionEmbedding(width // heads)(max_seq_len=tokens).cuda()
+        self.call_layer: Callable[..., Tensor] = nn.Module.__call__  # or a checkpoint
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = layer(x, rotary_pos_emb=self.angles)
+            x = self.call_layer(layer, x, rotary_pos_emb=self.angles)
         return self.norm(x)
 
 
-def rebuilt_in_te(workload: Workload) -> nn.Module:
+def rebuilt_in_te(work: Workload) -> nn.Module:
     """The workload's mathematics in Transformer Engine's fused layers, with weights of their own."""
     import transformer_engine.pytorch as te
 
-    settings: dict[str, Any] = {"params_dtype": torch.bfloat16, "bias": False}
-    if workload.kind in (LINEAR, LN_LINEAR):
-        return (te.Linear if workload.kind == LINEAR else te.LayerNormLinear)(
-            workload.width, workload.hidden, **settings
-        )
-    kind = _TEFeedForward if workload.kind == FEED_FORWARD else _TELlama
-    return kind(workload, activation="swiglu", normalization="RMSNorm", **settings)
+    if work.kind in (LINEAR, LN_LINEAR):
+        kind = te.Linear if work.kind == LINEAR else te.LayerNormLinear
+        return kind(work.width, work.hidden, params_dtype=torch.bfloat16, bias=False)
+    if work.kind == FEED_FORWARD:
+        return _TEFeedForward(work)
+    return TELlama(work.width, work.hidden, work.heads, work.kv_heads, work.layers, work.tokens, torch.bfloat16)

@@ -22,8 +22,11 @@ Trace = dict[str, Any]
 _GENERATED_CALL = re.compile(r"(c[a-z0-9]{40,}\.py)\(\d+\): call$")
 
 
-def record(run: Callable[[], None], device: torch.device, steps: int, **options: Any) -> Trace:
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+def record(
+    run: Callable[[], None], device: torch.device, steps: int, of_device_only: bool = False, **options: Any
+) -> Trace:
+    on_gpu = device.type == "cuda"
+    activities = [ProfilerActivity.CPU] * (not (on_gpu and of_device_only)) + [ProfilerActivity.CUDA] * on_gpu
     synchronize(device)
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.filterwarnings("ignore", ".*Profiler clears events")

@@ -171,8 +171,18 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
     if call.op == "transpose":
         return [Work(f"transpose, {rows} x {cols}", rows * cols, rows * cols) for rows, cols in call.shapes["parts"]]
     if call.op == "norm":
-        return _matrix_work(call, "x", "norm", 1, 1)
-    return _matrix_work(call, "x", "norm backward", 2, 1) if call.op == "norm_backward" else []
+        passes = 2 if call.shapes["addend"] else 1
+        return _matrix_work(call, "x", "addition + " * (passes - 1) + "norm", passes, passes)
+    if call.op == "norm_backward":
+        adds = bool(call.shapes["residual_grad"])
+        return _matrix_work(call, "x", "norm backward" + " + addition" * adds, 2 + adds, 1)
+    if call.op in ("rotary", "rotary_backward") and element is not None:
+        given, normed = (sum(map(math.prod, call.shapes[name])) * element for name in ("given", "normed"))
+        return [Work("RoPE" + " backward" * (call.op != "rotary"), given + normed, given)]
+    if call.op == "softmax_grad":
+        (work,), copies = _matrix_work(call, "logits", "softmax backward + cast", 1, 0), ("want_data", "want_data_t")
+        return [work._replace(written=math.prod(call.shapes["logits"]) * sum(map(call.flag, copies)))]
+    return _matrix_work(call, "logits", "softmax", 1, 0) if call.op == "log_probs" else []
 
 
 def work_of(op: Event, element: int | None) -> list[Work]:
