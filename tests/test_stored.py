@@ -32,7 +32,8 @@ def test_a_pickled_model_goes_on_where_it_stopped(name):
     for one in (model, *copies):
         assert_computes(one, name)
     old, new = fp8.summary(model), fp8.summary(stored.MODELS[name]())
-    assert old.layers == new.layers and list(old.fused) == list(new.fused)
+    known_then = [name for name, how in new.fused.items() if not how.startswith("residual")]
+    assert old.layers == new.layers and list(old.fused) == known_then
 
 
 def test_a_pickled_model_compiles_and_freezes():

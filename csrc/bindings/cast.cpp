@@ -31,7 +31,7 @@ Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, 
                  int64_t role) {
   Call call(inputs.at(0));
   TensorCast cast = settings(call, policy, target, table, rows, role);
-  cast.record = kRecord;
+  if (kRecord) cast.amax_out = cast.slots.table;
   const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
                                        {data, data_t, sums, hidden_t}, static_cast<Encoding>(encoding), cast);
   return {or_empty(call, r.data), or_empty(call, r.data_t), *r.stats, or_empty(call, r.sums),

@@ -11,25 +11,28 @@ namespace {
 using Tensors = std::vector<Tensor>;
 
 TensorCast delayed(const Call& call, const Tensor& table, const Tensor& rows, Role role, int64_t policy, double target,
-                   bool record) {
+                   const OptionalTensor& amax_out) {
   const auto chosen = static_cast<Policy>(policy);
   STD_TORCH_CHECK(chosen == Policy::Guarded || chosen == Policy::Unguarded,
                   "fp8autocast: a whole pass takes delayed scaling only");
-  return {chosen, static_cast<float>(target), slot_set(call, table, rows, static_cast<int>(role)), record};
+  STD_TORCH_CHECK(!amax_out || amax_out->sizes().equals(table.sizes()), "fp8autocast: the two tables' shapes differ");
+  return {chosen, static_cast<float>(target), slot_set(call, table, rows, static_cast<int>(role)),
+          amax_out ? slots_of(call, *amax_out) : nullptr};
 }
 
 // With `weight_stats`, the weight is one matrix that is in FP8 already.
 std::tuple<OptionalTensor, Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor>
 linear_forward(Tensors inputs, int64_t producer, int64_t variant, Tensors weights, OptionalTensor weight_stats,
-               Tensors biases, Tensor table, Tensor rows, bool record, bool want_x_t, bool want_weight_t,
+               Tensors biases, Tensor table, Tensor rows, OptionalTensor amax_out, bool want_x_t, bool want_weight_t,
                std::vector<int64_t> widths, int64_t policy, double target, ScalarType dtype, bool fast_accum) {
   Call call(inputs.at(0));
-  const CastResult x = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, {true, want_x_t},
-                                       Encoding::E4M3, delayed(call, table, rows, Role::Input, policy, target, record));
+  const CastResult x =
+      run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant, {true, want_x_t}, Encoding::E4M3,
+                      delayed(call, table, rows, Role::Input, policy, target, amax_out));
   CastResult w{weights.at(0)};
   if (!weight_stats)
     w = run_tensor_cast(call, weights, Producer::Rows, 0, {true, want_weight_t}, Encoding::E4M3,
-                        delayed(call, table, rows, Role::Weight, policy, target, record));
+                        delayed(call, table, rows, Role::Weight, policy, target, amax_out));
   const Matrix a = matrix_of(call, *x.data, *x.stats);
   Matrix b = matrix_of(call, *w.data, weight_stats ? *weight_stats : *w.stats);
   STD_TORCH_CHECK(b.rows == std::accumulate(widths.begin(), widths.end(), int64_t{0}), "fp8autocast: the weights' ",
@@ -69,8 +72,9 @@ struct Backward {
   bool fast_dgrad, fast_wgrad;
 
   CastResult cast(const Tensors& inputs, Producer producer, int64_t variant, CastOutputs wants, const Tensor& rows) {
-    return run_tensor_cast(call, inputs, producer, variant, wants, static_cast<Encoding>(encoding),
-                           delayed(call, table, rows, Role::GradOutput, policy, target, record), true);
+    return run_tensor_cast(
+        call, inputs, producer, variant, wants, static_cast<Encoding>(encoding),
+        delayed(call, table, rows, Role::GradOutput, policy, target, record ? table : OptionalTensor()), true);
   }
 
   // dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T. It frees dy's rows: memory peaks with the weight's gradient.

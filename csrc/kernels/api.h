@@ -83,8 +83,8 @@ struct TensorCast {
   Policy policy;
   float target;
   SlotSet slots;
-  bool record = false;
-  Stats* stats = nullptr;  // read under Policy::Fixed, written otherwise
+  Slot* amax_out = nullptr;  // the table to record in: the slots' own, a copy of it, or none
+  Stats* stats = nullptr;    // read under Policy::Fixed, written otherwise
   const Stats* hidden_stats = nullptr;
   const int32_t* refresh = nullptr;  // if it holds zero and stats has a scale, the outputs stay as they are
   uint4* partials = nullptr;         // one per tile, at least one

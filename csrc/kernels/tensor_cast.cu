@@ -36,7 +36,9 @@ __device__ float run_guard(const TensorCast& cast, Encoding encoding, int partia
       cast.stats->status = static_cast<float>(status);
     else
       *cast.stats = {inverse_for(seen.amax_bits, scale), scale, amax, static_cast<float>(status)};
-    if (cast.record) record(cast.slots, amax, status);
+    SlotSet reported = cast.slots;
+    reported.table = cast.amax_out;
+    if (reported.table) record(reported, amax, status);
   }
   return again ? right : 0.f;
 }

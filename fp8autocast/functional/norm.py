@@ -6,10 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..kernels.norm import NormKind, norm_backward_op, norm_op, norm_stats, normalized
 from ..kernels.producers import Producer, norm_of
 from .autograd import refuse_double_backward, run
+
+
+def _forward(x: Tensor, addend: Tensor | None, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, Tensor, Tensor]:
+    """The norm of x + addend, its statistics, and that sum."""
+    if not is_dynamo_compiling():
+        y, stats, total = norm_op(x, addend, weight, bias, *kind)
+        return y, stats, x if addend is None else total
+    # Inductor fuses this with what comes before it, and drops y if only casts read it. A result that aliases
+    # another tensor would lose its gradient, hence the clones here and below, which Inductor removes.
+    total = x if addend is None else x + addend
+    stats = norm_stats(total, kind.eps, kind.centered)
+    return normalized(total, stats, weight, bias, kind.one_plus).clone(), stats, total
 
 
 class _Norm(torch.autograd.Function):
@@ -17,13 +30,9 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind
     ) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_dynamo_compiling():
-            # Inductor fuses this with the addition before it, and drops y if only casts read it.
-            stats = norm_stats(x, kind.eps, kind.centered)
-            y = normalized(x, stats, weight, bias, kind.one_plus).clone()  # must not alias; see kernels/gemm.py
-        else:
+        y, stats, _ = _forward(x, None, weight, bias, kind)
+        if not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
-            y, stats, _ = norm_op(x, None, weight, bias, *kind)
         ctx.save_for_backward(x, stats, weight)
         ctx.mark_non_differentiable(stats)
         ctx.kind, ctx.wanted = kind, [one is not None and one.requires_grad for one in (weight, bias)]
@@ -43,12 +52,14 @@ class _ResidualNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, addend: Any, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, ...]:
-        y, stats, total = norm_op(x, addend, weight, bias, *kind)
-        total = x if addend is None else total
+        y, stats, total = _forward(x, addend, weight, bias, kind)
         ctx.save_for_backward(total, stats, weight)
-        needs_x, needs_addend, *wanted, _ = ctx.needs_input_grad
+        needs_x, needs_addend, *wanted = [one is not None and one.requires_grad for one in (x, addend, weight, bias)]
+        if is_dynamo_compiling():
+            total = total.clone()
+        else:
+            ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*((stats,) if needs_x or needs_addend else (stats, total)))
-        ctx.set_materialize_grads(False)
         ctx.settings, ctx.adds = (kind.centered, kind.one_plus, *wanted), addend is not None
         return y, stats, total
 
@@ -71,7 +82,7 @@ def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormK
 
 def producer_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> Producer:
     """The same norm, for a cast to compute. Its gradient still flows through `normalize`'s output."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         x, stats = x.detach(), stats.detach()
         weight, bias = (None if one is None else one.detach() for one in (weight, bias))
     return norm_of(x, stats, weight, bias, kind.one_plus)

@@ -150,7 +150,8 @@ def _proven_match(module: Fused, key: tuple[Any, ...], fusion: Fusion, call: Mod
     # so it is shown the module's own forward, in which FP8 layers then do nothing. The compiler drops those ops.
     match = at_trace_time(_match_now, module, *key)
     if match is not None and fusion.replaces_forward:
-        rehearse(call.own_forward, call.args, call.kwargs)
+        # Without the Deferred, which would compute its value here, with gradients off, and keep it.
+        rehearse(call.own_forward, call.args if call.deferred is None else (call.x, *call.args[1:]), call.kwargs)
     return match
 
 

@@ -114,8 +114,9 @@ class Norm(Fusion):
         if not all([is_plain(one) for one in (x, *present)]):
             return _on_shards(call, weight, bias, kind)
         if (stream := call.deferred) is not None:  # see residual.py
-            y, stats, matrix = add_and_normalize(x, stream.addend, weight, bias, kind)
+            y, stats, matrix = add_and_normalize(stream.like, stream.addend, weight, bias, kind)
             stream.like, stream.addend = matrix, None
+            matrix = for_function(matrix)
         elif _goes_to_rope(module) and weight is not None and bias is None and not kind.centered:
             return DeferredNorm(x, weight, kind)
         else:

@@ -1,16 +1,17 @@
 """A pre-norm block's residual stream: each addition runs in the kernel of the norm that reads it, in both passes.
 
-The block's own forward runs, with a `Stream` in place of its input. A compiler does this by itself.
+The block's own forward runs, with a `Stream` in place of its input.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from ..frames import local
 from ..torch_private import has_hooks
@@ -39,8 +40,10 @@ class Stream(Deferred):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.add, Tensor.__add__) and len(args) == 2 and not kwargs:  # `tensor + stream`
-            return args[1] + args[0]
+        # `tensor + stream` comes here, and under Dynamo so does `stream + tensor`.
+        if function in (Tensor.add, Tensor.__add__, torch.add, operator.add) and len(args) == 2 and not kwargs:
+            stream, other = args if isinstance(args[0], Stream) else args[::-1]
+            return Stream.__add__(stream, other)
         return with_values(function, *args, **(kwargs or {}))
 
 
@@ -87,7 +90,7 @@ class Residual(Fusion):
         return ResidualMatch(norms)
 
     def can_run(self, module: nn.Module, match: ResidualMatch, x: Tensor) -> bool:
-        return not is_dynamo_compiling() and local.frame.enabled and not local.frame.calibrating and type(x) is Tensor
+        return local.frame.enabled and not local.frame.calibrating and type(x) is Tensor
 
     def forward(self, module: nn.Module, match: ResidualMatch, call: ModuleCall) -> Any:
         for path in match.norms:

@@ -132,7 +132,7 @@ _CAST = (
 )
 cast_op = define("cast_tensor" + _CAST.format("Tensor?", "Tensor?"), _cast, fake_cast)
 cast_and_record_op = define("cast_and_record" + _CAST.format("Tensor(a!)", "Tensor"), _cast_and_record, fake_cast)
-# The next two, and linear.py's backward ops, add to amaxes and counters, which no graph reads, without declaring it.
+# The next two, and linear.py's ops, add to amaxes and counters, which no graph reads, without declaring it.
 # Declared, each compiled call bumps the table's version, and torch then refuses it in the backward pass of any layer
 # whose checkpoint recomputes a random op, attention included.
 cast_gradient_op = define("cast_gradient" + _CAST.format("Tensor", "Tensor"), _cast_and_record, fake_cast)

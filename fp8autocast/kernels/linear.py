@@ -32,7 +32,7 @@ class ForwardCall(NamedTuple):
     biases: list[Tensor]
     table: Tensor
     rows: Tensor
-    record: bool  # only eager calls do, so the write is not declared
+    amax_out: Tensor | None  # the write is not declared; see cast.py
     want_x_t: bool
     want_weight_t: bool
     widths: list[int]  # of the outputs
@@ -126,8 +126,8 @@ def _feed_forward_backward_flops(dy: torch.Size, pre: torch.Size, *rest: Any, **
 
 forward_op = define(
     f"linear_forward({PRODUCER}, Tensor[] weights, Tensor? weight_stats, Tensor[] biases, Tensor table, Tensor rows,"
-    " bool record, bool want_x_t, bool want_weight_t, int[] widths, int policy, float target, ScalarType dtype,"
-    " bool fast_accum)"
+    " Tensor? amax_out, bool want_x_t, bool want_weight_t, int[] widths, int policy, float target,"
+    " ScalarType dtype, bool fast_accum)"
     " -> (Tensor? x_t, Tensor x_stats, Tensor? weight_t, Tensor? cast_weight_stats, Tensor y, Tensor? y2, Tensor? y3)",
     None,
     _fake_forward,

@@ -20,9 +20,10 @@ class NormKind(NamedTuple):
 def norm_stats(x: Tensor, eps: float, centered: bool) -> Tensor:
     """Each row's mean (zero for RMSNorm) and reciprocal deviation, as [..., 2]."""
     values = x.float()
-    mean = values.mean(-1) if centered else values.new_zeros(values.shape[:-1])
-    spread = (values - mean.unsqueeze(-1) if centered else values).square().mean(-1)
-    return torch.stack([mean, torch.rsqrt(spread + eps)], -1)
+    mean = values.mean(-1) if centered else None
+    inverse = torch.rsqrt((values if mean is None else values - mean.unsqueeze(-1)).square().mean(-1) + eps)
+    # Inductor would fill in plain zeros with a kernel of their own.
+    return torch.stack([inverse.clamp(max=0) if mean is None else mean, inverse], -1)
 
 
 def normalized(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, one_plus: bool) -> Tensor:

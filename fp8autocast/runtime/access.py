@@ -10,6 +10,7 @@ from ..quantizers.base import LinearQuantizers
 from ..scaling.tables import LayerScales, SharedCast
 from ..torch_private import in_function_forward
 from ..torch_private.checkpoints import mend_compiled_checkpoints
+from ..torch_private.dynamo import assume_our_code_constant
 from .checkpointing import from_first_pass
 from .compiling import CompiledScales, fetched
 from .noting import note_recording, note_run
@@ -24,6 +25,7 @@ def scale_access(
     records = stateful and frame.recording and (training or frame.calibrating or with_gradients)
     if torch.compiler.is_dynamo_compiling():
         mend_compiled_checkpoints()
+        assume_our_code_constant()
         ran = fetched(compiled, "ran_with_gradients" if with_gradients else "ran_without_gradients")
         if not (ran and stateful):
             return None, None

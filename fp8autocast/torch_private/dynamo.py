@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import sys
 import threading
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -85,6 +87,44 @@ def tracing_checkpoint() -> bool:
 
     comptime(_note_checkpoint)
     return _trace_time_result()
+
+
+@run_while_tracing
+def may_rerun_any_op() -> bool:
+    """Whether the compiler has been told to save memory by running forward ops again, outside checkpoints too."""
+    from torch._functorch import config
+
+    by_budget = config.activation_memory_budget < 1
+    return by_budget or config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
+
+
+_OUR_GLOBAL = re.compile(r"G\['__import_(fp8autocast\w*)'\]\.(\w+)(.*)")
+
+
+def _guards_our_code(guard: Any) -> bool:
+    """Whether it checks a name in one of our modules, or the inside of a function, class or constant found there."""
+    if (found := _OUR_GLOBAL.fullmatch(guard.name)) is None:
+        return False
+    module, name, inside = found.groups()
+    value = getattr(sys.modules.get(module.replace("_dot_", ".")), name, None)
+    return not inside or isinstance(value, (FunctionType, type, tuple, frozenset))
+
+
+def _drop_guards_at_the_end(context: Any) -> None:
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+
+    def drop() -> None:
+        kept = output.guards.inner
+        output.guards.inner = type(kept)(guard for guard in kept if not _guards_our_code(guard))
+
+    output.add_cleanup_hook(drop)
+
+
+def assume_our_code_constant() -> None:
+    """While Dynamo traces: it need not check on every call that nobody has redefined this package's functions."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_drop_guards_at_the_end)
 
 
 @run_while_tracing

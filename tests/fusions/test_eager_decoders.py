@@ -212,6 +212,21 @@ def test_ways_to_write_a_residual(device, forward, fused):
     assert ops["_ResidualNorm"] == fused
 
 
+@pytest.mark.parametrize("forward", [Layer.forward, reversed_sum, parallel, broadcast, shared_norm])
+@pytest.mark.parametrize("input_trains", [True, False])
+def test_a_compiled_residual_loses_no_term_and_no_gradient(device, forward, input_trains):
+    model, data, outcomes = fp8.convert(written(forward)().to(device)), batches(device)[0], []
+    for compiled in (False, True):
+        torch.compiler.reset()
+        one, x = copy.deepcopy(model), data.clone().requires_grad_(input_trains)
+        with fp8.fp8_autocast():
+            y = (torch.compile(one, backend="aot_eager", fullgraph=True) if compiled else one)(x)
+        loss_of(y).backward()
+        outcomes.append({"y": y} | gradients(one) | ({"x": x.grad} if input_trains else {}))
+    assert outcomes[0].keys() == outcomes[1].keys()
+    assert max(error(outcomes[1][name], one) for name, one in outcomes[0].items()) < 0.02
+
+
 def test_a_norms_hook_sees_a_tensor_and_the_input_gets_its_whole_gradient():
     model, seen = fp8.convert(Layer()), []
 

@@ -67,6 +67,7 @@ def tokens(device, dtype=torch.float32):
 def test_under_every_recipe(device, recipe, dtype, bias):
     fused = assert_fusing_is_harmless(shaken(Layer(bias=bias)).to(device, dtype), tokens(device, dtype), recipe)
     assert fused == {
+        "": "residual additions in first, second",
         "first": "RMSNorm + cast",
         "second": "LayerNorm + cast",
         "mixer": "one cast for a, b, c",
@@ -113,9 +114,11 @@ def test_hugging_face_families(device, family):
     )  # fmt: skip
     model = shaken(transformers.AutoModel.from_config(config)).to(device)
     fused = assert_fusing_is_harmless(model, torch.randint(1, 32, (4, 24), device=device), slack=1.5)
-    assert len(fused) == FAMILIES[family] + 1 and "GLU feed-forward" in fused["layers.0.mlp"]
+    assert len(fused.keys() - {"layers.0.self_attn"}) == FAMILIES[family] + 1 + (family == "Phi3")
+    assert "GLU feed-forward" in fused["layers.0.mlp"] and "RoPE" in fused["layers.0.self_attn"]
+    assert fused["layers.0"].startswith("residual additions in input_layernorm")
     if family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma"):
-        assert fused["layers.0.self_attn"] == "one cast for q_proj, k_proj, v_proj"
+        assert fused["layers.0.self_attn"].startswith("one cast for q_proj, k_proj, v_proj")
         assert fused["layers.0.input_layernorm"] == fused["layers.0.post_attention_layernorm"] == "RMSNorm + cast"
 
 

@@ -437,7 +437,7 @@ def samples(device):
             [bias, bias],
             table,
             rows,
-            False,
+            None,
             True,
             True,
             [16, 16],

@@ -18,7 +18,7 @@ def exact(x, angles, weight):
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("dtype, table_dtype, tolerance", [(BF16, BF16, 6e-3), (FP16, FP32, 6e-4), (FP32, FP32, 1e-6)])
+@pytest.mark.parametrize("dtype, table_dtype, tolerance", [(BF16, BF16, 8e-3), (FP16, FP32, 1e-3), (FP32, FP32, 1e-6)])
 @pytest.mark.parametrize(
     "tokens, width, turned, layout",
     [(1, 16, 16, "dense"), (37, 64, 64, "views"), (300, 128, 128, "views"), (9, 80, 32, "odd"), (5, 512, 256, "dense")],

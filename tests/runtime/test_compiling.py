@@ -305,3 +305,19 @@ def test_a_block_does_no_work_for_models_that_do_not_run(inductor):
     *_, alone = (calls_in_a_block() for _ in range(3))
     idle = [plain_stack("cpu") for _ in range(50)]
     assert calls_in_a_block() < alone + len(idle)
+
+
+def test_compiled_code_guards_on_the_block_but_not_on_our_functions(device):
+    guards, model, x = [], plain_stack(device), batches(device, 1)[0]
+    torch._dynamo.reset()
+    run = torch._dynamo.optimize("eager", guard_export_fn=lambda found: guards.extend(one.name for one in found))(model)
+    with fp8.fp8_autocast():
+        run(x)
+    ours = [name for name in guards if name.startswith("G['__import_fp8autocast")]
+    assert any(name.endswith("frame.enabled") for name in ours) and not any("plan_for" in name for name in ours)
+
+
+def test_a_memory_budget_records_each_cast_once(device, inductor):
+    eager, compiled = net(device, layers=1), by_block(net(device, layers=1), inductor)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert_trains_alike(eager, compiled, batches(device, 3))

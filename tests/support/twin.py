@@ -26,7 +26,7 @@ def quantizer(call, encoding):
 
 def forward(*args):
     call = ForwardCall(*args)
-    scales, cast = ScaleAccess(call.table, call.table if call.record else None, call.rows), quantizer(call, 0)
+    scales, cast = ScaleAccess(call.table, call.amax_out, call.rows), quantizer(call, 0)
     x8 = cast.quantize(Producer(*args[:3]), CastOutputs(data_t=call.want_x_t), scales, 0).matrix
     weight8 = Quantized(call.weights[0], call.weight_stats, Granularity.TENSOR)
     if call.weight_stats is None:
