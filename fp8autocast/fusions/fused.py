@@ -27,7 +27,7 @@ from ..torch_private.dynamo import at_trace_time, never_traced, rehearse
 from .base import Fusion, Match, ModuleCall, layers_of
 from .deferred import Deferred, with_values
 from .tracing.graph import NotFusable
-from .tracing.guards import Guard, hold
+from .tracing.guards import Guard, hold, merged
 from .tracing.tracer import ANY_OBJECT, PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
 
 MAX_TRACINGS = 100  # for a module that keeps changing; after that, only the proofs at hand serve
@@ -38,6 +38,15 @@ class Proof(NamedTuple):
     match: Match | None
     reason: str | None  # why there is no match
     guards: list[Guard]
+
+
+class Choice(NamedTuple):
+    """What `_choose` found for a call, and all that this depended on."""
+
+    signature: tuple[Any, ...]
+    could_run: list[tuple[Fusion, Match, bool]]
+    guards: list[Guard]
+    chosen: list[tuple[int, Match]]
 
 
 def prove(fusion: Fusion, module: nn.Module, signature: Signature, settings: Settings) -> Proof:
@@ -92,6 +101,7 @@ class FusedState:
     feeds_fp8: bool = False  # a norm whose output goes straight to a cast
     proofs: dict[tuple[Any, ...], list[Proof]] = field(default_factory=dict)
     tracings: int = 0
+    last: Choice | None = None
 
     @property
     def is_norm(self) -> bool:
@@ -99,7 +109,7 @@ class FusedState:
 
     def __getstate__(self) -> dict[str, Any]:
         # Guards know objects by their identity, which a copy does not keep.
-        return self.__dict__ | {"proofs": {}, "tracings": 0}
+        return self.__dict__ | {"proofs": {}, "tracings": 0, "last": None}
 
 
 def _prove_now(module: Fused, index: int, *signature: Any) -> Proof:
@@ -115,17 +125,17 @@ def _match_now(module: Fused, *key: Any) -> Match | None:
 
 
 @never_traced
-def _remembered_match(module: Fused, key: tuple[Any, ...]) -> Match | None:
+def _remembered_proof(module: Fused, key: tuple[Any, ...]) -> Proof | None:
     state = module._fp8
     for proof in state.proofs.get(key, ()):
         if hold(proof.guards, module):
-            return proof.match
+            return proof
     if state.tracings == MAX_TRACINGS:
         return None
     state.tracings += 1
     proof = _prove_now(module, *key)
     state.proofs[key] = [proof, *state.proofs.get(key, ())][:MAX_PROOFS]
-    return proof.match
+    return proof
 
 
 def _mark(value: object, x: object) -> object:
@@ -140,40 +150,61 @@ def _signature(call: ModuleCall, width: int) -> tuple[Any, ...]:
     """The fields of a Signature."""
     x, given = call.x, call.x if call.deferred is None else call.deferred
     kwargs = tuple([(name, _mark(one, given)) for name, one in call.kwargs.items()]) if call.kwargs else ()
-    return tuple([_mark(one, given) for one in call.args]), kwargs, x.dtype, width, autocast_dtype(x)
+    args = (THE_INPUT,) if len(call.args) == 1 else tuple([_mark(one, given) for one in call.args])
+    return args, kwargs, x.dtype, width, autocast_dtype(x)
 
 
-def _proven_match(module: Fused, key: tuple[Any, ...], fusion: Fusion, call: ModuleCall) -> Match | None:
+def _proof_now(module: Fused, key: tuple[Any, ...], fusion: Fusion, call: ModuleCall) -> Proof | None:
     if not is_dynamo_compiling():
-        return _remembered_match(module, key)
+        return _remembered_proof(module, key)
     # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read,
     # so it is shown the module's own forward, in which FP8 layers then do nothing. The compiler drops those ops.
     match = at_trace_time(_match_now, module, *key)
     if match is not None and fusion.replaces_forward:
         # Without the Deferred, which would compute its value here, with gradients off, and keep it.
         rehearse(call.own_forward, call.args if call.deferred is None else (call.x, *call.args[1:]), call.kwargs)
-    return match
+    return Proof(match, None, [])
 
 
-def _choose(module: Fused, call: ModuleCall) -> list[tuple[int, Match]]:
+def _choose(module: Fused, call: ModuleCall, signature: tuple[Any, ...]) -> list[tuple[int, Match]]:
     """The candidates that serve this call, outermost first, each with its match."""
-    state, x, chosen = module._fp8, call.x, []
-    if x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks():
-        return []
-    allowed, signature, layers_free = None if is_dynamo_compiling() else fusions_of_first_pass(module), None, True
+    state, chosen, could_run, proofs, layers_free = module._fp8, [], [], [], True
+    allowed = None if is_dynamo_compiling() else fusions_of_first_pass(module)
     for index, (fusion, planned) in enumerate(state.candidates):
         if planned.layers and not layers_free:
             continue
-        if not fusion.can_run(module, planned, x):
+        could_run.append((fusion, planned, fusion.can_run(module, planned, call.x)))
+        if not could_run[-1][2]:
             layers_free = False
         elif allowed is None or index in allowed:
-            signature = signature or _signature(call, state.width)
-            if (match := _proven_match(module, (index, *signature), fusion, call)) is not None:
-                chosen.append((index, match))
+            proofs.append(proof := _proof_now(module, (index, *signature), fusion, call))
+            if proof is not None and proof.match is not None:
+                chosen.append((index, proof.match))
                 layers_free = layers_free and not planned.layers
                 if fusion.replaces_forward:
                     break
+    if not is_dynamo_compiling() and proofs and allowed is None and None not in proofs:
+        state.last = Choice(signature, could_run, merged(proof.guards for proof in proofs if proof), chosen)
     return chosen
+
+
+def _fusions_for(module: Fused, call: ModuleCall) -> list[tuple[int, Match]]:
+    state, x = module._fp8, call.x
+    if x.is_nested or x.dim() == 0 or x.shape[-1] != state.width or has_global_hooks():
+        return []
+    signature = _signature(call, state.width)
+    last = None if is_dynamo_compiling() else state.last
+    if last is not None and last.signature == signature and _still_stands(last, module, x):
+        return last.chosen
+    return _choose(module, call, signature)
+
+
+def _still_stands(choice: Choice, module: Fused, x: Tensor) -> bool:
+    for fusion, planned, could_run in choice.could_run:
+        if fusion.can_run(module, planned, x) != could_run:
+            return False
+    allowed = fusions_of_first_pass(module)
+    return (allowed is None or all([index in allowed for index, _ in choice.chosen])) and hold(choice.guards, module)
 
 
 def _run(module: Fused, chosen: Sequence[tuple[int, Match]], call: ModuleCall) -> Any:
@@ -199,7 +230,7 @@ class Fused(Mixin):
             return own_forward(*args, **kwargs)
         norm = take_norm(x)
         call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward, deferred)
-        chosen = _choose(self, call)
+        chosen = _fusions_for(self, call)
         if not is_dynamo_compiling() and local.first_passes:
             note_fusions(self, [index for index, _ in chosen])
         return _run(self, chosen, call) if chosen else own_forward(*args, **kwargs)

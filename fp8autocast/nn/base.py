@@ -61,9 +61,9 @@ def parameter_of(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name, None)
 
 
-def weight_of(layer: nn.Module) -> Tensor:
+def weight_of(layer: Any) -> Any:
     """[out, in]. Hugging Face's Conv1D stores it transposed."""
-    weight = parameter_of(layer, "weight")
+    weight = layer._parameters["weight"] if "weight" in layer._parameters else getattr(layer, "weight", None)
     return weight if isinstance(layer, nn.Linear) else weight.t()
 
 
@@ -85,7 +85,8 @@ def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any],
     """This rank's input and parameters, checked. For DTensors also the ShardedProduct that wraps the results."""
     parameters, sharded = parameters_of(layers), None
     weight = parameters[0]
-    if is_distributed(x) or is_distributed(weight):
+    ordinary = type(x) is Tensor and type(weight) is nn.Parameter
+    if not ordinary and (is_distributed(x) or is_distributed(weight)):
         from .sharded import ShardedProduct  # imports DTensor, which takes a second
 
         sharded = ShardedProduct.of(x, parameters)

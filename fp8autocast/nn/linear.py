@@ -99,21 +99,25 @@ class FP8Layer(LinearLayer):
         return y if sharded is None else sharded.output(y, x, self)
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
-        frame, first, every = local.frame, self._fp8.scales, layers if then is ... else [*layers, then]
-        if not frame.enabled or frame.calibrating or not all([isinstance(one, FP8Layer) for one in every]):
+        frame, first, count = local.frame, self._fp8.scales, len(layers)
+        quantizers, weights = self._fp8.quantizers(), []
+        if not (frame.enabled and quantizers.symmetric) or frame.calibrating:
             return False
-        for position, layer in enumerate(every):
-            scales = layer._fp8.scales
+        if count > 1 and (first.stack is None or first.stack.size != count):
+            return False
+        alignment = quantizers.weight.alignment
+        for position, layer in enumerate(layers if then is ... else [*layers, then]):
+            if not isinstance(layer, FP8Layer):
+                return False
+            scales, weight, stacked = layer._fp8.scales, weight_of(layer), position < count
             if scales.tables is not first.tables or scales.quantizers != first.quantizers:
                 return False
-            in_place = scales.stack is not None and scales.stack is first.stack and scales.position == position
-            if 1 < len(layers) > position and not (in_place and scales.stack.size == len(layers)):
+            if stacked and count > 1 and (scales.stack is not first.stack or scales.position != position):
                 return False
-        quantizers, weights = self._fp8.quantizers(), [local_part(weight_of(one)) for one in every]
-        stacked, last = weights[: len(layers)], weights[len(layers) :]
-        widths = [one.shape[0] for one in stacked] + [one.shape[1] for one in last]
-        aligned = not any([width % quantizers.weight.alignment for width in widths])
-        return quantizers.symmetric and aligned and stack_alike(stacked)
+            weights.append(weight if type(weight) is nn.Parameter else local_part(weight))
+            if weights[-1].shape[0 if stacked else 1] % alignment:
+                return False
+        return stack_alike(weights[:count])
 
     def _follow_weight(self) -> None:
         _follow((self,), weight_of(self).device)

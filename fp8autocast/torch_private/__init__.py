@@ -114,7 +114,9 @@ def has_pre_hooks(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything on the module would notice if it were not called."""
-    return bool(module._forward_hooks or module._backward_hooks) or has_pre_hooks(module)
+    if module._forward_hooks or module._backward_hooks or module._forward_pre_hooks or module._backward_pre_hooks:
+        return True
+    return "forward" in module.__dict__ and has_own_forward(module)
 
 
 def forward_hooks(module: nn.Module) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:

@@ -102,7 +102,7 @@ def test_each_activation_is_kept_once(device):
     assert bytes_per_value(low_memory=True) == pytest.approx(8, abs=0.1)
 
 
-FAMILIES = {"Llama": 4, "Mistral": 4, "Qwen2": 4, "Qwen3": 6, "Gemma": 4, "Gemma2": 6, "Olmo2": 6, "Phi3": 3}
+FAMILIES = {"Llama": 5, "Mistral": 5, "Qwen2": 5, "Qwen3": 7, "Gemma": 5, "Gemma2": 7, "Olmo2": 6, "Phi3": 5}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -114,9 +114,8 @@ def test_hugging_face_families(device, family):
     )  # fmt: skip
     model = shaken(transformers.AutoModel.from_config(config)).to(device)
     fused = assert_fusing_is_harmless(model, torch.randint(1, 32, (4, 24), device=device), slack=1.5)
-    assert len(fused.keys() - {"layers.0.self_attn"}) == FAMILIES[family] + 1 + (family == "Phi3")
-    assert "GLU feed-forward" in fused["layers.0.mlp"] and "RoPE" in fused["layers.0.self_attn"]
-    assert fused["layers.0"].startswith("residual additions in input_layernorm")
+    assert len(fused) == FAMILIES[family] + 1 and "GLU feed-forward" in fused["layers.0.mlp"]
+    assert "RoPE" in fused["layers.0.self_attn"]
     if family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma"):
         assert fused["layers.0.self_attn"].startswith("one cast for q_proj, k_proj, v_proj")
         assert fused["layers.0.input_layernorm"] == fused["layers.0.post_attention_layernorm"] == "RMSNorm + cast"

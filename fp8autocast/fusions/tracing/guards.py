@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -62,6 +62,20 @@ def hold(guards: Sequence[Guard], module: object) -> bool:
             return False
         values.append(value)
     return True
+
+
+def merged(lists: Iterable[Sequence[Guard]]) -> list[Guard]:
+    """Guards that hold when all the lists do, and read each value once. The lists must all hold now."""
+    result: list[Guard] = []
+    known: dict[tuple[int, Reader, object], int] = {}
+    for guards in lists:
+        places = [0]
+        for owner, read, key, *rest in guards:
+            if (places[owner], read, key) not in known:
+                result.append(Guard(places[owner], read, key, *rest))
+                known[places[owner], read, key] = len(result)
+            places.append(known[places[owner], read, key])
+    return result
 
 
 def read_global(function: FunctionType, name: str, default: object) -> Any:

@@ -24,6 +24,7 @@ from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
 from .torch_ops import METADATA
 
 MAX_TRACES = 64
+_STOCK_CALLS = nn.Module.__call__, LinearLayer.__call__
 # How a Signature marks the arguments whose values are unknown. Any other mark is the argument itself.
 THE_INPUT, PLAIN_VALUE, ANY_OBJECT = "<input>", "<tensor, number or tuple>", "<object>"
 # They only call their arguments' special methods, which on a stand-in come back to the tracer.
@@ -65,7 +66,10 @@ class Settings(NamedTuple):
     evaluating: bool = False  # as if `eval()` had been called
 
 
-def _hooks(module: nn.Module, _: None, default: object) -> object:
+def _around_forward(module: nn.Module, _: None, default: object) -> object:
+    """What else a call of the module runs."""
+    if type(module).__call__ not in _STOCK_CALLS:
+        return "__call__"
     return has_hooks(module) and (parallel_style(module) or "hooks")
 
 
@@ -169,11 +173,8 @@ class Tracer(Recorder):
     def _call_module(self, module: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         what = self._real(module)
         child, name = what.value, ".".join(what.path or ()) or type(what.value).__name__
-        hooks, forward = self.read(what, _hooks, None), self.read(what, _original_forward, None)
-        if self._real(self.read(what, read_class_attribute, "__call__")).value not in (
-            nn.Module.__call__,
-            LinearLayer.__call__,
-        ):
+        hooks, forward = self.read(what, _around_forward, None), self.read(what, _original_forward, None)
+        if hooks == "__call__":
             return self.effect(f"calls {name}, which has its own __call__", args, kwargs, callee=child)
         if not self.settings.inlines:
             options: dict[str, object] = {"is_layer": self.settings.is_layer(child)}
