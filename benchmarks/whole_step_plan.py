@@ -73,6 +73,9 @@ WORKLOADS = {
     ),
     "qwen3_1.7b": Workload(2048, 6144, 16, 8, 151936, 28, 4, 2048, "qwen3", _TIED, contenders=_BOTH_WAYS),
     "llama_8b_quarter": dataclasses.replace(_QUARTER_8B, contenders=("bf16", "torchao", "te", "ours_eager", "ours")),
+    "llama_8b_short": dataclasses.replace(
+        _QUARTER_8B, sequences=1, micro_batches=4, contenders=("bf16", "ours_eager", "ours_kept_eager")
+    ),
     "float32_weights": dataclasses.replace(_QUARTER_8B, sequences=2, float32_weights=True),
     "fsdp": dataclasses.replace(
         _QUARTER_8B, sequences=2, float32_weights=True, fsdp=True, contenders=("bf16", "ours", "ours_bf16_gather")

@@ -32,7 +32,9 @@ class _Hooks:
             self.files.load(model, folder)
 
 
-def attach(accelerator: Any, model: Model, recipe: Any = None, *, group: Any = None) -> Model:
+def attach(
+    accelerator: Any, model: Model, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None
+) -> Model:
     """`always_fp8`, with the scaling state in `save_state` and `load_state`. Call it before `prepare`."""
     if not hasattr(accelerator, "register_save_state_pre_hook"):
         raise InputError(f"accelerator is a {type(accelerator).__name__}; call attach(accelerator, model).")
@@ -42,7 +44,7 @@ def attach(accelerator: Any, model: Model, recipe: Any = None, *, group: Any = N
     if any(known() is model for known in models):
         raise StateError("This model is already attached to this accelerator; call attach once for each model.")
     files = StateFiles(recipe_or_default(recipe), group, f"fp8_meta_{len(models)}" if models else "fp8_meta")
-    always_fp8(model, files.recipe, group=group)
+    always_fp8(model, files.recipe, group=group, keep_weights=keep_weights)
     on_each_node = accelerator.project_configuration.save_on_each_node
     hooks = _Hooks(model, files, accelerator.is_local_main_process if on_each_node else accelerator.is_main_process)
     accelerator.register_save_state_pre_hook(hooks.save)

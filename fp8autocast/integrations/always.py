@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,6 +15,7 @@ from ..errors import ConversionError
 from ..frames import local
 from ..recipe import Recipe, recipe_or_default
 from ..torch_private.dynamo import never_traced
+from .keeping import WeightKeeping
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,9 +30,13 @@ class _QuietBlock(fp8_autocast):
             local.frame.update.expected_fp8 = False
 
 
-def outermost_block(recipe: Recipe | None, group: Any) -> contextlib.AbstractContextManager[None]:
+def outermost_block(
+    recipe: Recipe | None, group: Any, keeping: WeightKeeping, models: Iterable[nn.Module]
+) -> contextlib.AbstractContextManager[None]:
     """A block, unless one is open already, which then decides."""
-    return contextlib.nullcontext() if local.frame.depth else _QuietBlock(recipe, group=group)
+    if local.frame.depth:
+        return contextlib.nullcontext()
+    return _QuietBlock(recipe, group=group, is_first_microbatch=keeping.flag(models))
 
 
 class _Forward:
@@ -42,6 +47,7 @@ class _Forward:
         self.inner = module.__dict__.get("forward")  # what another wrapper had put there
         self.recipe: Recipe | None = None
         self.group: Any = None
+        self.keeping = WeightKeeping()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -49,26 +55,30 @@ class _Forward:
         return type(self.module).forward.__get__(self.module) if self.inner is None else self.inner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with outermost_block(self.recipe, self.group):
+        with outermost_block(self.recipe, self.group, self.keeping, (self.module,)):
             return self.__wrapped__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         # A process group cannot be copied.
         return self.__dict__ | {"group": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"keeping": WeightKeeping()} | state)
 
-def always_fp8(model: Model, recipe: Any = None, *, group: Any = None) -> Model:
+
+def always_fp8(model: Model, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> Model:
     """Runs every call of the model in an `fp8_autocast(recipe, group=group)` block. In place; returns the model.
 
     A model with no FP8 layer is converted first. A block that is already open decides instead, so
-    `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the recipe and the group.
+    `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the settings.
+    `keep_weights` keeps FP8 weights across micro-batches; by default, where that is expected to pay.
     """
-    recipe = recipe_or_default(recipe)
+    recipe, keeping = recipe_or_default(recipe), WeightKeeping(keep_weights)
     fp8_autocast(recipe, group=group)  # checks the group before the model changes
     if not ensure_converted(model):
         raise ConversionError("No layer of the model can run in FP8; print(fp8autocast.summary(model)) says why.")
     forward = inspect.unwrap(model.forward, stop=lambda one: isinstance(one, _Forward))
     if not (isinstance(forward, _Forward) and forward.module is model):
         forward = model.__dict__["forward"] = _Forward(model)
-    forward.recipe, forward.group = recipe, group
+    forward.recipe, forward.group, forward.keeping = recipe, group, keeping
     return model

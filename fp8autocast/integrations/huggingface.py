@@ -16,6 +16,7 @@ from ..errors import FP8Warning, StateError
 from ..frames import FP8State
 from ..recipe import recipe_or_default
 from .always import always_fp8
+from .keeping import WeightKeeping
 from .resuming import StateFiles, warn_of_fresh_state
 
 __all__ = ["FP8Callback"]
@@ -40,9 +41,10 @@ def _is_checkpoint_of(folder: Path, note: dict[str, str], step: int) -> bool:
 class FP8Callback(TrainerCallback):
     """Trains and evaluates in FP8, as `always_fp8` does, and keeps the scaling state in the Trainer's checkpoints."""
 
-    def __init__(self, recipe: Any = None, *, group: Any = None) -> None:
+    def __init__(self, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> None:
         self._files = StateFiles(recipe_or_default(recipe), group)
         fp8_autocast(self._files.recipe, group=group)  # checks the group
+        self._keep_weights = WeightKeeping(keep_weights).keeps
         self._blocks_at_start: int | None = None
 
     def _enable(self, args: Any, model: Any) -> None:
@@ -51,7 +53,7 @@ class FP8Callback(TrainerCallback):
                 f"One process sees {args.n_gpu} GPUs, so the Trainer would use nn.DataParallel, which cannot run FP8. "
                 "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
             )
-        always_fp8(model, self._files.recipe, group=self._files.group)
+        always_fp8(model, self._files.recipe, group=self._files.group, keep_weights=self._keep_weights)
 
     def _resume(self, args: Any, state: Any, model: Any) -> None:
         note, step = state.stateful_callbacks.get(_NOTE), state.global_step

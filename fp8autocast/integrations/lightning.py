@@ -18,6 +18,7 @@ from ..errors import FP8Warning, MetaError, RecipeError
 from ..recipe import recipe_or_default
 from ..saving import as_tensors, install_meta, meta_of
 from .always import outermost_block
+from .keeping import WeightKeeping
 from .resuming import from_tensors, synchronize, warn_of_fresh_state, world_size
 
 __all__ = ["FP8FabricPrecision", "FP8Precision"]
@@ -30,11 +31,12 @@ class _FP8Plugin:
 
     _plugins: Any
 
-    def __init__(self, recipe: Any = None, precision: str = "bf16-mixed") -> None:
+    def __init__(self, recipe: Any = None, precision: str = "bf16-mixed", *, keep_weights: bool | None = None) -> None:
         super().__init__()
         if precision not in _PRECISIONS:
             raise RecipeError(f"precision={precision!r} is not valid; pass one of {', '.join(_PRECISIONS)}.")
         self.recipe, self.precision = recipe_or_default(recipe), precision
+        self._keeping = WeightKeeping(keep_weights)
         self._modules: list[nn.Module] = []  # those with FP8 layers, in the order they were set up
 
     def _plain(self) -> Any:
@@ -74,7 +76,7 @@ class _FP8Plugin:
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with self._plain().forward_context(), outermost_block(self.recipe, self._group):
+        with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._keeping, self._modules):
             yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -53,10 +53,11 @@ def fetched(inputs: FetchedInputs, name: str) -> Any:
 class CompiledScales(FetchedInputs):
     """One device's tables, for compiled code."""
 
-    __slots__ = ("_discarded", "_gradients", "_live", "_model", "_tables")
+    __slots__ = ("_discarded", "_gradients", "_live", "_model", "_tables", "in_use")
 
     def __init__(self, model: ModelScales, tables: DeviceScales) -> None:
         self._model, self._tables = weakref.ref(model), weakref.ref(tables)
+        self.in_use = False
         with bookkeeping():
             # `.data` has its own version counter, so the update does not invalidate what autograd saved.
             self._live, self._gradients = (static_address(one.slots.data) for one in (tables.forward, tables.backward))
@@ -66,6 +67,7 @@ class CompiledScales(FetchedInputs):
         model, tables = self._model(), self._tables()
         if model is None or tables is None:
             raise AttributeError("The layer's scales have moved.")
+        self.in_use = True
         return model, tables
 
     def fetch_ran_with_gradients(self) -> bool:
