@@ -32,7 +32,7 @@ class Workload:
         if by == 1:
             return self
         sizes = {name: max(getattr(self, name) // by // 32, 1) * 32 for name in ("width", "hidden", "vocabulary")}
-        rest = {"heads": 2, "kv_heads": 1, "layers": 2, "length": max(self.length // by, 8), "config": {}}
+        rest = {"heads": 2, "kv_heads": 1, "layers": 2, "length": max(self.length // by, 8)}
         return dataclasses.replace(self, **sizes, **rest)  # type: ignore[arg-type]
 
 
@@ -61,6 +61,7 @@ CONTENDERS = {
 }
 
 _TIED = {"tie_word_embeddings": True}
+_MOE = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _EVERYONE = "bf16_eager", "bf16", "liger", "torchao", "te", "ours_eager", "ours", "ours_low_memory"
 _BOTH_WAYS = "bf16_eager", "bf16", "ours_eager", "ours"
 _1B = Workload(2048, 8192, 32, 8, 128256, 16, 8, 2048, config=_TIED, contenders=_EVERYONE)
@@ -76,6 +77,8 @@ WORKLOADS = {
     "llama_8b_short": dataclasses.replace(
         _QUARTER_8B, sequences=1, micro_batches=4, contenders=("bf16", "ours_eager", "ours_kept_eager")
     ),
+    # A twelfth of Qwen3-30B-A3B.
+    "moe_30b_twelfth": Workload(2048, 6144, 32, 4, 12672, 4, 4, 4096, "qwen3_moe", _MOE, contenders=_BOTH_WAYS),
     "float32_weights": dataclasses.replace(_QUARTER_8B, sequences=2, float32_weights=True),
     "fsdp": dataclasses.replace(
         _QUARTER_8B, sequences=2, float32_weights=True, fsdp=True, contenders=("bf16", "ours", "ours_bf16_gather")

@@ -34,8 +34,9 @@ def hugging_face_model(work: Workload, device: torch.device) -> Any:
     sizes |= {"num_hidden_layers": work.layers, "max_position_embeddings": work.length}
     config = AutoConfig.for_model(work.family, use_cache=False, **sizes, **work.config)
     dtype = torch.float32 if work.float32_weights else torch.bfloat16
+    options = {"experts_implementation": "grouped_mm"} if "num_experts" in work.config else {}
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").train()
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa", **options).train()
     if work.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return model

@@ -20,6 +20,7 @@ from .inference import quantize_model_fp8
 from .inference.plan import CalibrationError
 from .integrations import always_fp8
 from .kernels.linear import PRODUCT_OPS
+from .nn.grouped import GroupedLinear
 from .nn.linear import Linear
 from .profiler import profile
 from .recipe import (
@@ -52,6 +53,7 @@ __all__ = [
     "FP8Warning",
     "Float8Tensor",
     "Format",
+    "GroupedLinear",
     "HardwareError",
     "InputError",
     "Linear",

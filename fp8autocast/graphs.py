@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .autocast import fp8_autocast
 from .errors import InputError, StateError
 from .frames import FP8State, gradients_on, local
-from .nn.layers import fp8_layers, model_scales_of
+from .nn.layers import model_scales_of, scaled_weights
 from .recipe import Recipe, recipe_or_default
 from .runtime.noting import note_recording, note_run
 from .scaling.tables import DeviceScales, ModelScales
@@ -46,7 +46,7 @@ class _Captured(nn.Module):
 
 
 def _caches(module: nn.Module) -> set[WeightCache]:
-    return {cast.cache for layer in fp8_layers(module).values() for cast in layer._fp8.scales.casts()}
+    return {cast.cache for layer in scaled_weights(module).values() for cast in layer._fp8.scales.casts()}
 
 
 def _ungraphed(forward: Any) -> Any:
@@ -59,7 +59,7 @@ class _Replay:
     def __init__(self, module: nn.Module, graphed: _Captured, sample: tuple[Any, ...]) -> None:
         self.module, self.graphed, self.form, self.training = module, graphed, _form(sample), module.training
         self.rows: dict[tuple[ModelScales, DeviceScales], list[int]] = {}
-        for layer in fp8_layers(module).values():
+        for layer in scaled_weights(module).values():
             scales = layer._fp8.scales
             self.rows.setdefault((scales.model, scales.tables), []).append(scales.row)
         self.caches = _caches(module)
@@ -151,7 +151,7 @@ def _check(modules: tuple[Any, ...], samples: tuple[Any, ...]) -> None:
     if not modules or len(modules) != len(samples):
         raise InputError(f"Got {len(modules)} modules and {len(samples)} samples; pass a tuple of arguments for each.")
     for module, sample in zip(modules, samples, strict=True):
-        if not fp8_layers(module):
+        if not scaled_weights(module):
             raise InputError(f"{type(module).__name__} has no FP8 layer; call fp8autocast.convert first.")
         if isinstance(module.forward, _Replay):
             raise StateError(f"This {type(module).__name__} is already graphed.")

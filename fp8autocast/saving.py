@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,28 @@ from torch import nn
 
 from .errors import MetaError
 from .files import PathLike
-from .nn.layers import fp8_layers
-from .nn.linear import FP8Layer
+from .nn.grouped import ExpertWeight
+from .nn.layers import scaled_weights
+from .nn.scaled import ScaledWeight
 from .scaling.archive import DIRECTIONS, Contents, read_archive, write_archive
 from .scaling.meta import as_arrays, write_row
 from .scaling.tables import ScaleTable
 from .scaling.weight_cache import invalidate
 
 
-def converted_layers(model: nn.Module) -> dict[str, FP8Layer]:
-    if not (layers := fp8_layers(model)):
+def converted_layers(model: nn.Module) -> dict[str, ScaledWeight]:
+    if not (layers := scaled_weights(model)):
         raise MetaError("The model has no FP8 layer, and so no scaling state; call fp8autocast.convert(model) first.")
     return layers
 
 
-def _tables(layer: FP8Layer) -> dict[str, ScaleTable]:
+def expected_in(saved: Collection[str], layers: Mapping[str, ScaledWeight]) -> list[str]:
+    """The names that saved state must have. What was saved with all experts in high precision has none of theirs."""
+    linear = [name for name, layer in layers.items() if not isinstance(layer, ExpertWeight)]
+    return list(layers) if not linear or any(name in saved for name in layers.keys() - linear) else linear
+
+
+def _tables(layer: ScaledWeight) -> dict[str, ScaleTable]:
     tables = layer._fp8.scales.tables
     return dict(zip(DIRECTIONS, (tables.forward, tables.backward), strict=True))
 
@@ -62,8 +70,8 @@ def as_tensors(contents: Contents) -> dict[str, Any]:
 
 
 def install_meta(model: nn.Module, contents: Contents) -> None:
-    """Copies validated contents, which cover every layer, into the model in place."""
-    layers = converted_layers(model)
+    """Copies validated contents into the model in place."""
+    layers = {name: layer for name, layer in converted_layers(model).items() if name in contents}
     rows = [
         (table, layer._fp8.scales.row, contents[name][key])
         for name, layer in layers.items()
@@ -92,4 +100,5 @@ def save_meta(model: nn.Module, path: PathLike) -> None:
 def load_meta(model: nn.Module, path: PathLike) -> None:
     """Loads what `save_meta` wrote, in place. On any error the model is unchanged."""
     _require_path(path)
-    install_meta(model, read_archive(path, converted_layers(model)))
+    layers = converted_layers(model)
+    install_meta(model, read_archive(path, lambda saved: expected_in(saved, layers)))

@@ -85,6 +85,21 @@ inline void describe_activation(Call& call, Source& s, const std::vector<Tensor>
                   " x ", s.cols);
 }
 
+template <class T>
+const T* numbers(Call& call, const Tensor& values, int64_t count) {
+  const ScalarType type = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Int;
+  STD_TORCH_CHECK(values.numel() == count && values.scalar_type() == type, "fp8autocast: expected ", count,
+                  " places in int32, and as many weights and scales in float32");
+  return call.read<T>(values);
+}
+
+inline void describe_gather(Call& call, Source& s, const std::vector<Tensor>& inputs) {
+  set_part(call, s, 0, inputs[0]);
+  s.gathered_rows = s.rows, s.rows = inputs.at(1).numel();
+  s.parts[1] = numbers<int32_t>(call, inputs[1], s.rows);
+  if (inputs.size() > 2) s.parts[2] = numbers<float>(call, inputs[2], s.rows);
+}
+
 inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant) {
   const Tensor& first = inputs.at(0);
   Source s{producer, element_of(first.scalar_type()), height(first), width(first)};
@@ -93,6 +108,8 @@ inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer p
   } else if (producer == Producer::Norm) {
     STD_TORCH_CHECK(s.cols % 8 == 0, "fp8autocast: a fused norm needs a width that is a multiple of 8, got ", s.cols);
     describe_norm(call, s, inputs, variant);
+  } else if (producer == Producer::Gather) {
+    describe_gather(call, s, inputs);
   } else {
     describe_activation(call, s, inputs, variant);
   }

@@ -12,7 +12,7 @@ namespace fp8 {
 
 enum class Element : int { BF16, FP16, FP32, E4M3, E5M2 };
 enum class Encoding : int { E4M3, E5M2 };
-enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad };
+enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gather };
 enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
@@ -50,6 +50,7 @@ struct Source {
   Element element;
   int64_t rows, cols;
   // Rows, Columns: the stacked matrices. Norm: x, weight, bias. Activation: pre-activation, gradient.
+  // Gather: the matrix, each row's int32 place in it, and each row's float32 weight.
   const void* parts[kMaxParts] = {};
   int64_t strides[kMaxParts] = {};
   int64_t starts[kMaxParts] = {};
@@ -61,6 +62,7 @@ struct Source {
   int64_t output_at[3] = {};         // the first column of each of the producer's outputs
   Element rounding = Element::FP32;  // float32 matrices are first rounded to this type
   const Stats* quantized_pre = nullptr;
+  int64_t gathered_rows = 0;  // of the matrix; any other place gives zeros
 };
 
 // Where one matrix goes: as it is and transposed, each padded with zeros to its stride. Either may be null.
@@ -147,6 +149,26 @@ struct Logits {
   float inner, outer;  // outer is zero without a cap
 };
 
+// out[token] = the sum over its choices of weight * matrix[place]. A place that is no row adds nothing.
+struct Combine {
+  const void* matrix;
+  Element element;
+  int64_t rows, cols, tokens;
+  int choices;
+  const int32_t* places;
+  const float* weights;  // null for ones
+  void* out;
+  Element out_element;
+};
+
+struct RoutedGrad {
+  const float* weights;
+  void* weighted;
+  float* d_weights;
+  const float* hidden_scale_inv = nullptr;
+  uint8_t* hidden = nullptr;
+};
+
 struct HistoryTable {
   Slot* slots;
   float* history;
@@ -189,7 +211,8 @@ void tensor_cast(const Source&, const Outputs&, const TensorCast&, cudaStream_t)
 void record_casts(const Reports&, cudaStream_t);
 int64_t line_cast_scratch(const Source&, const Outputs&, Granularity);
 void line_cast(const Source&, const Outputs&, const LineCast&, cudaStream_t);
-void row_cast(const Source&, const Target&, bool pow2, cudaStream_t);
+// With `mark_zeros`, a row of zeros gets an inverse scale of zero.
+void row_cast(const Source&, const Target&, bool pow2, cudaStream_t, bool mark_zeros = false);
 void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Target&, cudaStream_t);
 void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Element, cudaStream_t);
 
@@ -205,6 +228,9 @@ void rotary(const Rotary&, bool backward, cudaStream_t);
 void log_probs(const Logits&, float* result, float* normalizers, cudaStream_t);
 void softmax_grad(const Logits&, const float* normalizers, const float* weights, const Outputs&, cudaStream_t);
 void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
+
+void combine(const Combine&, cudaStream_t);
+void routed_grad(const Source&, const RoutedGrad&, cudaStream_t);
 
 void update_scales(const Update&, cudaStream_t);
 

@@ -47,6 +47,36 @@ struct Stacked {
   }
 };
 
+// Rows of a matrix in another order, each times a weight. The product stays in float32, where it cannot underflow.
+template <class T>
+struct Gathered {
+  using Value = float;
+  static constexpr int kOutputs = 1, kDepth = sizeof(T) == 2 ? 8 : 4, kBlocks = 3;
+  struct Raw {
+    Vec<T> x;
+    float weight;
+  };
+
+  __device__ Gathered(const Source&, int64_t, int64_t) {}
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    const int64_t place = inside ? __ldg(static_cast<const int32_t*>(s.parts[1]) + row) : -1;
+    const bool found = place >= 0 && place < s.gathered_rows;
+    Raw raw;
+    raw.x.load(s.parts[0], place * s.strides[0] + col, found);
+    raw.weight = found && s.parts[2] ? __ldg(static_cast<const float*>(s.parts[2]) + row) : 1.f;
+    return raw;
+  }
+
+  __device__ void compute(const Source&, const Raw& raw, bool, Vec<float> (&v)[1]) const {
+    float x[8];
+    raw.x.unpack(x);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) x[j] = __fmul_rn(x[j], raw.weight);
+    v[0] = Vec<float>::pack(x);
+  }
+};
+
 // A norm's weight and bias for eight columns.
 template <class T>
 struct Affine {
@@ -213,6 +243,11 @@ struct ActivatedGrad {
 };
 
 template <class P>
+constexpr bool kGathers = false;
+template <class T>
+constexpr bool kGathers<Gathered<T>> = true;
+
+template <class P>
 struct Tag {
   using type = P;
 };
@@ -228,6 +263,8 @@ void with_producer(const Source& source, Body body) {
         return body(Tag<Activated<T>>{});
       case Producer::ActivationGrad:
         return body(Tag<ActivatedGrad<T>>{});
+      case Producer::Gather:
+        return body(Tag<Gathered<T>>{});
       default:
         return body(Tag<Stacked<T>>{});
     }

@@ -8,7 +8,7 @@ constexpr int kHeld = 4, kMostThreads = 512;
 
 template <class P>
 __global__ void __launch_bounds__(kMostThreads)
-    fp8_row_cast(const __grid_constant__ Source s, Target target, bool pow2) {
+    fp8_row_cast(const __grid_constant__ Source s, Target target, bool pow2, bool mark_zeros) {
   using Values = Vec<typename P::Value>;
   const int64_t row = gridDim.x - 1 - blockIdx.x, step = blockDim.x * 8, first = threadIdx.x * 8;
   const auto produce = [&](int64_t col, Values(&values)[1]) {
@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kMostThreads)
 
   const uint32_t bits = block_max(amax.bits());
   const float scale = scale_for(bits, fp8_max(target.encoding), pow2);
-  if (threadIdx.x == 0) static_cast<float*>(target.row_scale)[row] = inverse_for(bits, scale);
+  if (threadIdx.x == 0)
+    static_cast<float*>(target.row_scale)[row] = mark_zeros && !bits ? 0.f : inverse_for(bits, scale);
   const auto store = [&](int64_t col, const Values& v) {
     if (col < target.row_stride)
       *reinterpret_cast<uint2*>(target.row + row * target.row_stride + col) = encode(v, scale, target.encoding);
@@ -45,13 +46,13 @@ __global__ void __launch_bounds__(kMostThreads)
 
 }  // namespace
 
-void row_cast(const Source& source, const Target& target, bool pow2, cudaStream_t stream) {
+void row_cast(const Source& source, const Target& target, bool pow2, cudaStream_t stream, bool mark_zeros) {
   if (!source.rows) return;
   with_producer(source, [&](auto tag) {
     using P = typename decltype(tag)::type;
     if constexpr (P::kOutputs == 1) {
       const int threads = row_threads(source.cols, kHeld, kMostThreads);
-      fp8_row_cast<P><<<static_cast<unsigned>(source.rows), threads, 0, stream>>>(source, target, pow2);
+      fp8_row_cast<P><<<static_cast<unsigned>(source.rows), threads, 0, stream>>>(source, target, pow2, mark_zeros);
     } else {
       throw std::invalid_argument("fp8autocast: row_cast takes producers with one output");
     }

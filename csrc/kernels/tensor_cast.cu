@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   // Backwards, because what the previous kernel touched last is still in the cache.
   const int64_t tiles = tile_count(s.rows, s.cols);
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
-    const Tile tile(is_guard ? index : tiles - 1 - index, s.cols);
+    const uint32_t turn = is_guard ? index : tiles - 1 - index;
+    const Tile tile(kGathers<P> ? Tile::by_strips(turn, s) : turn, s.cols);
     const auto on_row = [&](int patch, int i, const Vec<typename P::Value>(&values)[P::kOutputs]) {
 #pragma unroll
       for (int o = 0; o < P::kOutputs; ++o) {

@@ -18,6 +18,15 @@ struct Tile {
     const auto across = static_cast<uint32_t>(ceil_div(cols, kTile));
     row0 = int64_t{index / across} * kTile, col0 = int64_t{index % across} * kTile;
   }
+  // In strips of a few tiles' width, so that a matrix whose rows are each read many times stays in the cache.
+  __device__ static uint32_t by_strips(uint32_t index, const Source& s) {
+    constexpr uint32_t kStrip = 4;
+    const auto down = static_cast<uint32_t>(ceil_div(s.rows, kTile));
+    const auto across = static_cast<uint32_t>(ceil_div(s.cols, kTile));
+    const uint32_t left = index / (kStrip * down) * kStrip, width = min(kStrip, across - left);
+    const uint32_t within = index - left * down;
+    return within / width * across + left + within % width;
+  }
   __device__ static int local_col() { return threadIdx.x % 16 * 8; }
   __device__ static int local_row(int patch) { return threadIdx.x / 16 * 8 + patch * 4; }
   __device__ int64_t col() const { return col0 + local_col(); }

@@ -155,7 +155,7 @@ def calibrate(
     first = list(itertools.islice(remaining, 1))
     if not first and group is None:
         raise CalibrationError(NO_BATCHES)
-    if not ensure_converted(root):
+    if not (ensure_converted(root) and fp8_layers(root)):
         raise CalibrationError("The model has no linear layer that can run in FP8; fp8autocast.summary says why.")
     if group is not None:
         reduction.require_same_layout(model_scales_of(root), group)

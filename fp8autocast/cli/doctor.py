@@ -16,6 +16,7 @@ from .. import __version__
 from ..autocast import fp8_autocast
 from ..errors import FP8Warning, HardwareError
 from ..kernels import extension
+from ..kernels.grouped import why_one_by_one
 from ..nn.linear import Linear
 from ..text import printable
 
@@ -113,6 +114,9 @@ def run(args: argparse.Namespace) -> int:
         _show(str(device), _describe(device))
         backend = _backend(device)
         healthy &= backend is None or _self_check(device)
+        if device.type == "cuda" and backend is not None:
+            reason = why_one_by_one(device)
+            _show("", "experts: " + (f"one product for each, since {reason}" if reason else "one grouped product"))
         native &= device.type == "cpu" or (backend is not None and backend.name == extension.CUDA)
     if not gpus:
         _show("cuda", "torch sees no GPU")

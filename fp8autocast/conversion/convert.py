@@ -11,12 +11,14 @@ from ..errors import ConversionError, RecipeError
 from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, plan_fusions
 from ..nn.encoder import close_fast_paths
-from ..nn.layers import assign_scale_rows, fp8_layers, stack
+from ..nn.experts import convert_experts
+from ..nn.grouped import ExpertWeight, GroupedLayer
+from ..nn.layers import assign_scale_rows, scaled_weights, stack
 from ..nn.linear import FP8Layer
 from ..process import require_movable
 from ..recipe import as_recipe
 from . import cost
-from .selection import Candidate, FilterFn, as_patterns, matching, require_usable_weight, select_layers
+from .selection import Candidate, FilterFn, as_patterns, is_linear, matching, require_usable_weight, select_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,11 +45,12 @@ def convert(
     low_memory: bool = False,
     fuse_loss: bool = False,
 ) -> Model:
-    """Makes the model's linear layers run in FP8 inside `fp8_autocast`. In place; returns the model.
+    """Makes the model's linear layers and experts run in FP8 inside `fp8_autocast`. In place; returns the model.
 
     The language-model head, MoE routers and LoRA adapters stay as they are, unless `filter_fn(module, name)` is given,
-    which then decides alone. `skip` takes whole segments of dotted names, or globs. `skip_small` leaves layers that
-    FP8 is expected to slow down. `low_memory` keeps a fused feed-forward block's pre-activations in FP8.
+    which then decides alone among the linear layers. `skip` takes whole segments of dotted names, or globs.
+    `skip_small` leaves layers that FP8 is expected to slow down. `low_memory` keeps the pre-activations of fused
+    feed-forward blocks and experts in FP8.
     With `fuse_loss`, a Hugging Face language model that trains inside a block computes its loss without its logits.
     Layers that an earlier call converted stay as that call left them.
     """
@@ -56,11 +59,13 @@ def convert(
             raise ConversionError(f"{name}={value!r} is not valid; pass True or False.")
     if low_memory and not fuse:
         raise ConversionError("low_memory=True acts on fused feed-forward blocks; drop it, or leave fuse=True.")
-    candidates = select_layers(model, skip, filter_fn)
+    everything = select_layers(model, skip, filter_fn, experts=True)
+    candidates = [one for one in everything if is_linear(one.module)]
     apply_fused_loss = plan_fused_loss(model) if fuse_loss else None
     # Without a filter, a later call respects what an earlier one left out.
-    for one in candidates if filter_fn is None else ():
-        one.reason = one.reason or one.module.__dict__.get("_fp8_reason")
+    for one in everything:
+        if filter_fn is None or not is_linear(one.module):
+            one.reason = one.reason or one.module.__dict__.get("_fp8_reason")
 
     def chosen() -> list[Candidate]:
         return [one for one in candidates if isinstance(one.module, FP8Layer) or one.reason is None]
@@ -76,22 +81,28 @@ def convert(
         _leave_small(chosen(), fusions)
         fusions = plan()
     layers = {one.name: one.module for one in chosen()}
-    known = [layer._fp8.scales for layer in layers.values() if isinstance(layer, FP8Layer)]
-    settled = len(known) == len(layers) and all(one.model is known[0].model and one.model.from_convert for one in known)
+    grouped = [one for one in everything if not is_linear(one.module)]
+    fresh = [one.module for one in grouped if one.reason is None and not isinstance(one.module, GroupedLayer)]
+    known = [one._fp8.scales for one in scaled_weights(model).values()]
+    settled = not fresh and all(isinstance(layer, FP8Layer) for layer in layers.values())
+    settled = settled and all(one.model is known[0].model and one.model.from_convert for one in known)
     if not settled and any(one.tables.forward.is_sized for one in known):
         require_movable("Converting more layers of a model that has run")
 
-    for one in candidates:
-        if one.name not in layers:
+    for one in everything:
+        if one.reason is not None and not isinstance(one.module, (FP8Layer, GroupedLayer)):
             one.module.__dict__["_fp8_reason"] = one.reason
     if not settled:
         new = {layer for layer in layers.values() if _is_new(layer)}
-        assign_scale_rows(layers)
-        recast = low_memory or cost.should_recompute(layers.values())
+        for module in fresh:
+            convert_experts(module, fuse, low_memory)
+        stacks = {name: one for name, one in scaled_weights(model).items() if isinstance(one, ExpertWeight)}
+        assign_scale_rows(layers | stacks)
+        recast = low_memory or cost.should_recompute((layers | stacks).values())
         for siblings in fusions.stacks():
             stack(siblings)
         fusions.apply(low_memory, recast)
-        for layer in fp8_layers(model).values():
+        for layer in scaled_weights(model).values():
             layer._fp8.scales.model.from_convert = True
             layer._fp8.scales.recast_in_backward |= recast
             layer._fp8.fuse &= fuse or layer not in new
@@ -109,17 +120,17 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
             f"recipe={recipe!r} keeps a history, which is the block's to update. Pass it to fp8_autocast, "
             "and give the other layers a recipe that scales from the tensor itself."
         )
-    converted = [one for one in select_layers(model) if isinstance(one.module, FP8Layer)]
+    converted = [one for one in select_layers(model, experts=True) if isinstance(one.module, (FP8Layer, GroupedLayer))]
     if not converted:
         raise ConversionError("The model has no FP8 layer; call fp8autocast.convert(model) first.")
     matched: list[Any] = [
         one.module for name in as_patterns(layers, "layers") for one in matching(converted, name, "layers")
     ]
-    for layer in matched:
+    for layer in [one for module in matched for one in scaled_weights(module).values()]:
         layer._fp8.scales.quantizers = None if chosen is None else chosen.quantizers
     return model
 
 
 def ensure_converted(model: nn.Module) -> bool:
     """Converts a model that has no FP8 layer yet. Returns whether it has any now."""
-    return bool(fp8_layers(model) or fp8_layers(convert(model)))
+    return bool(scaled_weights(model) or scaled_weights(convert(model)))

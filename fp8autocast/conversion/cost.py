@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -34,5 +35,5 @@ def is_small(stack: Sequence[nn.Module]) -> bool:
     return expected_speedup(sum(outputs for outputs, _ in shapes), shapes[0][1]) < 1
 
 
-def should_recompute(layers: Iterable[nn.Module]) -> bool:
-    return sum(weight_of(layer).numel() for layer in layers) >= RECOMPUTE_FROM_WEIGHTS
+def should_recompute(layers: Iterable[Any]) -> bool:
+    return sum(layer.weight.numel() for layer in layers) >= RECOMPUTE_FROM_WEIGHTS

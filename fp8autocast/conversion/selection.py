@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from ..errors import ConversionError
 from ..formats import HIGH_PRECISION
 from ..nn.class_swap import hides_forward, original_class
+from ..nn.experts import experts_obstacle, is_experts
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
 
@@ -22,7 +23,7 @@ FilterFn = Callable[[nn.Module, str], bool]
 
 @dataclass
 class Candidate:
-    """A linear layer, with all its names, and the reason to leave it alone if there is one."""
+    """A linear layer or a module of experts, with all its names, and the reason to leave it alone if there is one."""
 
     module: nn.Module
     names: list[str]
@@ -121,9 +122,9 @@ def _takes_two_arguments(function: FilterFn) -> bool:
 
 
 def select_layers(
-    model: nn.Module, skip: str | Iterable[str] = (), filter_fn: FilterFn | None = None
+    model: nn.Module, skip: str | Iterable[str] = (), filter_fn: FilterFn | None = None, experts: bool = False
 ) -> list[Candidate]:
-    """Every linear layer once. Changes nothing."""
+    """Every linear layer once, and with `experts` every module of those, which no filter sees. Changes nothing."""
     if not isinstance(model, nn.Module):
         raise ConversionError(f"model is a {type(model).__name__}; pass a torch.nn.Module.")
     if filter_fn is not None and not _takes_two_arguments(filter_fn):
@@ -132,7 +133,7 @@ def select_layers(
     found: dict[nn.Module, Candidate] = {}
     parents: dict[nn.Module, list[nn.Module]] = {}
     for name, module in modules:
-        if is_linear(module):
+        if is_linear(module) or (experts and is_experts(module)):
             found.setdefault(module, Candidate(module, [])).names.append(name)
         for child in module.children():
             parents.setdefault(child, []).append(module)
@@ -141,6 +142,9 @@ def select_layers(
         for candidate in matching(candidates, pattern):
             candidate.reason = candidate.reason or f"skip pattern {pattern!r}"
     for candidate in candidates:
+        if not is_linear(candidate.module):
+            candidate.reason = experts_obstacle(candidate.module) or candidate.reason
+            continue
         above = parents.get(candidate.module, [])
         candidate.reason = _obstacle(candidate.module, above) or candidate.reason
         if candidate.reason is None and filter_fn is None:

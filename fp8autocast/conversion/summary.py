@@ -17,6 +17,8 @@ from ..fusions.loss import Head
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
+from ..nn.experts import experts_obstacle, is_experts, weight_names, wrapped_forward
+from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
 from ..text import printable, table
@@ -135,7 +137,7 @@ def _share(parts: Sequence[tuple[float, bool]]) -> float:
 
 def _flop_share(matrices: Collection[_Matrix]) -> float:
     """A model that trains has a product for each input's gradient, and one for each weight that trains."""
-    has_backward, parts = any(one.trains for one in matrices), []
+    has_backward, parts = any(one.trains for one in matrices), list[tuple[float, bool]]()
     for size, trains, forward_in_fp8, backward_in_fp8, used in matrices:
         parts += (size * used, forward_in_fp8), (size * used * (has_backward + trains), backward_in_fp8)
     return _share(parts)
@@ -145,6 +147,15 @@ def _routed_share(model: nn.Module, path: str, weight: Tensor) -> float:
     """Of stacked experts, a token meets only a few."""
     chosen = getattr(getattr(model, "config", None), "num_experts_per_tok", None)
     return chosen / len(weight) if weight.dim() == 3 and "experts" in path.split(".") and chosen else 1.0
+
+
+def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
+    """For a parameter that is no linear layer's."""
+    if not (is_experts(module) and name in weight_names(module)):
+        return f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
+    if isinstance(module, GroupedLayer):
+        return "its forward was replaced" if _is_bypassed(module) and wrapped_forward(module) is None else None
+    return module.__dict__.get("_fp8_reason") or experts_obstacle(module) or "not converted"
 
 
 def summary(model: nn.Module) -> Summary:
@@ -162,11 +173,12 @@ def summary(model: nn.Module) -> Summary:
             matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, layer.fp8, backward_in_fp8)
     for path, module in modules:
         for name, weight in () if isinstance(module, nn.Embedding) else module.named_parameters(path, recurse=False):
-            if id(weight) not in matrices and not nn.parameter.is_lazy(weight) and weight.dim() > 1:
+            is_bias = name.endswith("bias") and is_experts(module)
+            if id(weight) not in matrices and not (nn.parameter.is_lazy(weight) or is_bias) and weight.dim() > 1:
                 used = _routed_share(model, path, weight)
-                matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, False, False, used)
-                reason = f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
-                layers.append(LayerSummary(name, tuple(weight.shape), False, reason, False))
+                reason = _why_not(module, name.rpartition(".")[2], weight)
+                matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, not reason, not reason, used)
+                layers.append(LayerSummary(name, tuple(weight.shape), not reason, reason, False))
     fused, not_fused = _fusions(modules)
     coverage = _share([(one.size, one.forward_in_fp8) for one in matrices.values()])
     return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()))

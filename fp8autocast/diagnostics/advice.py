@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import NamedTuple
 
-from .records import FREQUENT_RATE, GRAD_OUTPUT, INPUT, Record, repair_rate, totals, worst_first
+from .records import FREQUENT_RATE, GRAD_OUTPUT, INPUT, WEIGHTED_GRAD, Record, repair_rate, totals, worst_first
 
 BAD, WARN, NOTE, GOOD = "bad", "warn", "note", "good"
 OUTLIER_FACTOR = 100
@@ -56,7 +56,7 @@ def _nonfinite(records: list[Record]) -> Finding | None:
     if not struck:
         return None
     fact = f"NaN or infinity reached {counted(len(struck), 'tensor')}"
-    if forward := [record for record in struck if record.tensor != GRAD_OUTPUT]:
+    if forward := [record for record in struck if record.tensor not in (GRAD_OUTPUT, WEIGHTED_GRAD)]:
         remedy = (
             "It was there before the cast, and was passed on so that loss checks see it. "
             "Look at the data and the ops ahead of that layer, and at the learning rate."

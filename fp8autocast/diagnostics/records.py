@@ -13,11 +13,13 @@ from ..scaling.meta import COUNTERS, Arrays
 from ..text import printable
 
 INPUT, WEIGHT, GRAD_OUTPUT, OUTPUT = "input", "weight", "grad_output", "output"
+WEIGHTED_GRAD = "weighted_grad"
 _SLOTS = {
     INPUT: ("scaling_fwd", Role.INPUT),
     WEIGHT: ("scaling_fwd", Role.WEIGHT),
     GRAD_OUTPUT: ("scaling_bwd", Role.GRAD_OUTPUT),
     OUTPUT: ("scaling_fwd", Role.OUTPUT),
+    WEIGHTED_GRAD: ("scaling_bwd", Role.WEIGHTED_GRAD),
 }
 # Repairs are frequent above this share of the casts, once there are enough of them to tell.
 FREQUENT_RATE, FREQUENT_COUNT = 0.02, 5
@@ -86,13 +88,13 @@ def _record(layer: str, tensor: str, arrays: Arrays, slot: int) -> Record:
 
 
 def records_of(contents: Contents) -> list[Record]:
-    """In the model's order. A layer's output is cast only under `low_memory`, and is listed only then."""
+    """In the model's order. What only `low_memory` or experts cast is listed only if it was."""
     found = [
         _record(layer, tensor, directions[direction], slot)
         for layer, directions in contents.items()
         for tensor, (direction, slot) in _SLOTS.items()
     ]
-    return [record for record in found if record.tensor != OUTPUT or record.has_run]
+    return [record for record in found if record.tensor not in (OUTPUT, WEIGHTED_GRAD) or record.has_run]
 
 
 def worst_first(records: list[Record]) -> list[Record]:

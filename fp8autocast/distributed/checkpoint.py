@@ -14,8 +14,8 @@ from torch import nn
 
 from ..autocast import as_process_group
 from ..errors import FP8Warning, MetaError
-from ..nn.layers import fp8_layers
-from ..saving import as_tensors, install_meta, meta_of
+from ..nn.layers import scaled_weights
+from ..saving import as_tensors, expected_in, install_meta, meta_of
 from ..scaling.archive import DIRECTIONS, FORMAT_VERSION, Contents
 from ..scaling.meta import COUNTERS, validated
 from ..scaling.reduction import from_every_rank
@@ -66,7 +66,7 @@ def _pack(states: list[Contents], ranks: list[int]) -> bytes:
     return file.getvalue()
 
 
-def _own_contents(packed: bytes, layers: list[str]) -> Contents:
+def _own_contents(packed: bytes, layers: dict[str, Any]) -> Contents:
     saved = torch.load(io.BytesIO(packed), weights_only=True)
     if saved["format_version"] != FORMAT_VERSION:
         raise MetaError(f"its format version is {saved['format_version']}, not {FORMAT_VERSION}; upgrade fp8autocast.")
@@ -74,7 +74,7 @@ def _own_contents(packed: bytes, layers: list[str]) -> Contents:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     # At another world size any rank's state is valid: the guard repairs a scale that does not fit.
     candidates, contents = [states[ranks[rank % len(ranks)]], *states], {}
-    for name in layers:
+    for name in expected_in({name for one in states for name in one}, layers):
         layer = next((one[name] for one in candidates if name in one), None)
         if layer is None:
             raise MetaError(f"it has no state for layer {name!r}; convert the model as it was when it was saved.")
@@ -89,12 +89,12 @@ class ScalingState:
     """
 
     def __init__(self, model: nn.Module, group: Any = None) -> None:
-        fp8_layers(model)
+        scaled_weights(model)
         self.model, self.group = model, None if group is None else as_process_group(group)
 
     def state_dict(self) -> dict[str, Any]:
         mine: Contents = {}
-        if fp8_layers(self.model):  # a pipeline stage may have none
+        if scaled_weights(self.model):  # a pipeline stage may have none
             sync_meta(self.model, self.group)
             mine = meta_of(self.model)
         states, ranks = _of_all_ranks(mine)
@@ -107,7 +107,7 @@ class ScalingState:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """On any error the model is unchanged."""
-        if not (layers := list(fp8_layers(self.model))):
+        if not (layers := scaled_weights(self.model)):
             return
         try:
             contents = _own_contents(state_dict[KEY], layers)

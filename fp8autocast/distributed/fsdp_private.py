@@ -43,9 +43,10 @@ class Managed:
         self.reshards_partly: bool = record.post_forward_mesh_info not in (None, record.mesh_info)
 
     @classmethod
-    def find(cls, layer: nn.Module) -> Managed | None:
+    def find(cls, layer: Any) -> Managed | None:
+        module, name = (layer, "weight") if isinstance(layer, nn.Module) else (layer.owner(), layer.name)
         for unit, record in _all_parameters():
-            if record._module_info.module is layer and record._module_info.param_name == "weight":
+            if record._module_info.module is module and record._module_info.param_name == name:
                 return cls(unit, record)
         return None
 

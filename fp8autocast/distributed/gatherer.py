@@ -82,11 +82,15 @@ class Gatherer:
             self.backward_needs.add(form)
 
     def _cast(self, values: Tensor, dtype: torch.dtype, stats: Tensor) -> Tensor:
-        return cast_fixed(rounded_to(values, dtype), stats).data.view(torch.uint8)[:, : values.shape[1]]
+        return (
+            cast_fixed(rounded_to(values, dtype), stats)
+            .data.view(torch.uint8)[:, : values.shape[-1]]
+            .reshape(values.shape)
+        )
 
     def _to_shard_shape(self, part: Tensor) -> Tensor:
         missing = self.managed.shard_shape[0] - part.shape[0]
-        return (F.pad(part, (0, 0, 0, missing)) if missing else part).contiguous()
+        return (F.pad(part, (0, 0) * (part.dim() - 1) + (0, missing)) if missing else part).contiguous()
 
     def _make_buffers(self, dtype: torch.dtype) -> None:
         size = self.managed.shard_shape.numel() * self.managed.group.size()

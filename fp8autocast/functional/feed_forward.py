@@ -73,7 +73,7 @@ class _FeedForward(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         (up, down), (up_scales, down_scales), awaited = ctx.plans, ctx.scales, inputs_awaited(ctx)
-        x_t, up_t, saved_pre, hidden, down_t = *saved_operands(ctx), *ctx.last_layer
+        x_t, up_t, saved_pre, hidden, down_t = saved_operands(ctx) + list(ctx.last_layer)
         (pre_stats, pre), hidden_stats = saved_pre.tensors, hidden.tensors[0] if hidden.tensors else None
         up_wanted, down_wanted, up_total, down_total = up.grads, down.grads, None, None
         first_up = 2 if down.bias_dtypes[0] is None else 3  # among the tensor inputs
@@ -99,7 +99,7 @@ class _FeedForward(torch.autograd.Function):
             d_hidden, dy_t, d_down_bias = _last_layer_backward(ctx, dy, down_t, down_wanted)
             d_pre, sums, hidden_t = up.quantizers.grad.quantize(
                 activation_grad(pre, d_hidden, ctx.activation, pre_stats, hidden_stats),
-                CastOutputs(*up_wanted, hidden_t=down_wanted.weight),
+                CastOutputs(*up_wanted)._replace(hidden_t=down_wanted.weight),
                 up_scales,
                 Role.GRAD_OUTPUT,
             )

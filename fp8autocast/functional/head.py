@@ -153,7 +153,7 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
     size = _chunk_size(count, classes, extension.serves(hidden.device) and call.backward_in_fp8 == any(call[-3:]))
     total_dtype = products.grad_dtype if ceil_div(count, size) <= MAX_BFLOAT16_TERMS else torch.float32
-    log_probs, d_hidden = [], []
+    log_probs, d_hidden = list[Any](), list[Any]()
     for start in range(0, count, size):
         part = slice(start, start + size)
         softmax = [products.logits(hidden[part]), labels[part], classes, call.inner, call.outer]

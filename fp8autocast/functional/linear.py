@@ -73,7 +73,10 @@ def input_grad(dy: Quantized, weight: Saved, plan: LinearPlan, like: Tensor) -> 
 def weight_grad(dy_t: Quantized, x: Saved, plan: LinearPlan, total: Tensor | None) -> Tensor | None:
     """dW[out, in] = dy.T[out, tokens] @ x.T[in, tokens].T. With `total`, it is added to that instead of returned."""
     x_t, fast_accum = x.transposed(plan.quantizers.input_t, dy_t.data), plan.quantizers.fast_accum.wgrad
-    return gemm(dy_t, x_t, plan.weight_dtype, fast_accum) if total is None else add_gemm(total, dy_t, x_t, fast_accum)
+    if total is None:
+        return gemm(dy_t, x_t, plan.weight_dtype, fast_accum)
+    add_gemm(total, dy_t, x_t, fast_accum)
+    return None
 
 
 def linear_backward(

@@ -85,7 +85,7 @@ def _make_plan(
 ) -> LinearPlan:
     """`x` is a type and whether it needs a gradient. So is each weight and then each bias, with its shape."""
     weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-    (input_dtype, input_trains), (weight_dtype, _, (_, in_features)) = x, weights[0]
+    (input_dtype, input_trains), (weight_dtype, _, (*_, in_features)) = x, weights[0]
     trains = [with_gradients and any([one is not None and one[1] for one in kind]) for kind in (weights, biases)]
     grads, frozen = GradsNeeded(with_gradients and input_trains, *trains), weight_dtype.itemsize == 1
     out_dtype = output_dtype(input_dtype, input_dtype if frozen else weight_dtype, autocast)

@@ -33,11 +33,11 @@ class Head(Mixin):
 
     stays_outermost = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not local.deferring_head or len(args) != 1 or kwargs:
             return super().__call__(*args, **kwargs)
         dtype = autocast_dtype(args[0]) or args[0].dtype
-        return Logits(args[0], self.weight.shape[0], dtype, Shaping(), self._fp8_loss)  # type: ignore[index]
+        return Logits(args[0], self.weight.shape[0], dtype, Shaping(), self._fp8_loss)
 
     def _fp8_loss(self, hidden: Tensor, *request: Any) -> Tensor:
         return super().__call__(hidden, fp8_loss=request)
@@ -49,7 +49,8 @@ class Head(Mixin):
         weight = self.weight
         if weight.itemsize == 1:  # frozen in FP8
             weight = (weight.float() * self.weight_scale).to(input.dtype)
-        return head_loss(input, weight, self.bias, *fp8_loss, converted)
+        labels, ignore_index, reduction, shaping = fp8_loss
+        return head_loss(input, weight, self.bias, labels, ignore_index, reduction, shaping, converted)
 
 
 def _require_servable(head: Any) -> None:
@@ -70,9 +71,9 @@ def _require_servable(head: Any) -> None:
 
 
 @functools.cache
-def _place_of_labels(kind: Any) -> int | None:
+def _place_of_labels(forward: Any) -> int | None:
     """Among forward's positional arguments."""
-    _self, *names = inspect.signature(kind.forward).parameters
+    _self, *names = inspect.signature(forward).parameters
     return names.index("labels") if "labels" in names else None
 
 
@@ -121,7 +122,7 @@ def plan_fused_loss(model: nn.Module) -> Callable[[], None]:
         one
         for _, one in named_modules(model)
         if any(kind.__name__ == "PreTrainedModel" for kind in type(one).__mro__)
-        and _place_of_labels(original_class(one)) is not None
+        and _place_of_labels(original_class(one).forward) is not None
     ]
     found = next((one for one in models if one.get_output_embeddings() is not None), None)
     if found is None:
@@ -137,7 +138,7 @@ def plan_fused_loss(model: nn.Module) -> Callable[[], None]:
     _check_what_follows(found, head)
 
     def apply() -> None:
-        found._fp8_labels_at = _place_of_labels(original_class(found))
+        found._fp8_labels_at = _place_of_labels(original_class(found).forward)
         mix_in(found, FusedLoss)
         mix_in(head, Head)
 

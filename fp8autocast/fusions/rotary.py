@@ -75,7 +75,7 @@ def _fused(function: Any, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwar
         return None
     if cos.dtype != form.arithmetic:
         cos, sin = cos.to(form.arithmetic), sin.to(form.arithmetic)
-    eps, one_plus = tuple([one.kind.eps for one in norms]), both and norms[0].kind.one_plus
+    eps, one_plus = tuple([one.kind.eps for one in norms]), any([one.kind.one_plus for one in norms])
     return rotate(q, k, [one.weight for one in norms], Rotation(cos, sin, form.turned, form.result, eps, one_plus))
 
 

@@ -52,7 +52,7 @@ def _value(step: Node, values: dict[Any, _Value], dtype: torch.dtype, shapings: 
     if step.op == COLUMNS:
         return _Value(first.columns[slice(*options)], first.unsqueezed)
     if step.op == "unsqueeze" and step.width and first.unsqueezed is not None:
-        return _Value(first.columns, (*first.unsqueezed, step.kwargs["dim"]))
+        return _Value(first.columns, (*first.unsqueezed, step.kwargs["dim"]))  # type: ignore[arg-type]
     if step.op == "cat" and step.width and len(shapes) == 1:
         return _Value([column for one in known for column in one.columns], first.unsqueezed)
     if step.op == "neg" or (step.op == CAST and step.dtype in (dtype, torch.float32)):
@@ -89,7 +89,8 @@ def _form(trace: Trace, inputs: list[Node], given: Arguments) -> RotaryForm:
             if turned % 16 or turned > given.width or len(shapings) != 1 or results[0].dtype != results[1].dtype:
                 continue
             if found == [[column.key() for column in _turned(x, cos, sin, turned)] for x in (q, k)]:
-                return RotaryForm(turned, *shapings, functools.reduce(torch.promote_types, dtypes), results[0].dtype)
+                arithmetic = functools.reduce(torch.promote_types, dtypes)
+                return RotaryForm(turned, next(iter(shapings)), arithmetic, results[0].dtype)
     raise NotFusable("does not turn the two halves of each head")
 
 

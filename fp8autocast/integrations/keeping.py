@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import RecipeError
 from ..frames import gradients_on
-from ..nn.layers import fp8_layers
+from ..nn.layers import scaled_weights
 from ..process import is_pinned, process
 from ..scaling.weight_cache import watch_optimizers
 from ..torch_private.dynamo import never_traced
@@ -28,7 +28,7 @@ def _fits(device: torch.device, size: int) -> bool:
 
 def keeping_pays(models: Iterable[nn.Module]) -> bool:
     """For models that have trained for a step, and so have shown how much memory they need."""
-    layers: list[Any] = [layer for model in models for layer in fp8_layers(model).values()]
+    layers: list[Any] = [layer for model in models for layer in scaled_weights(model).values()]
     sizes: dict[torch.device, int] = {}
     for layer in layers:
         scales = layer._fp8.scales

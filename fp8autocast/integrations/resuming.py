@@ -15,7 +15,7 @@ from ..distributed import sync_meta
 from ..errors import FP8Warning, MetaError
 from ..files import PathLike
 from ..recipe import Recipe
-from ..saving import converted_layers, load_meta, save_meta
+from ..saving import converted_layers, expected_in, load_meta, save_meta
 from ..scaling.archive import DIRECTIONS, Contents
 from ..scaling.meta import validated
 
@@ -72,8 +72,9 @@ class StateFiles:
 
 def from_tensors(model: nn.Module, saved: Any) -> Contents:
     """What `saving.as_tensors` gave, checked against the model and ready to install."""
-    layers = converted_layers(model)
-    if odd := set(layers) ^ set(saved if isinstance(saved, Mapping) else ()):
+    names = set(saved if isinstance(saved, Mapping) else ())
+    layers = expected_in(names, converted_layers(model))
+    if odd := set(layers) ^ names:
         raise MetaError(
             f"The checkpoint's scaling state and the model's FP8 layers differ in {len(odd)}, such as "
             f"{min(map(str, odd))!r}; convert the model as it was when the checkpoint was saved."

@@ -11,7 +11,8 @@ from ..conversion.convert import convert
 from ..conversion.selection import select_layers
 from ..distributed import ScalingState
 from ..errors import ConversionError, FP8Warning
-from ..nn.layers import fp8_layers
+from ..nn.grouped import GroupedLayer
+from ..nn.layers import fp8_layers, named_modules
 
 SKIP_SMALL = "auto_filter_small_kn"  # not a name but a switch, which torchtitan takes among filter_fqns
 _HEADS = ("lm_head", "output")  # 0.3's name and 0.2's; 0.3 calls the head from its loss, outside the model's forward
@@ -49,4 +50,5 @@ def scaling_state(model_parts: nn.Module | Sequence[nn.Module]) -> ScalingState:
     holder = nn.Module()
     for part in [model_parts] if isinstance(model_parts, nn.Module) else model_parts:
         holder._modules.update(fp8_layers(part))
+        holder._modules.update((name, one) for name, one in named_modules(part) if isinstance(one, GroupedLayer))
     return ScalingState(holder)

@@ -9,7 +9,7 @@ FORWARD_SLOTS, BACKWARD_SLOTS, SLOT_WIDTH = 3, 2, 9
 
 
 class ProducerKind:
-    ROWS, COLUMNS, NORM, ACTIVATION, ACTIVATION_GRAD = range(5)
+    ROWS, COLUMNS, NORM, ACTIVATION, ACTIVATION_GRAD, GATHER = range(6)
 
 
 class ActivationKind:
@@ -49,7 +49,7 @@ class Slot:
 
 
 class Role:
-    """Which of a layer's slots: three in the forward table, and the first of the backward table."""
+    """Which of a layer's slots: three in the forward table, and two in the backward table."""
 
     INPUT, WEIGHT, OUTPUT = range(3)
-    GRAD_OUTPUT = 0
+    GRAD_OUTPUT, WEIGHTED_GRAD = range(2)  # only experts use the second; see functional/grouped.py

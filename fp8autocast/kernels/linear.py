@@ -14,6 +14,7 @@ from torch import Tensor
 from .cast import PRODUCER
 from .enums import READY
 from .gemm import add_gemm_flops, add_gemm_op, gemm_flops, gemm_op, portable_gemm_op
+from .grouped import grouped_flops, grouped_gemm_op
 from .library import define
 from .producers import Producer, side_by_side
 from .quantized import empty_data
@@ -151,8 +152,9 @@ feed_forward_backward_op = define(
 )
 
 # What a selective checkpointing policy saves so as not to recompute products.
-PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op})
-FLOP_FORMULAS = {
+PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op})
+FLOP_FORMULAS: dict[Any, Any] = {
+    grouped_gemm_op: grouped_flops,
     gemm_op: gemm_flops,
     portable_gemm_op: gemm_flops,
     forward_op: _forward_flops,

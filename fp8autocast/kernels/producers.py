@@ -45,11 +45,15 @@ class Producer(NamedTuple):
             return sum(matrix_shape(part)[0] for part in self.tensors), cols
         if self.kind == ProducerKind.COLUMNS:
             return rows, sum(part.shape[-1] for part in self.tensors)
+        if self.kind == ProducerKind.GATHER:
+            return self.tensors[1].shape[0], cols
         halved = self.kind == ProducerKind.ACTIVATION and Activation.of(self.variant).gated
         return rows, cols // 2 if halved else cols
 
     def reference(self) -> tuple[Tensor, Tensor | None]:
         """The matrix in float32, rounded where the unfused model rounds; for an activation's gradient also `hidden`."""
+        if self.kind == ProducerKind.GATHER:
+            return _gathered(*self.tensors), None
         # Stats and a norm's parameters are vectors, and the tensors before them are the matrices.
         count = {ProducerKind.NORM: 2, ProducerKind.ACTIVATION_GRAD: 2}.get(self.kind, len(self.tensors))
         tensors, variant = [as_matrix(one) for one in self.tensors[:count]] + self.tensors[count:], self.variant
@@ -89,6 +93,12 @@ def activation_grad(
     """The gradient of `pre`, which is in FP8 if it has stats. `hidden_stats` scales a rebuilt output per tensor."""
     tensors = [one for one in (pre, grad, pre_stats, hidden_stats) if one is not None]
     return Producer(tensors, ProducerKind.ACTIVATION_GRAD, activation.variant())
+
+
+def _gathered(matrix: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
+    found = (places >= 0) & (places < len(matrix))
+    values = F.pad(matrix, (0, 0, 0, 1))[places.where(found, len(matrix))].float()
+    return values if weights is None else values * weights.where(found, 0)[:, None]
 
 
 def _activate(gate: Tensor, kind: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,8 +64,14 @@ def parameter_of(module: nn.Module, name: str) -> Any:
 
 def weight_of(layer: Any) -> Any:
     """[out, in]. Hugging Face's Conv1D stores it transposed."""
-    weight = layer._parameters["weight"] if "weight" in layer._parameters else getattr(layer, "weight", None)
+    weight = parameter_of(layer, "weight")
     return weight if isinstance(layer, nn.Linear) else weight.t()
+
+
+def weight_shape(layer: Any) -> tuple[int, int]:
+    """As it is cast. A stack of experts' matrices counts as one matrix."""
+    *rows, cols = weight_of(layer).shape if isinstance(layer, nn.Module) else layer.weight.shape
+    return math.prod(rows), int(cols)
 
 
 def parameters_of(layers: Sequence[nn.Module]) -> list[Any]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..frames import local
 from ..functional.plan import WeightSource
 from ..functional.weights import CAST_EACH_CALL, CachedWeight, GatheredInFP8
+from ..kernels.quantized import as_matrix
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import watch_checkpoints
 from ..runtime.compiling import FetchedInputs, compiled_scales, fetched
@@ -19,11 +20,11 @@ from ..runtime.flop_counting import register_flop_formulas
 from ..runtime.noting import CacheAccess, cache_access, note_run
 from ..scaling.tables import LayerScales, SharedCast
 from ..tensor.weights import GatheredWeight, WeightGatherer
-from .base import weight_of
+from .base import weight_shape
 
 
 def _cache_access(scales: LayerScales, cast: SharedCast, layers: Sequence[Any]) -> CacheAccess | None:
-    shapes = [weight_of(layer).shape for layer in layers]
+    shapes = [weight_shape(layer) for layer in layers]
     shape, parameters = (sum(rows for rows, _ in shapes), shapes[0][1]), [layer.weight for layer in layers]
     return cache_access(note_run(scales.model, False), scales.tables, cast, parameters, shape)
 
@@ -60,7 +61,7 @@ class LayerState:
     def __reduce__(self) -> Any:
         return LayerState, (self.scales, self.fuse, self.gatherer)
 
-    def link(self, layer: nn.Module) -> None:
+    def link(self, layer: Any) -> None:
         """Call once the layer is made or copied, and whenever its scales get another place."""
         watch_checkpoints()
         register_flop_formulas()
@@ -80,7 +81,9 @@ class LayerState:
         quantizers: Any = self.quantizers()
         one_scale = quantizers.weight.per_tensor and quantizers.symmetric
         if isinstance(first, GatheredWeight) and first.in_fp8 and one_scale:
-            return GatheredInFP8([one.fp8_data for one in parameters[: len(layers)]], first.stats, first.recast)
+            return GatheredInFP8(
+                [as_matrix(one.fp8_data) for one in parameters[: len(layers)]], first.stats, first.recast
+            )
         # A cache holds a whole weight, which is what sharding is there to avoid.
         if not (local.frame.caches_weights and one_scale and all([type(one.weight) is nn.Parameter for one in layers])):
             return CAST_EACH_CALL

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import nn
 
 from ..errors import InputError
 from ..scaling.tables import LayerScales, ModelScales, SharedCast
-from .base import weight_of
+from .base import weight_shape
 from .class_swap import mix_in, set_class
+from .grouped import GroupedLayer
 from .layer_state import LayerState
 from .linear import FP8Layer, Linear
+from .scaled import ScaledWeight
 
 # What torch.compile, checkpoint_wrapper and the first FSDP put into a path.
 _WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -42,8 +46,19 @@ def fp8_layers(model: nn.Module) -> dict[str, FP8Layer]:
     return {name: layer for layer, name in first.items()}
 
 
+def scaled_weights(model: nn.Module) -> dict[str, Any]:
+    """All that has a row of scales, once: converted layers, and stacks of experts under their parameters' names."""
+    first: dict[ScaledWeight, str] = {}
+    for name, module in named_modules(model):
+        if isinstance(module, FP8Layer):
+            first.setdefault(module, name)
+        for one in module._fp8.weights.values() if isinstance(module, GroupedLayer) else ():
+            first.setdefault(one, f"{name}.{one.name}".removeprefix("."))
+    return {name: one for one, name in first.items()}
+
+
 def model_scales_of(model: nn.Module) -> list[ModelScales]:
-    return list(dict.fromkeys(layer._fp8.scales.model for layer in fp8_layers(model).values()))
+    return list(dict.fromkeys(layer._fp8.scales.model for layer in scaled_weights(model).values()))
 
 
 def stack(layers: list[FP8Layer]) -> None:
@@ -54,20 +69,21 @@ def stack(layers: list[FP8Layer]) -> None:
         layer._fp8.link(layer)
 
 
-def assign_scale_rows(layers: dict[str, nn.Module]) -> None:
+def assign_scale_rows(layers: dict[str, Any]) -> None:
     """Converts the layers that are not yet, and gives all a row in one new table, so that one launch updates them."""
-    model = ModelScales([(name, *map(int, weight_of(layer).shape)) for name, layer in layers.items()])  # type: ignore[misc]
-    stacks: dict[SharedCast, dict[int, FP8Layer]] = {}
+    model = ModelScales([(name, *weight_shape(layer)) for name, layer in layers.items()])
+    stacks: dict[SharedCast, dict[int, Any]] = {}
     for row, layer in enumerate(layers.values()):
-        scales = LayerScales(model, row, weight_of(layer).device)
-        if isinstance(layer, FP8Layer):
+        scales = LayerScales(model, row, layer.weight.device)
+        if isinstance(layer, ScaledWeight) and "_fp8" in vars(layer):
             old, layer._fp8.scales = layer._fp8.scales, scales
             scales.take_state(old.tables, old.row)
             scales.quantizers, scales.recast_in_backward = old.quantizers, old.recast_in_backward
             if old.stack is not None:
                 stacks.setdefault(old.stack, {})[old.position] = layer
         else:
-            set_class(layer, Linear) if type(layer) is nn.Linear else mix_in(layer, FP8Layer)
+            if isinstance(layer, nn.Module):
+                set_class(layer, Linear) if type(layer) is nn.Linear else mix_in(layer, FP8Layer)
             vars(layer)["_fp8"] = LayerState(scales)
         vars(layer)["_fp8"].link(layer)
     for cast, members in stacks.items():

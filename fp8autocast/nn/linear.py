@@ -17,32 +17,22 @@ from ..functional.observing import observe
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype, output_dtype, plan_for
 from ..functional.weights import CastEachCall
 from ..kernels import extension
-from ..kernels.cast import ScaleAccess
 from ..kernels.quantized import as_matrix
-from ..runtime.access import scale_access
 from ..runtime.checkpointing import refuse_foreign_recomputation
-from ..scaling.meta import FP8TensorMeta
-from ..scaling.tables import LayerScales, ModelScales, SharedCast
-from ..scaling.weight_cache import invalidate
+from ..scaling.tables import LayerScales, ModelScales
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
 from ..torch_private import has_pre_hooks
-from ..torch_private.dynamo import never_traced, tracing_checkpoint
+from ..torch_private.dynamo import tracing_checkpoint
 from .base import LinearLayer, local_operands, project, shaped_like, weight_of
 from .handover import take_norm
 from .layer_state import LayerState
+from .scaled import ScaledWeight
 from .tensors import is_plain, local_part
 
 
-class FP8Layer(LinearLayer):
+class FP8Layer(ScaledWeight, LinearLayer):
     """What every converted layer is, whichever class it had."""
-
-    _fp8: LayerState
-
-    @property
-    def fp8_meta(self) -> dict[str, FP8TensorMeta]:
-        scales = self._fp8.scales
-        return {"scaling_fwd": FP8TensorMeta._of(scales, True), "scaling_bwd": FP8TensorMeta._of(scales, False)}
 
     def forward(self, input: Tensor) -> Tensor:
         frame = local.frame
@@ -64,7 +54,7 @@ class FP8Layer(LinearLayer):
         after: LinearPlan | None = None,
     ) -> LinearCall:
         state, compiling = self._fp8, is_dynamo_compiling()
-        cast, scales, grad_scales = self._enter(layers, x.device)
+        cast, scales, grad_scales = self._enter(layers, x.device, self.training)
         source = state.weight_source(layers, parameters, cast)
         # A subclass reaches the cast ops, and takes them over; the C++ twin would hide them from it.
         plain = _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
@@ -75,21 +65,11 @@ class FP8Layer(LinearLayer):
         plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, has_extension)
         return LinearCall(plan, source, scales, grad_scales)
 
-    def _enter(
-        self, layers: Sequence[Any], device: torch.device
-    ) -> tuple[SharedCast, ScaleAccess | None, ScaleAccess | None]:
-        state, scales = self._fp8, self._fp8.scales
-        refuse_foreign_recomputation(scales.model)
-        if scales.tables.device != device:  # weights can move without the module being told
-            _follow(layers, device)
-        cast = scales.alone if len(layers) == 1 or scales.stack is None else scales.stack
-        return cast, *scale_access(scales, state.compiled, cast, state.quantizers(), self.training)
-
     def _calibrate(self, x: Tensor) -> Tensor:
         """Records amaxes where the product does not: in high precision, or under a recipe without history."""
         own_x, (weight, bias), sharded = local_operands((self,), x)
         output_dtype(x.dtype, weight.dtype, autocast_dtype(own_x))
-        _, scales, grad_scales = self._enter((self,), x.device)
+        _, scales, grad_scales = self._enter((self,), x.device, self.training)
         if local.frame.enabled:
             call = self._fp8_call((self,), own_x, (weight, bias), sharded is not None)
             y = shaped_like(linear(as_matrix(own_x), (weight, bias), call, None)[0], own_x)
@@ -119,10 +99,6 @@ class FP8Layer(LinearLayer):
                 return False
         return stack_alike(weights[:count])
 
-    def _follow_weight(self) -> None:
-        _follow((self,), weight_of(self).device)
-        invalidate([cast.cache for cast in self._fp8.scales.casts()])
-
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._fp8.scales.require_can_follow(fn(torch.empty(0, device=weight_of(self).device)).device)
         result = super()._apply(fn, recurse)
@@ -150,13 +126,6 @@ def _is_plain(tensor: Tensor) -> bool:
     if not isinstance(tensor, (Float8Tensor, GatheredWeight, ShardedWeight)):
         raise InputError(f"An FP8 layer cannot multiply a {type(tensor).__name__}; pass a plain tensor, or skip it.")
     return False
-
-
-@never_traced
-def _follow(layers: Sequence[FP8Layer], device: torch.device) -> None:
-    for layer in layers:
-        layer._fp8.scales.follow(device)
-        layer._fp8.link(layer)
 
 
 class Linear(FP8Layer, nn.Linear):

@@ -7,7 +7,7 @@ import tokenize
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import IO
 
 import numpy as np
@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 DIRECTIONS = {"scaling_fwd": FORWARD_SLOTS, "scaling_bwd": BACKWARD_SLOTS}
 MAX_BYTES = 2 << 30  # of all arrays; 1,000 layers with the default history take 20 MB
 MAX_HEADER = 4096  # numpy writes 128 bytes
+Expected = Callable[[Collection[str]], Collection[str]]
 Contents = dict[str, dict[str, Arrays]]  # by layer, then direction
 
 _DAMAGE = (
@@ -64,7 +65,7 @@ def _read(archive: zipfile.ZipFile, name: str, field: str | None, slots: int) ->
         return array
 
 
-def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[str, dict[str, list[str]]]:
+def _members(archive: zipfile.ZipFile, expected: Expected | None) -> dict[str, dict[str, list[str]]]:
     names = archive.namelist()
     if "format_version.npy" not in names:
         raise MetaError("it has no format_version, so save_meta did not write it.")
@@ -83,7 +84,7 @@ def _members(archive: zipfile.ZipFile, layers: Collection[str] | None) -> dict[s
             members.setdefault(parts[0], {direction: [] for direction in DIRECTIONS})[parts[1]].append(parts[2])
         elif name != "format_version.npy":
             raise MetaError(f"it holds an unknown array, {name!r}.")
-    remedy = "convert the model as it was when the file was saved."
+    remedy, layers = "convert the model as it was when the file was saved.", expected and expected(members)
     if layers is not None and (missing := set(layers) - set(members)):
         raise MetaError(f"it has no state for layer {some(sorted(missing))}; {remedy}")
     if layers is not None and (extra := set(members) - set(layers)):
@@ -101,8 +102,8 @@ def _meta(archive: zipfile.ZipFile, layer: str, direction: str, fields: list[str
         raise MetaError(f"in {prefix!r}, {error}") from None
 
 
-def read_archive(path: PathLike, layers: Collection[str] | None = None) -> Contents:
-    """The whole file, checked. With `layers`, it must hold exactly those."""
+def read_archive(path: PathLike, expected: Expected | None = None) -> Contents:
+    """The whole file, checked. It must hold exactly the layers that `expected` names, given those that it has."""
     try:
         file = regular(path).open("rb")
     except OSError as error:
@@ -113,7 +114,7 @@ def read_archive(path: PathLike, layers: Collection[str] | None = None) -> Conte
                 raise MetaError("it uses a compression that numpy does not write.")
             return {
                 layer: {direction: _meta(archive, layer, direction, fields) for direction, fields in directions.items()}
-                for layer, directions in _members(archive, layers).items()
+                for layer, directions in _members(archive, expected).items()
             }
     except MetaError as error:
         raise MetaError(f"Cannot load {path}: {error}") from None

@@ -36,32 +36,34 @@ class ShardedWeight(Tensor):
     """An ordinary weight to every op, which also has FSDP2's two all-gather hooks and counts writes to it."""
 
     plain: Tensor
+    name_in_module: str | None = None  # of a stack of experts, since their module has several
     writes: list[int]  # one number, shared with its views; fused optimizers do not bump `_version`
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, plain: Tensor, writes: list[int] | None = None) -> ShardedWeight:
+    def __new__(cls: Any, plain: Tensor, writes: list[int] | None = None, name: str | None = None) -> ShardedWeight:
         self = wrapper_like(cls, plain, plain.dtype)
-        self.plain, self.writes = plain, writes or [0]
+        self.plain, self.writes, self.name_in_module = plain, writes or [0], name
         return self
 
     def __init__(self, *args: Any) -> None:
         pass
 
     def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> Any:
-        gatherer = module._fp8.gatherer
-        return (gatherer.send(module, self.plain, policy.param_dtype or self.dtype),), gatherer
+        layer = module if self.name_in_module is None else module._fp8.weights[self.name_in_module]
+        gatherer = layer._fp8.gatherer
+        return (gatherer.send(layer, self.plain, policy.param_dtype or self.dtype),), gatherer
 
     def fsdp_post_all_gather(self, outputs: Any, gatherer: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
         return gatherer.receive(out)
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["plain"], None
+    def __tensor_flatten__(self) -> tuple[list[str], str | None]:
+        return ["plain"], self.name_in_module
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], fields: None, size: Any, stride: Any) -> ShardedWeight:
-        return ShardedWeight(inner["plain"])
+    def __tensor_unflatten__(inner: dict[str, Tensor], name: str | None, size: Any, stride: Any) -> ShardedWeight:
+        return ShardedWeight(inner["plain"], None, name)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedWeight({self.plain!r})"
@@ -75,8 +77,8 @@ class ShardedWeight(Tensor):
         plain_args, plain_kwargs = tree_map_only(cls, lambda one: one.plain, (args, kwargs or {}))
         result = op(*plain_args, **plain_kwargs)
         if op.is_view or op.overloadpacket in _ALIASES:
-            return tree_map_only(Tensor, lambda one: ShardedWeight(one, args[0].writes), result)
-        return ShardedWeight(result) if op.overloadpacket in _COPIES else result
+            return tree_map_only(Tensor, lambda one: ShardedWeight(one, args[0].writes, args[0].name_in_module), result)
+        return ShardedWeight(result, None, args[0].name_in_module) if op.overloadpacket in _COPIES else result
 
 
 class GatheredWeight(Tensor):

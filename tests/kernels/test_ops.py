@@ -10,9 +10,10 @@ import torch
 
 from fp8autocast.formats import E4M3, E5M2, ENCODINGS
 from fp8autocast.functional.head import head_pass_op
-from fp8autocast.kernels import cast, enums, extension, linear, rotary, softmax
+from fp8autocast.kernels import cast, enums, extension, linear, rotary, routing, softmax
 from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Stat, Status
 from fp8autocast.kernels.gemm import add_gemm_op, gemm, gemm_op, mx_in_bfloat16, portable_gemm_op
+from fp8autocast.kernels.grouped import grouped_gemm_op
 from fp8autocast.kernels.line_cast import cast_lines, cast_lines_op
 from fp8autocast.kernels.norm import norm_backward_op, norm_op, norm_stats
 from fp8autocast.kernels.producers import (
@@ -417,6 +418,7 @@ def samples(device):
     backward = [stats, x_t], *ready, [stats, w, w], ProducerKind.ROWS, 0, True, None, rows, table, False, 1, *guarded
     backward, logits = (*backward, False, False, bf16, bf16), (x, labels, 30, 0.5, 2.0)
     down = stats, [stats, both_ways(w.t(), stats)[1]], *ready, True, None, rows, bf16
+    many = torch.randn(256, 32, device=device).to(E4M3.dtype)
     return {
         cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0),
         cast.cast_and_record_op: (*Producer([x, w]), *TRANSPOSED, 0, *guarded, table, rows, 1),
@@ -489,6 +491,11 @@ def samples(device):
             True,
             True,
         ),
+        routing.route_op: (labels.view(12, 2) % 5, 4),
+        routing.combine_op: (x, rows.view(1, -1), stats[: len(rows)].view(1, -1), bf16),
+        routing.cast_hidden_op: (*Producer([x]),),
+        routing.routed_grad_op: ([x, dy], grad.variant, *torch.ones(2, 24, device=device)),
+        grouped_gemm_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
         update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
     }
 

@@ -1,0 +1,87 @@
+"""Forward + backward of one layer of experts, against transformers' compiled `grouped_mm` in bf16. Needs a GPU.
+
+    python benchmarks/experts.py [WORKLOAD ...] [--kernels]
+
+The routing is uneven: the busiest expert gets several times the median's tokens.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tables import table
+from torch import Tensor
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import fp8autocast as fp8
+from fp8autocast.profiler import timing, tracing
+from fp8autocast.profiler.breakdown import breakdown
+from fp8autocast.profiler.results import kernel_table
+
+# Experts, their two widths, a token's choices, and tokens.
+WORKLOADS = {
+    "qwen3_30b": (128, 2048, 768, 8, 16384),
+    "qwen3_30b_short": (128, 2048, 768, 8, 4096),
+    "mixtral": (8, 4096, 14336, 2, 8192),
+}
+DEVICE = torch.device("cuda")
+
+
+def step_of(module: Any, inputs: tuple[Tensor, ...], block: Callable[[], Any]) -> Callable[[], None]:
+    leaves, dy = [inputs[0], inputs[2], *module.parameters()], torch.randn_like(inputs[0])
+
+    def step() -> None:
+        with block():
+            y = module(*inputs)
+        torch.autograd.grad(y, leaves, dy)
+
+    return step
+
+
+def contenders(count: int, width: int, hidden: int, choices: int, tokens: int) -> dict[str, Callable[[], None]]:
+    config = Qwen3MoeConfig(hidden_size=width, moe_intermediate_size=hidden, num_experts=count)
+    config._experts_implementation = "grouped_mm"
+    with DEVICE:
+        plain = Qwen3MoeExperts(config).bfloat16()
+        weights, indices = (torch.randn(tokens, count) + 0.4 * torch.randn(count)).softmax(1).topk(choices)
+        inputs = torch.randn(tokens, width).bfloat16().requires_grad_(), indices, weights.bfloat16().requires_grad_()
+    for weight in plain.parameters():
+        torch.nn.init.normal_(weight, std=0.02)
+    ours, kept = fp8.convert(copy.deepcopy(plain)), functools.partial(fp8.fp8_autocast, is_first_microbatch=False)
+    return {
+        "bf16, compiled": step_of(torch.compile(plain, dynamic=False), inputs, contextlib.nullcontext),
+        "fp8autocast, eager": step_of(ours, inputs, fp8.fp8_autocast),
+        "fp8autocast, compiled": step_of(torch.compile(ours, dynamic=False), inputs, fp8.fp8_autocast),
+        "fp8autocast, eager, kept weights": step_of(ours, inputs, kept),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS, []])
+    parser.add_argument("--kernels", action="store_true", help="print the kernels of our eager step")
+    args, results, traces = parser.parse_args(), {}, []
+    for name in args.workloads or WORKLOADS:
+        torch.manual_seed(0)
+        steps: dict[str, Any] = contenders(*WORKLOADS[name])
+        timers = {title: functools.partial(timing.time_steps, step, DEVICE) for title, step in steps.items()}
+        results[name] = {title: row["ms"] for title, row in timing.race(timers, 5, 0.2).items()}
+        traces += [steps["fp8autocast, eager"]] * args.kernels
+    body = [
+        [title, *(f"{times[title]:.2f} ({times['bf16, compiled'] / times[title]:.2f}x)" for times in results.values())]
+        for title in steps
+    ]
+    print(torch.cuda.get_device_name(), table(["Milliseconds", *(f"`{name}`" for name in results)], body), sep="\n\n")
+    for step in traces:  # last, because launches stay slower after tracing
+        print(kernel_table(breakdown(tracing.record(step, DEVICE, 3), 3, True, 2)["kernels"], 16))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""The products of all experts at once, over rows that are laid out as routing.py says."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import itertools
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import FP8Warning, StateError
+from ..hardware import is_capturing
+from . import extension
+from .enums import TILE, Granularity
+from .gemm import gemm
+from .library import define
+from .quantized import Quantized, inverse_scales
+from .routing import Routing
+
+
+class Stacking:
+    """Where an expert's part of each operand lies, for a[m, k] @ b[n, k].T."""
+
+    B_BY_ROWS = 0  # a is [rows, k], b is [experts * n, k], and the result [rows, n]
+    B_BY_COLUMNS = 1  # the same, with b as [n, experts * k]
+    SUMMED_ROWS = 2  # a is [m, rows], b is [n, rows], and the result [experts, m, n]
+
+
+class GroupedProduct(NamedTuple):
+    """The arguments of grouped_gemm."""
+
+    a: Tensor
+    a_scale: Tensor
+    a_granularity: int
+    b: Tensor
+    b_scale: Tensor
+    b_granularity: int
+    experts: Tensor
+    starts: Tensor
+    stacking: int
+    dtype: torch.dtype
+    fast_accum: bool
+
+    def result_shape(self) -> tuple[int, ...]:
+        m, n, count = self.a.shape[0], self.b.shape[0], self.starts.shape[0] - 1
+        return (m, n // count) if self.stacking == Stacking.B_BY_ROWS else (count, m, n)[self.stacking < 2 :]
+
+
+@functools.cache
+def why_one_by_one(device: torch.device) -> str | None:
+    """Why the device multiplies one expert at a time, if it does."""
+    if extension.backend(device).name == extension.REFERENCE:
+        return "it runs the reference"
+    if torch.cuda.get_device_capability(device)[0] != 9:
+        return "the grouped kernel is for Hopper GPUs"
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+
+
+@functools.cache
+def _say_one_by_one(reason: str) -> None:
+    message = f"fp8autocast: experts are multiplied one by one, which is slow, since {reason}."
+    warnings.warn(f"{message} skip=['experts'] leaves them in high precision.", FP8Warning, stacklevel=2)
+
+
+def _sliceable(matrix: Quantized, on_gpu: bool) -> Quantized:
+    """Blocks are multiplied as their values. Their scales are powers of two, so bfloat16 holds those exactly."""
+    if matrix.granularity in (Granularity.TENSOR, Granularity.ROW, Granularity.NONE):
+        return matrix
+    values = matrix.data.float() * inverse_scales(matrix)
+    return Quantized(values.bfloat16() if on_gpu else values, matrix.scale, Granularity.NONE)
+
+
+def _part(matrix: Quantized, rows: slice, cols: slice) -> Quantized:
+    scale = matrix.scale[rows].clone() if matrix.granularity == Granularity.ROW else matrix.scale
+    return Quantized(matrix.data[rows, cols], scale, matrix.granularity)
+
+
+def _one_by_one(call: GroupedProduct) -> Tensor:
+    a, b = (_sliceable(Quantized(*fields), call.a.is_cuda) for fields in (call[:3], call[3:6]))
+    out, everything = call.a.new_zeros(call.result_shape(), dtype=call.dtype), slice(None)
+    n, k = out.shape[-1], call.a.shape[1]
+    for expert, (first, end) in enumerate(itertools.pairwise(call.starts.tolist())):
+        rows = slice(first * TILE, end * TILE)
+        if first == end:
+            continue
+        if call.stacking == Stacking.SUMMED_ROWS:
+            into, parts = out[expert], (_part(a, everything, rows), _part(b, everything, rows))
+        elif call.stacking == Stacking.B_BY_ROWS:
+            into, parts = (
+                out[rows],
+                (_part(a, rows, everything), _part(b, slice(expert * n, expert * n + n), everything)),
+            )
+        else:
+            into, parts = (
+                out[rows],
+                (_part(a, rows, everything), _part(b, everything, slice(expert * k, expert * k + k))),
+            )
+        into.copy_(gemm(*parts, call.dtype, call.fast_accum))
+    return out
+
+
+def _grouped_gemm(*args: Any) -> Tensor:
+    call = GroupedProduct(*args)
+    reason = why_one_by_one(call.a.device)
+    if reason is None and call.a_granularity in (Granularity.MX, Granularity.NONE):
+        reason = "the grouped kernel does not have this recipe's product"
+    if reason is None:
+        from .grouped_triton import launch  # only GPU builds of torch come with Triton
+
+        return launch(call)
+    if call.a.is_cuda and is_capturing():
+        raise StateError(f"A CUDA graph cannot capture these experts, since {reason}; convert with skip=['experts'].")
+    if call.a.is_cuda:
+        _say_one_by_one(reason)
+    return _one_by_one(call)
+
+
+def grouped_flops(a: torch.Size, a_scale: object, granularity: int, b: torch.Size, *rest: Any, **_: object) -> int:
+    """With all the padding that a routing could need."""
+    *_others, starts, stacking, _dtype, _fast_accum = rest
+    return 2 * a[0] * a[1] * b[0] // (starts[0] - 1 if stacking == Stacking.B_BY_ROWS else 1)
+
+
+grouped_gemm_op = define(
+    "grouped_gemm(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity,"
+    " Tensor experts, Tensor starts, int stacking, ScalarType dtype, bool fast_accum) -> Tensor",
+    _grouped_gemm,
+    lambda *args: args[0].new_empty(GroupedProduct(*args).result_shape(), dtype=GroupedProduct(*args).dtype),
+    has_kernel=False,
+)
+
+
+def grouped_gemm(
+    a: Quantized, b: Quantized, routing: Routing, stacking: int, dtype: torch.dtype, fast_accum: bool
+) -> Tensor:
+    """Rows of no expert, and the sum of an expert without rows, come out as zeros. Widths are multiples of 16."""
+    return grouped_gemm_op(*a[:3], *b[:3], routing.experts, routing.starts, stacking, dtype, fast_accum)

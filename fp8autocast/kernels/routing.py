@@ -1,0 +1,136 @@
+"""Where the tokens of a mixture of experts go, and the sum that brings them back.
+
+Each of a token's choices is a *slot*. Slots are sorted by expert into *rows*, and each expert's rows are padded with
+zeros to whole tiles, so that no tile of a product has two experts. There is room for any routing, so no shape depends
+on it, and the host never learns it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats import E4M3, encode, inverse_for, scale_for
+from .cast import PRODUCER
+from .enums import TILE, ProducerKind
+from .library import define
+from .producers import Producer
+from .quantized import empty_data, padded
+
+
+class Routing(NamedTuple):
+    """All are int32, with -1 for none."""
+
+    rows: Tensor  # [tokens, choices]: each slot's row
+    slots: Tensor  # each row's slot
+    tokens: Tensor  # each row's token
+    experts: Tensor  # each tile's expert
+    starts: Tensor  # each expert's first tile, and then the number of tiles in use
+
+    def per_slot(self) -> Routing:
+        """As if each slot were a token."""
+        return Routing(self.rows.view(-1, 1), self.slots, self.slots, self.experts, self.starts)
+
+    def per_row(self, of_slots: Tensor) -> Tensor:
+        """A float32 for each slot, by rows."""
+        return torch.cat([of_slots.new_zeros(1), of_slots.flatten()]).index_select(0, self.slots + 1)
+
+    def per_choice(self, of_rows: Tensor) -> Tensor:
+        """A number for each row, by slots."""
+        values = torch.cat([of_rows.new_zeros(1), of_rows])
+        return values.index_select(0, self.rows.flatten() + 1).view(self.rows.shape)
+
+
+def _tiles(slots: int, experts: int) -> int:
+    return slots // TILE + torch.sym_min(experts, slots) + 1
+
+
+def _route(choices: Tensor, experts: int) -> tuple[Tensor, ...]:
+    flat, tiles, device = choices.flatten(), _tiles(choices.numel(), experts), choices.device
+    # Skipped slots sort last. Narrow keys sort faster.
+    keys = flat.where((flat >= 0) & (flat < experts), experts).to(torch.int16 if experts < 2**15 else torch.int32)
+    keys, order = keys.sort(stable=True)
+    firsts = torch.searchsorted(keys, torch.arange(experts + 1, dtype=keys.dtype, device=device))
+    starts = torch.constant_pad_nd(((firsts.diff() + (TILE - 1)) // TILE).cumsum(0), (1, 0))
+    places = torch.arange(len(flat), device=device) + (starts * TILE - firsts)[keys.int()]
+    places = places.where(keys < experts, -1)
+    rows = torch.empty_like(places).scatter_(0, order, places).int()
+    slots = rows.new_full((tiles * TILE,), -1).index_put_((places,), order.int())
+    slots[-1:] = -1  # the spare tile's last row, which the skipped slots wrote to
+    owners = torch.searchsorted(starts[1:], torch.arange(tiles, device=device), right=True, out_int32=True)
+    tokens = slots.div(max(choices.shape[1], 1), rounding_mode="floor")
+    return rows.view(choices.shape), slots, tokens, owners.where(owners < experts, -1), starts.int()
+
+
+def _fake_route(choices: Tensor, experts: int) -> tuple[Tensor, ...]:
+    tiles = _tiles(choices.numel(), experts)
+    shapes = choices.shape, (tiles * TILE,), (tiles * TILE,), (tiles,), (experts + 1,)
+    return tuple(choices.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+def _combine(matrix: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    total = matrix.new_zeros(len(rows), matrix.shape[1], dtype=torch.float32)
+    for choice in range(rows.shape[1]):
+        factor = None if weights is None else weights[:, choice]
+        total += gathered(matrix, rows[:, choice], factor).reference()[0]
+    return total.to(dtype)
+
+
+def _cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor]:
+    values, _ = Producer(inputs, producer, variant).reference()
+    amax = values.abs().amax(1)
+    scale = scale_for(amax, E4M3.max)
+    return padded(encode(values, scale[:, None], E4M3)), inverse_for(amax, scale).where(amax != 0, 0)
+
+
+def _fake_cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor]:
+    rows, cols = Producer(inputs, producer, variant).shape()
+    return empty_data(inputs[0], True, rows, cols), inputs[0].new_empty(rows, dtype=torch.float32)
+
+
+def _routed_grad(
+    inputs: list[Tensor], variant: int, weights: Tensor, hidden_scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    hidden: Any = Producer(inputs, ProducerKind.ACTIVATION_GRAD, variant).reference()[1]
+    grad, hidden8 = inputs[1], None
+    if hidden_scale is not None:
+        hidden8 = padded(encode(hidden, hidden_scale.where(hidden_scale != 0, 1).reciprocal()[:, None], E4M3))
+    return (grad * weights[:, None]).to(grad.dtype), (grad.float() * hidden).sum(1), hidden8
+
+
+def _fake_routed_grad(inputs: list[Tensor], variant: int, weights: Tensor, scale: object) -> tuple[Tensor | None, ...]:
+    grad = inputs[1]
+    hidden8 = None if scale is None else empty_data(grad, True, grad.shape[0], grad.shape[1])
+    return torch.empty_like(grad), torch.empty_like(weights), hidden8
+
+
+# A choice that is no expert's index is skipped. An expert's rows keep the order of their slots.
+route_op = define(
+    "route(Tensor choices, int experts) -> (Tensor rows, Tensor slots, Tensor tokens, Tensor experts, Tensor starts)",
+    _route,
+    _fake_route,
+    has_kernel=False,
+)
+# For each token, the sum of its rows times their float32 weights, in float32 and in the order of its choices.
+combine_op = define(
+    "combine(Tensor matrix, Tensor rows, Tensor? weights, ScalarType dtype) -> Tensor",
+    _combine,
+    lambda matrix, rows, weights, dtype: matrix.new_empty(rows.shape[0], matrix.shape[1], dtype=dtype),
+)
+# E4M3 with an inverse scale for each row. That of a row of zeros is zero, so that it can also serve as a weight.
+cast_hidden_op = define(f"cast_hidden({PRODUCER}) -> (Tensor data, Tensor scale)", _cast_hidden, _fake_cast_hidden)
+# From the inputs of an activation's gradient, before each row's weight: that gradient with the weight, the weight's
+# own gradient, and the activation's output in FP8 with the given inverse scale for each row.
+routed_grad_op = define(
+    "routed_grad(Tensor[] inputs, int variant, Tensor weights, Tensor? hidden_scale)"
+    " -> (Tensor grad, Tensor d_weights, Tensor? hidden)",
+    _routed_grad,
+    _fake_routed_grad,
+)
+
+
+def gathered(matrix: Tensor, rows: Tensor, weights: Tensor | None = None) -> Producer:
+    """Those rows of the matrix, each times a float32 weight; zeros for a row that it does not have."""
+    return Producer([matrix, rows] if weights is None else [matrix, rows, weights], ProducerKind.GATHER)

@@ -1,0 +1,225 @@
+"""Hugging Face's stacked experts in FP8.
+
+transformers lets any implementation stand in for the forward of a class that it has decorated as experts, given a few
+flags on the module. This is one more, which is chosen by the open block and not by the config.
+"""
+
+from __future__ import annotations
+
+from types import CellType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..functional.experts import ExpertsCall, experts, project_and_combine
+from ..functional.grouped import has_one_scale
+from ..functional.plan import GradsNeeded
+from ..kernels.enums import ActivationKind
+from ..kernels.producers import Activation
+from ..kernels.routing import Routing, route_op
+from ..torch_private import has_global_hooks, has_hooks
+from ..torch_private.dynamo import run_while_tracing
+from .class_swap import hides_forward, mix_in, original_class
+from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
+
+_KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm", "original_init"}
+_STOCK_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "sonicmoe", "deepgemm")
+_INTERFACE, _LLAMA_4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.SiLU.forward": ActivationKind.SILU,
+    "torch.nn.modules.activation.ReLU.forward": ActivationKind.RELU,
+    "transformers.activations.SiLUActivation.forward": ActivationKind.SILU,
+    "transformers.activations.GELUActivation.forward": ActivationKind.GELU,
+    "transformers.activations.GELUTanh.forward": ActivationKind.GELU_TANH,
+    "transformers.activations.NewGELUActivation.forward": ActivationKind.GELU_TANH,
+}
+
+
+@run_while_tracing
+def _full_name(function: Any) -> str:
+    """Where its code was written, whatever `functools.wraps` says."""
+    return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', '')}"
+
+
+def _decorated(module: nn.Module) -> type | None:
+    kinds = original_class(module).__mro__
+    return next((one for one in kinds if _full_name(vars(one).get("forward")).startswith(f"{_INTERFACE}.")), None)
+
+
+def _is_llama_4s(module: nn.Module) -> bool:
+    return _full_name(original_class(module).forward) == f"{_LLAMA_4}.forward"
+
+
+def wrapped_forward(module: nn.Module) -> CellType | None:
+    """Where transformers' parallel styles keep the module's bound forward, if they have wrapped it."""
+    wrapper = vars(module).get("forward")
+    while _full_name(wrapper).startswith("transformers.") and _full_name(wrapper).endswith(".tp_forward"):
+        cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True)).get("original_forward")  # type: ignore[union-attr]
+        wrapper = None if cell is None else cell.cell_contents
+        if wrapper == type(module).forward.__get__(module):
+            return cell
+    return None
+
+
+def is_experts(module: nn.Module) -> bool:
+    return isinstance(module, GroupedLayer) or _decorated(module) is not None or _is_llama_4s(module)
+
+
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, GroupedLayer):
+        return tuple(module._fp8.weights)
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def experts_obstacle(module: Any) -> str | None:
+    """Why these experts cannot run in FP8."""
+    if isinstance(module, GroupedLayer):
+        return None
+    owner: Any = _decorated(module)
+    hidden = hides_forward(module) and wrapped_forward(module) is None
+    if hidden or (owner is not None and original_class(module).forward is not owner.forward):
+        return f"{type(module).__name__} has its own forward"
+    if owner is not None and (flags := set(owner.__init__.__code__.co_freevars) - _KNOWN_FLAGS):
+        return f"this release does not know transformers' {min(flags)}"
+    if owner is not None and module.config._experts_implementation not in _STOCK_IMPLEMENTATIONS:
+        return f"its config chooses the implementation {module.config._experts_implementation!r}"
+    weights = [getattr(module, name, None) for name in weight_names(module)]
+    if not all(isinstance(one, Tensor) and one.dim() == 3 and one.is_floating_point() for one in weights):
+        return "its weights are not stacks of matrices"
+    return "its weights are quantised already" if weights[0].itemsize == 1 else None  # type: ignore[union-attr]
+
+
+def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
+    """Its weights still need their rows in a table of scales."""
+    vars(module)["_fp8"] = GroupedState(module, weight_names(module), fuse, low_memory)
+    cell = wrapped_forward(module)
+    mix_in(module, SortedExperts if _is_llama_4s(module) else RoutedExperts)
+    if cell is not None:
+        cell.cell_contents = type(module).forward.__get__(module)
+
+
+class _Experts(GroupedLayer):
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """For each weight, by its name, what a linear layer has."""
+        return {name: one.fp8_meta for name, one in self._fp8.weights.items()}
+
+    def _known_activation(self: Any, gated: bool) -> Activation | None:
+        act = getattr(self, "act_fn", None)
+        if not (self._fp8.fuse and isinstance(act, nn.Module)) or has_hooks(act) or has_global_hooks():
+            return None
+        kind = _ACTIVATIONS.get(_full_name(type(act).forward))
+        return None if kind is None else Activation(kind, gated)
+
+    def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, activation: Activation) -> Any:
+        """None where the recipe or the widths rule it out."""
+        first, last = self._fp8.weights.values()
+        up, down = first.operand(self, x), last.operand(self, x)
+        (pre, width), (_, hidden) = (one.shape[:0:-1] if transposed else one.shape[1:] for one in (up, down))
+        fits = width == x.shape[1] and pre == hidden * (1 + activation.gated)
+        quantizers, aligned = first._fp8.quantizers(), not any([n % 16 for n in (width, *down.shape[1:])])
+        if not (fits and aligned and has_one_scale(quantizers) and quantizers == last._fp8.quantizers()):
+            return None
+        up_call = first.call(x, up, transposed, self.training, False)
+        down_call = last.call(x, down, transposed, self.training, False, up_call.plan)
+        if down_call.plan.differentiable or (weights.requires_grad and torch.is_grad_enabled()):
+            down_call = _with_input_grad(down_call)
+        return experts(x, weights, up, down, routing, ExpertsCall(up_call, down_call, activation, self._fp8.low_memory))
+
+    def _last(self, hidden: Tensor, weights: Tensor, routing: Routing, transposed: bool) -> Tensor:
+        last = self._fp8.weights["down_proj"]
+        hidden, down, width, padded = last.padded(hidden, last.operand(self, hidden), transposed)
+        call = last.call(hidden, down, transposed, self.training, padded)
+        call = _with_input_grad(call) if weights.requires_grad and torch.is_grad_enabled() else call
+        y = project_and_combine(hidden, weights, down, routing, call)
+        return y[:, :width].contiguous() if padded else y
+
+
+def _with_input_grad(call: Any) -> Any:
+    """The routing weights' gradient is computed from that of the last projection's input."""
+    return call._replace(
+        plan=call.plan._replace(grads=GradsNeeded(True, call.plan.grads.weight, False), differentiable=True)
+    )
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor if type(tensor) in (Tensor, nn.Parameter) or not hasattr(tensor, "to_local") else tensor.to_local()
+
+
+class RoutedExperts(_Experts):
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._runs_in_fp8():
+            return super().forward(*args, **kwargs)
+        x, choices, weights = _arguments(*args, **kwargs)
+        first = self._fp8.weights["gate_up_proj" if self.has_gate else "up_proj"]
+        count, transposed = len(first.operand(self, x)), self.is_transposed
+        routing, weights = Routing(*route_op(choices, count)), weights.float()
+        has_norm = getattr(self, "has_post_expert_norm", False)
+        own_gate = "_apply_gate" in self.__dict__ or not _is_default_gate(type(self)._apply_gate)
+        if not (self.has_bias or has_norm or (self.has_gate and own_gate)):
+            activation = self._known_activation(self.has_gate)
+            if activation is not None and (y := self._fused(x, weights, routing, transposed, activation)) is not None:
+                return y.to(x.dtype)
+
+        pre = first.project(self, x, routing, transposed, False)
+        if self.has_bias:
+            pre = with_bias(pre, _local(getattr(self, f"{first.name}_bias")), routing)
+        hidden = self._apply_gate(pre) if self.has_gate else self.act_fn(pre)
+        if not (has_norm or self.has_bias):
+            return self._last(hidden, weights, routing, transposed).to(x.dtype)
+        ids, weights = choices.clamp(0, count - 1), weights.where(routing.rows >= 0, 0)
+        if not has_norm:
+            y, bias = self._last(hidden, weights, routing, transposed), _local(self.down_proj_bias)
+            shares = weights.new_zeros(len(x), count).scatter_add(1, ids, weights)
+            return (y + shares.to(bias.dtype) @ bias).to(x.dtype)
+        ys = self._last(hidden, weights.new_ones(weights.numel(), 1), routing.per_slot(), transposed)
+        ys = ys + _local(self.down_proj_bias)[ids.flatten()].to(ys.dtype) if self.has_bias else ys
+        ys = self._apply_post_expert_norm(ys, ids.flatten())
+        return (ys.view(*weights.shape, ys.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
+
+
+@run_while_tracing
+def _is_default_gate(function: Any) -> bool:
+    return _full_name(function) == f"{_INTERFACE}._default_apply_gate"
+
+
+def _arguments(
+    hidden_states: Tensor,
+    top_k_index: Any = None,
+    top_k_weights: Any = None,
+    *,
+    router_indices: Any = None,  # as gpt-oss names them
+    routing_weights: Any = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, choices = hidden_states, router_indices if top_k_index is None else top_k_index
+    weights = routing_weights if top_k_weights is None else top_k_weights
+    fits = isinstance(choices, Tensor) and isinstance(weights, Tensor) and choices.dim() == 2
+    if (
+        not (fits and choices.shape == weights.shape and choices.shape[:1] == x.shape[:1])
+        or choices.is_floating_point()
+    ):
+        found = [f"{one.dtype} {tuple(one.shape)}" if isinstance(one, Tensor) else one for one in (x, choices, weights)]
+        raise InputError(f"Experts got {found}; pass [tokens, width], then integer indices and weights of [tokens, k].")
+    if not x.device == choices.device == weights.device:
+        raise InputError(f"The input is on {x.device} and its routing on {choices.device}; move them to one device.")
+    return x, choices.long(), weights
+
+
+class SortedExperts(_Experts):
+    """Llama 4's, each of which gets as many rows as the others."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if not self._runs_in_fp8():
+            return super().forward(hidden_states)
+        first, x = self._fp8.weights["gate_up_proj"], hidden_states.reshape(-1, self.hidden_size)
+        count = len(first.operand(self, x))
+        if len(x) % count:
+            raise InputError(f"{len(x)} rows do not divide among {count} experts; pass as many for each.")
+        routing = route_sorted(len(x), torch.arange(1, count + 1, device=x.device) * (len(x) // count))
+        ones, activation = x.new_ones(len(x), 1, dtype=torch.float32), self._known_activation(True)
+        if activation is not None and (y := self._fused(x, ones, routing, True, activation)) is not None:
+            return y
+        gate, up = first.project(self, x, routing, True, False).chunk(2, -1)
+        return self._last(up * self.act_fn(gate), ones, routing, True)
