@@ -132,7 +132,7 @@ constexpr auto cast_and_record = cast_tensor<true, Tensor>;
 }  // namespace
 
 Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encoding, CastResult& result, Element sums) {
-  const int64_t cols = s.producer == Producer::ActivationGrad && s.gated ? 2 * s.cols : s.cols;
+  const int64_t cols = is_activation_grad(s.producer) && s.gated ? 2 * s.cols : s.cols;
   Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};
   const auto bytes = [&](OptionalTensor& into, int64_t rows, int64_t stride, Encoding as) {
     return pointer<uint8_t>(into.emplace(call.empty({rows, stride}, element_of(as))));
@@ -140,11 +140,12 @@ Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encodi
   if (wants.data) out.main.row = bytes(result.data, s.rows, out.main.row_stride, encoding);
   if (wants.data_t) out.main.col = bytes(result.data_t, cols, out.main.col_stride, encoding);
   if (wants.hidden_t) {
-    STD_TORCH_CHECK(s.producer == Producer::ActivationGrad,
-                    "fp8autocast: only an activation's backward rebuilds its output");
+    STD_TORCH_CHECK(is_activation_grad(s.producer), "fp8autocast: only an activation's backward rebuilds its output");
     out.hidden.col = bytes(result.hidden_t, s.cols, out.hidden.col_stride, Encoding::E4M3);
   }
-  if (wants.sums) {
+  if (wants.sums && s.producer == Producer::RoutedGrad) {
+    result.sums = call.empty({s.rows}, sums);
+  } else if (wants.sums) {
     result.sums = call.empty({cols}, sums);
     out.tile_sums = call.scratch<float>(ceil_div(s.rows, kTile) * cols);
   }
@@ -152,9 +153,10 @@ Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encodi
 }
 
 void finish_sums(const Call& call, const Source& s, const Outputs& out, const CastResult& result) {
-  if (result.sums)
-    sum_rows(out.tile_sums, ceil_div(s.rows, kTile), out.main.cols, pointer<void>(*result.sums),
-             element_of(result.sums->scalar_type()), call.stream);
+  if (!result.sums) return;
+  const bool by_rows = s.producer == Producer::RoutedGrad;
+  sum_rows(by_rows ? s.row_dots : out.tile_sums, ceil_div(by_rows ? s.cols : s.rows, kTile), result.sums->numel(),
+           pointer<void>(*result.sums), element_of(result.sums->scalar_type()), call.stream);
 }
 
 Tensor transposed_bytes(Call& call, const std::vector<Tensor>& parts, int64_t cols) {

@@ -29,19 +29,29 @@ std::tuple<Tensor, Tensor> cast_hidden_op(std::vector<Tensor> inputs, int64_t pr
   return {*result.data, scale};
 }
 
-std::tuple<Tensor, Tensor, OptionalTensor> routed_grad_op(std::vector<Tensor> inputs, int64_t variant, Tensor weights,
-                                                          OptionalTensor hidden_scale) {
-  Call call(inputs.at(0));
-  const Source s = describe(call, inputs, Producer::ActivationGrad, variant);
-  const Tensor weighted = call.empty({s.rows, s.cols}, s.element), d_weights = call.empty({s.rows}, Element::FP32);
-  RoutedGrad g{numbers<float>(call, weights, s.rows), pointer<void>(weighted), pointer<float>(d_weights)};
-  OptionalTensor hidden;
-  if (hidden_scale) {
-    g.hidden_scale_inv = numbers<float>(call, *hidden_scale, s.rows);
-    g.hidden = pointer<uint8_t>(hidden.emplace(call.empty({s.rows, s.cols}, Element::E4M3)));
-  }
-  routed_grad(s, g, call.stream);
-  return {weighted, d_weights, hidden};
+Tensor gather_bytes_op(Tensor data, Tensor places, bool transposed, OptionalTensor) {
+  Call call(data);
+  const Source s = describe(call, {data, places}, Producer::Gather, 0);
+  CastResult result;
+  gather_bytes(s, allocate(call, s, {!transposed, transposed}, encoding_of(data), result).main, call.stream);
+  return transposed ? *result.data_t : *result.data;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> route_op(Tensor chosen, int64_t experts) {
+  Call call(chosen);
+  const int64_t slots = chosen.numel(), tiles = slots / kTile + std::min(experts, slots) + 1;
+  STD_TORCH_CHECK(chosen.dim() == 2 && chosen.scalar_type() == ScalarType::Long && experts > 0 &&
+                      tiles * kTile < (1 << 30) && experts < (1 << 20),
+                  "fp8autocast: routing takes an int64 matrix of under 2**30 choices, and under 2**20 experts");
+  const auto integers = [&](IntHeaderOnlyArrayRef shape) { return call.empty(shape, aoti_torch_dtype_int32()); };
+  const Tensor rows = integers(chosen.sizes()), of_rows = integers({tiles * kTile}), tokens = integers({tiles * kTile});
+  const Tensor owners = integers({tiles}), starts = integers({experts + 1});
+  route(
+      {call.read<int64_t>(chosen), static_cast<int>(slots), static_cast<int>(width(chosen)), static_cast<int>(experts),
+       static_cast<int>(tiles), call.scratch<int32_t>(experts * kRouteWarps), pointer<int32_t>(rows),
+       pointer<int32_t>(of_rows), pointer<int32_t>(tokens), pointer<int32_t>(owners), pointer<int32_t>(starts)},
+      call.stream);
+  return {rows, of_rows, tokens, owners, starts};
 }
 
 }  // namespace
@@ -49,7 +59,8 @@ std::tuple<Tensor, Tensor, OptionalTensor> routed_grad_op(std::vector<Tensor> in
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("combine", TORCH_BOX(&combine_op));
   m.impl("cast_hidden", TORCH_BOX(&cast_hidden_op));
-  m.impl("routed_grad", TORCH_BOX(&routed_grad_op));
+  m.impl("gather_bytes", TORCH_BOX(&gather_bytes_op));
+  m.impl("route", TORCH_BOX(&route_op));
 }
 
 }  // namespace fp8

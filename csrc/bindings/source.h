@@ -59,6 +59,14 @@ inline const Stats* stats_of(Call& call, const Tensor& stats) {
   return call.read<Stats>(stats);
 }
 
+template <class T>
+const T* numbers(Call& call, const Tensor& values, int64_t count) {
+  const ScalarType type = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Int;
+  STD_TORCH_CHECK(values.numel() == count && values.scalar_type() == type, "fp8autocast: expected ", count,
+                  " places in int32, and as many weights and scales in float32");
+  return call.read<T>(values);
+}
+
 inline void describe_norm(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
   set_part(call, s, 0, inputs[0]);
   s.stats = norm_stats(call, inputs.at(1), inputs[0]);
@@ -83,14 +91,11 @@ inline void describe_activation(Call& call, Source& s, const std::vector<Tensor>
   set_part(call, s, 1, grad);
   STD_TORCH_CHECK(height(grad) == s.rows && width(grad) == s.cols, "fp8autocast: expected a gradient of ", s.rows,
                   " x ", s.cols);
-}
-
-template <class T>
-const T* numbers(Call& call, const Tensor& values, int64_t count) {
-  const ScalarType type = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Int;
-  STD_TORCH_CHECK(values.numel() == count && values.scalar_type() == type, "fp8autocast: expected ", count,
-                  " places in int32, and as many weights and scales in float32");
-  return call.read<T>(values);
+  if (s.producer != Producer::RoutedGrad) return;
+  const size_t next = s.quantized_pre ? 3 : 2;
+  s.parts[2] = numbers<float>(call, inputs.at(next), s.rows),
+  s.parts[3] = numbers<float>(call, inputs.at(next + 1), s.rows);
+  s.row_dots = call.scratch<float>(ceil_div(s.cols, kTile) * s.rows);
 }
 
 inline void describe_gather(Call& call, Source& s, const std::vector<Tensor>& inputs) {

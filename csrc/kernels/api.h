@@ -12,7 +12,7 @@ namespace fp8 {
 
 enum class Element : int { BF16, FP16, FP32, E4M3, E5M2 };
 enum class Encoding : int { E4M3, E5M2 };
-enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gather };
+enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gather, RoutedGrad };
 enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
@@ -51,6 +51,7 @@ struct Source {
   int64_t rows, cols;
   // Rows, Columns: the stacked matrices. Norm: x, weight, bias. Activation: pre-activation, gradient.
   // Gather: the matrix, each row's int32 place in it, and each row's float32 weight.
+  // RoutedGrad: as ActivationGrad, then each row's float32 weight and the inverse scale of its output.
   const void* parts[kMaxParts] = {};
   int64_t strides[kMaxParts] = {};
   int64_t starts[kMaxParts] = {};
@@ -63,6 +64,7 @@ struct Source {
   Element rounding = Element::FP32;  // float32 matrices are first rounded to this type
   const Stats* quantized_pre = nullptr;
   int64_t gathered_rows = 0;  // of the matrix; any other place gives zeros
+  float* row_dots = nullptr;  // [tile columns, rows], which RoutedGrad writes
 };
 
 // Where one matrix goes: as it is and transposed, each padded with zeros to its stride. Either may be null.
@@ -161,12 +163,12 @@ struct Combine {
   Element out_element;
 };
 
-struct RoutedGrad {
-  const float* weights;
-  void* weighted;
-  float* d_weights;
-  const float* hidden_scale_inv = nullptr;
-  uint8_t* hidden = nullptr;
+// See fp8autocast/kernels/routing.py. `counts` is scratch of kRouteWarps numbers for each expert.
+constexpr int kRouteWarps = 32;
+struct Route {
+  const int64_t* chosen;
+  int slot_count, choices, expert_count, tile_count;
+  int32_t *counts, *rows, *slots, *tokens, *experts, *starts;
 };
 
 struct HistoryTable {
@@ -200,6 +202,10 @@ struct Gemm {
   bool accumulate;  // adds to what `out` holds
 };
 
+__host__ __device__ constexpr bool is_activation_grad(Producer producer) {
+  return producer == Producer::ActivationGrad || producer == Producer::RoutedGrad;
+}
+
 __host__ __device__ constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 __host__ __device__ constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
@@ -230,7 +236,9 @@ void softmax_grad(const Logits&, const float* normalizers, const float* weights,
 void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
 
 void combine(const Combine&, cudaStream_t);
-void routed_grad(const Source&, const RoutedGrad&, cudaStream_t);
+void route(const Route&, cudaStream_t);
+// Rows of FP8 bytes in another order, or their transpose. A place that is no row gives zeros.
+void gather_bytes(const Source&, const Target&, cudaStream_t);
 
 void update_scales(const Update&, cudaStream_t);
 

@@ -242,6 +242,46 @@ struct ActivatedGrad {
   }
 };
 
+// ActivatedGrad for a gradient that has yet to get its row's weight. The activation's output comes scaled by rows,
+// and its product with the gradient, which is the weight's gradient, is summed over the tile's width.
+template <class T>
+struct RoutedGrad : ActivatedGrad<T> {
+  using Plain = ActivatedGrad<T>;
+  struct Raw {
+    typename Plain::Raw plain;
+    int row;
+  };
+  float* dots;
+
+  __device__ RoutedGrad(const Source& s, int64_t row, int64_t col)
+      : Plain(s, row, col), dots(s.row_dots + col / kTile * s.rows) {}
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    return {Plain::load(s, row, col, inside), static_cast<int>(row)};
+  }
+
+  __device__ void compute(const Source& s, Raw raw, bool inside, Vec<T> (&v)[3]) const {
+    const float weight = inside ? __ldg(static_cast<const float*>(s.parts[2]) + raw.row) : 0.f;
+    const float inverse = inside ? __ldg(static_cast<const float*>(s.parts[3]) + raw.row) : 0.f;
+    const Vec<T> unweighted = raw.plain.grad;
+    float grad[8], hidden[8], dot = 0;
+    unweighted.unpack(grad);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) grad[j] *= weight;
+    raw.plain.grad = Vec<T>::pack(grad);
+    Plain::compute(s, raw.plain, inside, v);
+
+    const float scale = inverse ? __frcp_rn(inverse) : 1.f;
+    unweighted.unpack(grad), v[2].unpack(hidden);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) dot += hidden[j] * grad[j], hidden[j] *= scale;
+    v[2] = Vec<T>::pack(hidden);
+#pragma unroll
+    for (int distance = 8; distance; distance /= 2) dot += __shfl_xor_sync(kWarp, dot, distance);
+    if (inside && threadIdx.x % 16 == 0) dots[raw.row] = dot;
+  }
+};
+
 template <class P>
 constexpr bool kGathers = false;
 template <class T>
@@ -252,7 +292,8 @@ struct Tag {
   using type = P;
 };
 
-template <class Body>
+// RoutedGrad serves only casts with one scale.
+template <bool kOneScale = false, class Body>
 void with_producer(const Source& source, Body body) {
   with_element(source.element, [&](auto zero) {
     using T = decltype(zero);
@@ -263,6 +304,9 @@ void with_producer(const Source& source, Body body) {
         return body(Tag<Activated<T>>{});
       case Producer::ActivationGrad:
         return body(Tag<ActivatedGrad<T>>{});
+      case Producer::RoutedGrad:
+        if constexpr (kOneScale) return body(Tag<RoutedGrad<T>>{});
+        throw std::invalid_argument("fp8autocast: a routed gradient is cast with one scale");
       case Producer::Gather:
         return body(Tag<Gathered<T>>{});
       default:

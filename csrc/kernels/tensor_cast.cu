@@ -115,7 +115,7 @@ __global__ void fp8_record(const __grid_constant__ Reports reports) {
 }  // namespace
 
 void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
-  with_producer(source, [&](auto tag) {
+  with_producer<true>(source, [&](auto tag) {
     using P = typename decltype(tag)::type;
     constexpr int kBytes = Collector<P::kOutputs>::kBytes;
     allow_shared_memory(fp8_tensor_cast<P>, kBytes);

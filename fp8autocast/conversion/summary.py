@@ -17,7 +17,7 @@ from ..fusions.loss import Head
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
-from ..nn.experts import experts_obstacle, is_experts, weight_names, wrapped_forward
+from ..nn.experts import experts_obstacle, holders_of_forward, is_experts, weight_names
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
@@ -154,7 +154,7 @@ def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
     if not (is_experts(module) and name in weight_names(module)):
         return f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
     if isinstance(module, GroupedLayer):
-        return "its forward was replaced" if _is_bypassed(module) and wrapped_forward(module) is None else None
+        return "its forward was replaced" if _is_bypassed(module) and not holders_of_forward(module) else None
     return module.__dict__.get("_fp8_reason") or experts_obstacle(module) or "not converted"
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.enums import ProducerKind, Role
-from ..kernels.producers import Activation, Producer, activation_grad, activation_of
-from ..kernels.quantized import CastOutputs
-from ..kernels.routing import Routing, combine_op, gathered, routed_grad_op
+from ..kernels.producers import Activation, Producer, activation_grad, activation_of, routed_grad
+from ..kernels.quantized import CastOutputs, Quantized
+from ..kernels.routing import Routing, combine_op, gathered
 from . import grouped
 from .autograd import refuse_double_backward, run
 from .grouped import GroupedCall
@@ -62,7 +62,8 @@ class _Last(torch.autograd.Function):
             d_weights = routing.per_choice(dots if scale is None else dots * scale)
             d_hidden = (d_hidden * row_weights[:, None]).to(call.plan.input_dtype)
         if call.plan.grads.weight:
-            dw = grouped.last_weight_grad(dy, hidden, scale, row_weights, routing, call)
+            factors = row_weights if scale is None else row_weights * scale
+            dw = grouped.last_weight_grad(dy, grouped.transposed_hidden(hidden, call, dy), factors, routing, call)
         return None, None, d_hidden, d_weights, dw
 
 
@@ -91,18 +92,19 @@ class _Experts(torch.autograd.Function):
         places, kept, x, up, down = saved_operands(ctx)
         (first, last, activation, _), routing = ctx.call, Routing(*places.tensors)
         pre, pre_stats, scale, weights = kept.tensors
-        row_weights, dx, d_up, d_down = routing.per_row(weights), None, None, None
-        d_pre = activation_grad(pre, grouped.hidden_grad(dy, down, routing, last), activation, pre_stats, None)
-        wanted_scale = scale if last.plan.grads.weight else None
-        d_hidden, dots, hidden8 = routed_grad_op(d_pre.tensors, d_pre.variant, row_weights, wanted_scale)
-        d_pre = activation_grad(pre, d_hidden, activation, pre_stats, None)
-        grads = grouped.cast_first_grad(d_pre, first) if first.plan.differentiable else None
-        del d_pre, d_hidden
+        row_weights, d_hidden = routing.per_row(weights), grouped.hidden_grad(dy, down, routing, last)
+        d_pre, dots, hidden_t = first.plan.quantizers.grad.quantize(
+            routed_grad(activation_grad(pre, d_hidden, activation, pre_stats, None), row_weights, scale),
+            CastOutputs(first.plan.grads.input, first.plan.grads.weight, True, last.plan.grads.weight),
+            first.grad_scales,
+            Role.GRAD_OUTPUT,
+        )
+        grads, d_down = [Quantized(*d_pre[:3]), d_pre.t()], None
+        del d_hidden, d_pre
         if last.plan.grads.weight:
-            d_down = grouped.last_weight_grad(dy, hidden8, scale, row_weights, routing, last)
-        del hidden8
-        if grads is not None:
-            dx, d_up = grouped.first_backward(grads, x, up, routing, first)
+            d_down = grouped.last_weight_grad(dy, hidden_t, row_weights * scale, routing, last)
+        del hidden_t
+        dx, d_up = grouped.first_backward(grads, x, up, routing, first)
         return None, None, dx, routing.per_choice(dots), d_up, d_down
 
 

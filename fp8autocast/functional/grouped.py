@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from ..kernels.cast import ScaleAccess, cast_fixed, measure, record, transpose_op
-from ..kernels.enums import READY, TILE, Granularity, ProducerKind, Role
-from ..kernels.grouped import Stacking, grouped_gemm
+from ..kernels.enums import READY, TILE, Granularity, ProducerKind, Role, Stacking
+from ..kernels.grouped import grouped_gemm
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, Quantized
-from ..kernels.routing import Routing, cast_hidden_op, combine_op, gathered
+from ..kernels.routing import Routing, cast_hidden_op, combine_op, gather_bytes_op, gathered
 from ..quantizers.base import LinearQuantizers, Quantizer
 from ..quantizers.blockwise import BlockQuantizer
 from .plan import LinearPlan, WeightSource
-from .saved import NOT_SAVED, Saved, quantize_and_save, ready
+from .saved import NOT_SAVED, Saved, ready
 from .weights import CastEachCall
 
 _PLAIN, _TRANSPOSED = CastOutputs(), CastOutputs(data=False, data_t=True)
@@ -89,12 +89,23 @@ def _to_sum_over(
     return quantizer.quantize(x, _TRANSPOSED, scales, role).matrix.t()
 
 
+def _by_rows(
+    x: Tensor, quantizer: Quantizer, routing: Routing, scales: ScaleAccess | None, role: int
+) -> tuple[Quantized, Quantized | None]:
+    """Each row's token in FP8; and the tokens themselves, if they have one scale and so were cast before copying."""
+    if not quantizer.per_tensor:
+        return quantizer.quantize(gathered(x, routing.tokens), _PLAIN).matrix, None
+    x8 = quantizer.quantize(Producer([x]), _PLAIN, scales, role).matrix
+    return Quantized(gather_bytes_op(x8.data, routing.tokens, False, None), x8.scale, Granularity.TENSOR), x8
+
+
 def first_forward(x: Tensor, weight: Tensor, routing: Routing, call: GroupedCall) -> tuple[Tensor, Saved, Saved]:
     """The rows, then x and the weight for backward. That gathers x again, since x is smaller than its copies."""
-    plan, rows = call.plan, gathered(x, routing.tokens)
-    x8, saved_x = quantize_and_save(rows, plan.quantizers.input, None, call.scales, Role.INPUT, plan.grads.weight, True)
-    y, saved_weight = _forward(x8, weight, routing, call)
-    return y, saved_x, saved_weight if plan.grads.input else NOT_SAVED
+    plan = call.plan
+    rows, x8 = _by_rows(x, plan.quantizers.input, routing, call.scales, Role.INPUT)
+    y, saved_weight = _forward(rows, weight, routing, call)
+    saved_x = Saved((x8.scale, x8.data) if x8 is not None and plan.quantizers.symmetric else (None, x))
+    return y, saved_x if plan.grads.weight else NOT_SAVED, saved_weight if plan.grads.input else NOT_SAVED
 
 
 def cast_first_grad(dy: Producer, call: GroupedCall) -> list[Any]:
@@ -120,11 +131,11 @@ def first_backward(
         )
     if not plan.grads.weight:
         return dx, None
-    dy_t, quantizer = grads.pop(), plan.quantizers.input_t
-    if has_one_scale(plan.quantizers):
-        x_t = x.transposed(quantizer, dy_t.data)
+    dy_t, (stats, tokens) = grads.pop(), x.tensors
+    if stats is None:
+        x_t = _to_sum_over(gathered(tokens, routing.tokens), plan.quantizers.input_t, plan)
     else:
-        x_t = _to_sum_over(Producer(list(x.tensors[1:]), x.kind), quantizer, plan)
+        x_t = Quantized(gather_bytes_op(tokens, routing.tokens, True, dy_t.data), stats, Granularity.TENSOR)
     return dx, _weight_grad(dy_t, x_t, routing, call)
 
 
@@ -147,18 +158,20 @@ def last_forward(
 
 def hidden_grad(dy: Tensor, weight: Saved, routing: Routing, call: GroupedCall) -> Tensor:
     """Without the rows' weights, so that its product with `hidden` is their gradient, even where they are zero."""
-    dy8 = call.plan.quantizers.grad.quantize(gathered(dy, routing.tokens), _PLAIN, call.grad_scales, Role.GRAD_OUTPUT)
-    return input_grad(dy8.matrix, weight, routing, call, call.plan.out_dtype)
+    dy8, _ = _by_rows(dy, call.plan.quantizers.grad, routing, call.grad_scales, Role.GRAD_OUTPUT)
+    return input_grad(dy8, weight, routing, call, call.plan.out_dtype)
 
 
-def last_weight_grad(
-    dy: Tensor, hidden: Tensor, hidden_scale: Tensor | None, row_weights: Tensor, routing: Routing, call: GroupedCall
-) -> Tensor:
-    """`hidden` is in high precision, or with its rows' inverse scales in FP8."""
-    plan, quantizers = call.plan, call.plan.quantizers
-    weighted = gathered(dy, routing.tokens, row_weights if hidden_scale is None else row_weights * hidden_scale)
-    dy_t = _to_sum_over(weighted, quantizers.grad_t, plan, call.grad_scales, Role.WEIGHTED_GRAD)
-    if hidden_scale is None:
-        return _weight_grad(dy_t, _to_sum_over(Producer([hidden]), quantizers.input_t, plan), routing, call)
-    hidden_t = transpose_op([hidden], hidden.shape[1], dy)
-    return _weight_grad(dy_t, Quantized(hidden_t, hidden_scale.new_ones(4), Granularity.TENSOR), routing, call)
+def transposed_hidden(hidden: Tensor, call: GroupedCall, after: Tensor) -> Quantized:
+    """From high precision, or from FP8 without its rows' scales."""
+    if hidden.itemsize > 1:
+        return _to_sum_over(Producer([hidden]), call.plan.quantizers.input_t, call.plan)
+    ones = after.new_ones(4, dtype=torch.float32)
+    return Quantized(transpose_op([hidden], hidden.shape[1], after), ones, Granularity.TENSOR)
+
+
+def last_weight_grad(dy: Tensor, hidden_t: Quantized, factors: Tensor, routing: Routing, call: GroupedCall) -> Tensor:
+    """`factors` are the rows' weights, times the inverse scales that `hidden_t` lacks."""
+    weighted, plan = gathered(dy, routing.tokens, factors), call.plan
+    dy_t = _to_sum_over(weighted, plan.quantizers.grad_t, plan, call.grad_scales, Role.WEIGHTED_GRAD)
+    return _weight_grad(dy_t, hidden_t, routing, call)

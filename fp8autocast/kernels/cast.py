@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formats import E4M3, ENCODINGS, encode
 from . import guard
-from .enums import Granularity, Policy, Stat, Status
+from .enums import Granularity, Policy, ProducerKind, Stat, Status
 from .library import define, in_place, nothing
 from .producers import Activation, Producer
 from .quantized import CastOutputs, CastResult, Quantized, empty_data, padded, round_up
@@ -58,14 +58,15 @@ def _orientations(values: Tensor, stats: Tensor, encoding: int, plain: bool, tra
 
 def _cast(*args: Any) -> tuple[Tensor, ...]:
     call = CastCall(*args)
-    values, hidden = Producer(call.inputs, call.producer, call.variant).reference()
+    x = Producer(call.inputs, call.producer, call.variant)
+    values, hidden = x.reference()
     slots = None if call.table is None else call.table[call.rows, call.role]
     stats = guard.judge(values, ENCODINGS[call.encoding], call.policy, call.target, slots)
     data, data_t = _orientations(values, stats, call.encoding, call.want_data, call.want_data_t)
     hidden_t = nothing(values)
     if hidden is not None and call.want_hidden_t:
         _, hidden_t = _orientations(hidden, call.inputs[-1], E4M3.code, False, True)
-    return data, data_t, stats, values.sum(0) if call.want_sums else nothing(values), hidden_t
+    return data, data_t, stats, x.sums(values) if call.want_sums else nothing(values), hidden_t
 
 
 def _cast_and_record(*args: Any) -> tuple[Tensor, ...]:
@@ -82,7 +83,9 @@ def fake_cast(inputs: list[Tensor], producer: int, variant: int, *rest: Any) -> 
         empty_data(x, want_data, rows, cols, encoding),
         empty_data(x, want_data_t, cols, rows, encoding),
         x.new_empty(4, dtype=torch.float32),
-        x.new_empty(cols, dtype=torch.float32) if want_sums else nothing(x),
+        x.new_empty(rows if producer == ProducerKind.ROUTED_GRAD else cols, dtype=torch.float32)
+        if want_sums
+        else nothing(x),
         empty_data(x, want_hidden_t, cols // 2 if Activation.of(variant).gated else cols, rows),
     )
 

@@ -9,7 +9,7 @@ FORWARD_SLOTS, BACKWARD_SLOTS, SLOT_WIDTH = 3, 2, 9
 
 
 class ProducerKind:
-    ROWS, COLUMNS, NORM, ACTIVATION, ACTIVATION_GRAD, GATHER = range(6)
+    ROWS, COLUMNS, NORM, ACTIVATION, ACTIVATION_GRAD, GATHER, ROUTED_GRAD = range(7)
 
 
 class ActivationKind:
@@ -26,6 +26,14 @@ class Granularity:
     """How many values share a scale. NONE marks an operand that is multiplied in high precision."""
 
     TENSOR, ROW, BLOCK_1X128, BLOCK_128X128, MX, NONE = range(6)
+
+
+class Stacking:
+    """Where an expert's part of each operand lies, for a[m, k] @ b[n, k].T."""
+
+    B_BY_ROWS = 0  # a is [rows, k], b is [experts * n, k], and the result [rows, n]
+    B_BY_COLUMNS = 1  # the same, with b as [n, experts * k]
+    SUMMED_ROWS = 2  # a is [m, rows], b is [n, rows], and the result [experts, m, n]
 
 
 class Stat:

@@ -14,19 +14,11 @@ from torch import Tensor
 from ..errors import FP8Warning, StateError
 from ..hardware import is_capturing
 from . import extension
-from .enums import TILE, Granularity
+from .enums import TILE, Granularity, Stacking
 from .gemm import gemm
 from .library import define
 from .quantized import Quantized, inverse_scales
 from .routing import Routing
-
-
-class Stacking:
-    """Where an expert's part of each operand lies, for a[m, k] @ b[n, k].T."""
-
-    B_BY_ROWS = 0  # a is [rows, k], b is [experts * n, k], and the result [rows, n]
-    B_BY_COLUMNS = 1  # the same, with b as [n, experts * k]
-    SUMMED_ROWS = 2  # a is [m, rows], b is [n, rows], and the result [experts, m, n]
 
 
 class GroupedProduct(NamedTuple):

@@ -9,14 +9,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .enums import TILE, Granularity
+from .enums import TILE, Granularity, Stacking
 
 # The tensor cores' own accumulator has about 14 bits, and drops the rest. Without `fast_accum`, a longer sum is
 # computed in parts of so many terms, which are added in float32 and kept in the result.
-TERMS_AT_ONCE = 2048
+TERMS_AT_ONCE = 4096
 STEP = tl.constexpr(TILE)  # a tile's height, and the terms that are loaded at a time
 NEIGHBOURS = tl.constexpr(8)  # rows of tiles that run together, and so share their loads of b
-EXPERIMENT: dict = {}
 
 
 @triton.jit
@@ -40,17 +39,13 @@ def _halves(x):
 
 
 @triton.jit
-def _store(out, x, matrix, row, col, m, n, adds, IN_PARTS: tl.constexpr, TMA: tl.constexpr):
-    if TMA:
-        out.store([matrix, row, col], tl.reshape(x, (1, x.shape[0], x.shape[1])).to(out.dtype))
-    else:
-        rows, cols = row + tl.arange(0, x.shape[0]), col + tl.arange(0, x.shape[1])
-        at = out + (matrix.to(tl.int64) * m + rows)[:, None] * n + cols[None, :]
-        inside = (rows < m)[:, None] & (cols < n)[None, :]
-        if IN_PARTS:  # noqa: SIM102, since only this one is known when compiling
-            if adds:
-                x += tl.load(at, inside).to(tl.float32)
-        tl.store(at, x, inside)
+def _store(out, x, matrix, row, col, m, n, adds):
+    rows, cols = row + tl.arange(0, x.shape[0]), col + tl.arange(0, x.shape[1])
+    at = out + (matrix.to(tl.int64) * m + rows)[:, None] * n + cols[None, :]
+    inside = (rows < m)[:, None] & (cols < n)[None, :]
+    if adds:
+        x += tl.load(at, inside).to(tl.float32)
+    tl.store(at, x, inside)
 
 
 @triton.jit
@@ -76,20 +71,20 @@ def _sum(a, b, a_scale, b_scale, a_layout, b_layout, a_row, b_row, b_step, m, b_
 
 
 @triton.jit
-def _write(out, total, matrix, row, col, m, n, adds, IN_PARTS: tl.constexpr, TMA: tl.constexpr):
+def _write(out, total, matrix, row, col, m, n, adds):
     """In quarters, which leaves shared memory to the loads."""
     halves, quarter = _halves(total), total.shape[1] // 4
     for i in tl.static_range(2):
         left, right = _halves(halves[i])
-        _store(out, left, matrix, row, col + 2 * i * quarter, m, n, adds, IN_PARTS, TMA)
-        _store(out, right, matrix, row, col + (2 * i + 1) * quarter, m, n, adds, IN_PARTS, TMA)
+        _store(out, left, matrix, row, col + 2 * i * quarter, m, n, adds)
+        _store(out, right, matrix, row, col + (2 * i + 1) * quarter, m, n, adds)
 
 
 @triton.jit(do_not_specialize=["count", "b_rows"])
 def fp8_grouped_gemm(a, b, out, a_scale, b_scale, a_layout, b_layout, experts, starts, count, m, n, k, b_rows,
                      STACKING: tl.constexpr, WIDTH: tl.constexpr, SCALING: tl.constexpr, PART: tl.constexpr,
-                     PROGRAMS: tl.constexpr, TMA: tl.constexpr, FLAT: tl.constexpr):  # fmt: skip
-    """STACKING is one of grouped.py's. PART is the steps in one part of a sum, or zero for all."""
+                     PROGRAMS: tl.constexpr, FLAT: tl.constexpr):  # fmt: skip
+    """STACKING is a Stacking. PART is the steps in one part of a sum, or zero for all."""
     across, down = tl.cdiv(n, WIDTH), tl.cdiv(m, STEP)
     used = down if STACKING == 2 else tl.load(starts + count)
     tiles = used * across * (count if STACKING == 2 else 1)
@@ -106,17 +101,18 @@ def fp8_grouped_gemm(a, b, out, a_scale, b_scale, a_layout, b_layout, experts, s
         if PART == 0:
             total = _sum(a, b, a_scale, b_scale, a_layout, b_layout, row * STEP, b_row, b_step, m, b_rows, first, end,
                          WIDTH, SCALING)  # fmt: skip
-            _write(out, total, matrix, row * STEP, col * WIDTH, m, n, False, False, TMA)
+            _write(out, total, matrix, row * STEP, col * WIDTH, m, n, False)
         else:
             for part in range(first, tl.maximum(end, first + 1), PART):
                 total = _sum(a, b, a_scale, b_scale, a_layout, b_layout, row * STEP, b_row, b_step, m, b_rows, part,
                              tl.minimum(part + PART, end), WIDTH, SCALING)  # fmt: skip
-                tl.debug_barrier()  # the last part's stores are complete
-                _write(out, total, matrix, row * STEP, col * WIDTH, m, n, part > first, True, False)
+                if part > first:
+                    tl.debug_barrier()  # the part before has been stored
+                _write(out, total, matrix, row * STEP, col * WIDTH, m, n, part > first)
     if STACKING != 2:
         for tile in range(used * across + tl.program_id(0), down * across, PROGRAMS):
             zeros = tl.zeros((STEP, WIDTH), tl.float32)
-            _write(out, zeros, tile * 0, tile // across * STEP, tile % across * WIDTH, m, n, False, False, TMA)
+            _write(out, zeros, tile * 0, tile // across * STEP, tile % across * WIDTH, m, n, False)
 
 
 def _layout(data: Tensor, scale: Tensor, granularity: int) -> tuple[int, int, int]:
@@ -143,16 +139,14 @@ def launch(call: Any) -> Tensor:
     elif call.b_granularity == Granularity.ROW:
         scaling = "rows"
     in_parts = not call.fast_accum and k > TERMS_AT_ONCE and scaling != "blocks"
-    width = EXPERIMENT.get("width", 128 if scaling == "blocks" or n <= 128 else 256)
-    tma = EXPERIMENT.get("tma", True) and not in_parts
-    programs = _multiprocessors(a.device) * EXPERIMENT.get("per_sm", 1)
+    width, programs = 128 if scaling == "blocks" or n <= 128 else 256, _multiprocessors(a.device)
+    # Where each tile is one loop of a known length, the next tile's loads can start during this one's stores.
+    flat = not in_parts and call.stacking != Stacking.SUMMED_ROWS and scaling != "blocks"
     with torch.cuda.device(a.device):
         fp8_grouped_gemm[programs,](
-            TensorDescriptor.from_tensor(a, [TILE, TILE]), TensorDescriptor.from_tensor(b, [width, TILE]),
-            TensorDescriptor.from_tensor(out.view(-1, m, n), [1, TILE, width // 4]) if tma else out,
+            TensorDescriptor.from_tensor(a, [TILE, TILE]), TensorDescriptor.from_tensor(b, [width, TILE]), out,
             call.a_scale, call.b_scale, _layout(*call[:3]), _layout(*call[3:6]), call.experts, call.starts,
             len(call.starts) - 1, m, n, k, len(b), call.stacking, width, scaling, in_parts * TERMS_AT_ONCE // TILE,
-            programs, tma, EXPERIMENT.get("flat", True) and not in_parts and call.stacking != 2 and scaling != "blocks",
-            num_warps=EXPERIMENT.get("warps", 8), num_stages=EXPERIMENT.get("stages", 4),
+            programs, flat, num_warps=8, num_stages=4,
         )  # fmt: skip
     return out

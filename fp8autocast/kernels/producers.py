@@ -50,10 +50,16 @@ class Producer(NamedTuple):
         halved = self.kind == ProducerKind.ACTIVATION and Activation.of(self.variant).gated
         return rows, cols // 2 if halved else cols
 
+    def sums(self, values: Tensor) -> Tensor:
+        """What a cast of these values adds up: each column, or for a routed gradient each row's weight's gradient."""
+        return _routed_grad(self)[2] if self.kind == ProducerKind.ROUTED_GRAD else values.sum(0)
+
     def reference(self) -> tuple[Tensor, Tensor | None]:
         """The matrix in float32, rounded where the unfused model rounds; for an activation's gradient also `hidden`."""
         if self.kind == ProducerKind.GATHER:
             return _gathered(*self.tensors), None
+        if self.kind == ProducerKind.ROUTED_GRAD:
+            return _routed_grad(self)[:2]
         # Stats and a norm's parameters are vectors, and the tensors before them are the matrices.
         count = {ProducerKind.NORM: 2, ProducerKind.ACTIVATION_GRAD: 2}.get(self.kind, len(self.tensors))
         tensors, variant = [as_matrix(one) for one in self.tensors[:count]] + self.tensors[count:], self.variant
@@ -93,6 +99,21 @@ def activation_grad(
     """The gradient of `pre`, which is in FP8 if it has stats. `hidden_stats` scales a rebuilt output per tensor."""
     tensors = [one for one in (pre, grad, pre_stats, hidden_stats) if one is not None]
     return Producer(tensors, ProducerKind.ACTIVATION_GRAD, activation.variant())
+
+
+def routed_grad(plain: Producer, weights: Tensor, hidden_scale: Tensor) -> Producer:
+    """An activation's gradient whose rows have yet to get their weights. The rebuilt output has its rows' scales."""
+    return Producer(
+        [*plain.tensors, weights, hidden_scale, weights.new_ones(4)], ProducerKind.ROUTED_GRAD, plain.variant
+    )
+
+
+def _routed_grad(x: Producer) -> tuple[Tensor, Tensor, Tensor]:
+    pre, grad, *stats, weights, inverse, _ = x.tensors
+    weighted = (grad * weights[:, None]).to(grad.dtype)
+    d_pre, hidden = _activation([pre, weighted, *stats], Activation.of(x.variant), True)
+    scaled = hidden * inverse.where(inverse != 0, 1).reciprocal()[:, None]  # type: ignore[operator]
+    return d_pre, scaled.to(grad.dtype).float(), (grad.float() * hidden).sum(1)  # type: ignore[operator]
 
 
 def _gathered(matrix: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -7,7 +7,7 @@ on it, and the host never learns it.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from .cast import PRODUCER
 from .enums import TILE, ProducerKind
 from .library import define
 from .producers import Producer
-from .quantized import empty_data, padded
+from .quantized import empty_data, padded, round_up
 
 
 class Routing(NamedTuple):
@@ -35,12 +35,11 @@ class Routing(NamedTuple):
 
     def per_row(self, of_slots: Tensor) -> Tensor:
         """A float32 for each slot, by rows."""
-        return torch.cat([of_slots.new_zeros(1), of_slots.flatten()]).index_select(0, self.slots + 1)
+        return torch.constant_pad_nd(of_slots.flatten(), (0, 1))[self.slots]
 
     def per_choice(self, of_rows: Tensor) -> Tensor:
-        """A number for each row, by slots."""
-        values = torch.cat([of_rows.new_zeros(1), of_rows])
-        return values.index_select(0, self.rows.flatten() + 1).view(self.rows.shape)
+        """A number for each row, by slots. The last row, which a skipped slot reads, is never in use."""
+        return of_rows[self.rows]
 
 
 def _tiles(slots: int, experts: int) -> int:
@@ -49,12 +48,11 @@ def _tiles(slots: int, experts: int) -> int:
 
 def _route(choices: Tensor, experts: int) -> tuple[Tensor, ...]:
     flat, tiles, device = choices.flatten(), _tiles(choices.numel(), experts), choices.device
-    # Skipped slots sort last. Narrow keys sort faster.
-    keys = flat.where((flat >= 0) & (flat < experts), experts).to(torch.int16 if experts < 2**15 else torch.int32)
+    keys = flat.where((flat >= 0) & (flat < experts), experts)
     keys, order = keys.sort(stable=True)
     firsts = torch.searchsorted(keys, torch.arange(experts + 1, dtype=keys.dtype, device=device))
     starts = torch.constant_pad_nd(((firsts.diff() + (TILE - 1)) // TILE).cumsum(0), (1, 0))
-    places = torch.arange(len(flat), device=device) + (starts * TILE - firsts)[keys.int()]
+    places = torch.arange(len(flat), device=device) + (starts * TILE - firsts)[keys]
     places = places.where(keys < experts, -1)
     rows = torch.empty_like(places).scatter_(0, order, places).int()
     slots = rows.new_full((tiles * TILE,), -1).index_put_((places,), order.int())
@@ -90,20 +88,14 @@ def _fake_cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tupl
     return empty_data(inputs[0], True, rows, cols), inputs[0].new_empty(rows, dtype=torch.float32)
 
 
-def _routed_grad(
-    inputs: list[Tensor], variant: int, weights: Tensor, hidden_scale: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    hidden: Any = Producer(inputs, ProducerKind.ACTIVATION_GRAD, variant).reference()[1]
-    grad, hidden8 = inputs[1], None
-    if hidden_scale is not None:
-        hidden8 = padded(encode(hidden, hidden_scale.where(hidden_scale != 0, 1).reciprocal()[:, None], E4M3))
-    return (grad * weights[:, None]).to(grad.dtype), (grad.float() * hidden).sum(1), hidden8
+def _gather_bytes(data: Tensor, places: Tensor, transposed: bool, after: object) -> Tensor:
+    rows = gathered(data.view(torch.uint8), places).reference()[0].to(torch.uint8).view(data.dtype)
+    return padded(rows.t() if transposed else rows)
 
 
-def _fake_routed_grad(inputs: list[Tensor], variant: int, weights: Tensor, scale: object) -> tuple[Tensor | None, ...]:
-    grad = inputs[1]
-    hidden8 = None if scale is None else empty_data(grad, True, grad.shape[0], grad.shape[1])
-    return torch.empty_like(grad), torch.empty_like(weights), hidden8
+def _fake_gather_bytes(data: Tensor, places: Tensor, transposed: bool, after: object) -> Tensor:
+    rows, cols = (data.shape[1], places.shape[0]) if transposed else (places.shape[0], data.shape[1])
+    return data.new_empty(rows, round_up(cols))
 
 
 # A choice that is no expert's index is skipped. An expert's rows keep the order of their slots.
@@ -111,7 +103,6 @@ route_op = define(
     "route(Tensor choices, int experts) -> (Tensor rows, Tensor slots, Tensor tokens, Tensor experts, Tensor starts)",
     _route,
     _fake_route,
-    has_kernel=False,
 )
 # For each token, the sum of its rows times their float32 weights, in float32 and in the order of its choices.
 combine_op = define(
@@ -121,13 +112,11 @@ combine_op = define(
 )
 # E4M3 with an inverse scale for each row. That of a row of zeros is zero, so that it can also serve as a weight.
 cast_hidden_op = define(f"cast_hidden({PRODUCER}) -> (Tensor data, Tensor scale)", _cast_hidden, _fake_cast_hidden)
-# From the inputs of an activation's gradient, before each row's weight: that gradient with the weight, the weight's
-# own gradient, and the activation's output in FP8 with the given inverse scale for each row.
-routed_grad_op = define(
-    "routed_grad(Tensor[] inputs, int variant, Tensor weights, Tensor? hidden_scale)"
-    " -> (Tensor grad, Tensor d_weights, Tensor? hidden)",
-    _routed_grad,
-    _fake_routed_grad,
+# `gathered` for a matrix that is in FP8 with one scale. Casting each token once and copying it takes half the time.
+gather_bytes_op = define(
+    "gather_bytes(Tensor data, Tensor places, bool transposed, Tensor? after) -> Tensor",
+    _gather_bytes,
+    _fake_gather_bytes,
 )
 
 

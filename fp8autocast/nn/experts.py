@@ -6,7 +6,8 @@ flags on the module. This is one more, which is chosen by the open block and not
 
 from __future__ import annotations
 
-from types import CellType
+from collections.abc import Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
 _KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm", "original_init"}
 _STOCK_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "sonicmoe", "deepgemm")
 _INTERFACE, _LLAMA_4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
+_PARALLEL = "transformers.distributed."
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU.forward": ActivationKind.SILU,
     "torch.nn.modules.activation.ReLU.forward": ActivationKind.RELU,
@@ -52,15 +54,19 @@ def _is_llama_4s(module: nn.Module) -> bool:
     return _full_name(original_class(module).forward) == f"{_LLAMA_4}.forward"
 
 
-def wrapped_forward(module: nn.Module) -> CellType | None:
-    """Where transformers' parallel styles keep the module's bound forward, if they have wrapped it."""
-    wrapper = vars(module).get("forward")
-    while _full_name(wrapper).startswith("transformers.") and _full_name(wrapper).endswith(".tp_forward"):
-        cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True)).get("original_forward")  # type: ignore[union-attr]
-        wrapper = None if cell is None else cell.cell_contents
-        if wrapper == type(module).forward.__get__(module):
-            return cell
-    return None
+def _holders(value: Any, forward: Any, depth: int) -> Iterator[tuple[Any, str]]:
+    is_function = type(value) is FunctionType
+    if depth and (_full_name(value) if is_function else type(value).__module__).startswith(_PARALLEL):
+        cells = [(cell, "cell_contents") for cell in value.__closure__ or ()] if is_function else []
+        for holder, name in cells or [(value, name) for name in getattr(value, "__dict__", ())]:
+            held = getattr(holder, name)
+            found = type(held) is MethodType and held == forward
+            yield from [(holder, name)] if found else _holders(held, forward, depth - 1)
+
+
+def holders_of_forward(module: nn.Module) -> list[tuple[Any, str]]:
+    """If transformers' parallel styles have wrapped the module: the objects and attributes that hold its forward."""
+    return list(_holders(vars(module).get("forward"), type(module).forward.__get__(module), 4))
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -78,7 +84,7 @@ def experts_obstacle(module: Any) -> str | None:
     if isinstance(module, GroupedLayer):
         return None
     owner: Any = _decorated(module)
-    hidden = hides_forward(module) and wrapped_forward(module) is None
+    hidden = hides_forward(module) and not holders_of_forward(module)
     if hidden or (owner is not None and original_class(module).forward is not owner.forward):
         return f"{type(module).__name__} has its own forward"
     if owner is not None and (flags := set(owner.__init__.__code__.co_freevars) - _KNOWN_FLAGS):
@@ -94,10 +100,10 @@ def experts_obstacle(module: Any) -> str | None:
 def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
     """Its weights still need their rows in a table of scales."""
     vars(module)["_fp8"] = GroupedState(module, weight_names(module), fuse, low_memory)
-    cell = wrapped_forward(module)
+    holders = holders_of_forward(module)
     mix_in(module, SortedExperts if _is_llama_4s(module) else RoutedExperts)
-    if cell is not None:
-        cell.cell_contents = type(module).forward.__get__(module)
+    for holder, name in holders:
+        setattr(holder, name, type(module).forward.__get__(module))
 
 
 class _Experts(GroupedLayer):

@@ -196,8 +196,8 @@ class GroupedLinear(GroupedLayer):
     def _in_high_precision(self, x: Tensor, offsets: Tensor) -> Tensor:
         bounds = itertools.pairwise([0, *offsets.clamp(0, len(x)).cummax(0).values.tolist()])
         biases = [None] * len(offsets) if self.bias is None else self.bias
-        parts = [F.linear(x[a:b], *rest) for (a, b), *rest in zip(bounds, self.weight, biases, strict=True)]
-        y = torch.cat(parts)
+        groups = zip(bounds, self.weight, biases, strict=True)
+        y = torch.cat([F.linear(x[first:end], weight, bias) for (first, end), weight, bias in groups])
         return F.pad(y, (0, 0, 0, len(x) - len(y)))
 
 

@@ -42,7 +42,7 @@ def short_name(name: str) -> str:
 
 
 def _category(name: str, op: str) -> str:
-    if name.startswith("fp8_"):
+    if name.startswith("fp8_") and name != "fp8_grouped_gemm":
         own_names = name.removeprefix("fp8_"), op.removeprefix(OURS)
         return OTHER if any(one.startswith(_ALSO_IN_BF16) for one in own_names) else OVERHEAD
     if not name.startswith("triton_") and (_ATTENTION.search(name) or "attention" in op):

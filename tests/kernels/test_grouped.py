@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from fp8autocast.kernels.enums import TILE, Granularity
-from fp8autocast.kernels.grouped import Stacking, grouped_gemm
+from fp8autocast.kernels.enums import TILE, Granularity, Stacking
+from fp8autocast.kernels.grouped import grouped_gemm
 from fp8autocast.kernels.line_cast import cast_lines
-from fp8autocast.kernels.producers import Activation, Producer, activation_of
+from fp8autocast.kernels.producers import Activation, Producer, activation_grad, activation_of, routed_grad
 from fp8autocast.kernels.quantized import CastOutputs, Quantized, inverse_scales
-from fp8autocast.kernels.routing import Routing, cast_hidden_op, combine_op, gathered, route_op, routed_grad_op
+from fp8autocast.kernels.routing import Routing, cast_hidden_op, combine_op, gather_bytes_op, gathered, route_op
 from fp8autocast.quantizers.current import CurrentQuantizer
 from tests.support.zoo import error
 
@@ -19,7 +19,7 @@ def routing_of(counts, device):
     return Routing(*route_op(choices[:, None].to(device), len(counts)))
 
 
-@pytest.mark.parametrize("tokens, choices, experts", [(0, 2, 3), (1, 1, 1), (700, 3, 5), (9, 4, 300)])
+@pytest.mark.parametrize("tokens, choices, experts", [(0, 2, 3), (1, 1, 1), (700, 3, 5), (9, 4, 300), (3000, 2, 40)])
 def test_routing_against_numpy(device, tokens, choices, experts):
     chosen = torch.randint(-1, experts + 1, (tokens, choices))
     rows, slots, owners, tiles, starts = (one.cpu().numpy() for one in route_op(chosen.to(device), experts))
@@ -31,7 +31,8 @@ def test_routing_against_numpy(device, tokens, choices, experts):
         of_tiles += [expert] * (len(expected) // TILE - len(of_tiles))
     assert slots.tolist() == expected + [-1] * (len(slots) - len(expected)) and starts[-1] == len(of_tiles)
     assert tiles.tolist() == of_tiles + [-1] * (len(tiles) - len(of_tiles)) and (owners == slots // choices).all()
-    assert rows.flatten().tolist() == [expected.index(one) if one in expected else -1 for one in range(rows.size)]
+    places = {slot: row for row, slot in enumerate(expected)}
+    assert rows.flatten().tolist() == [places.get(slot, -1) for slot in range(rows.size)]
 
 
 def cast(matrix, granularity, encoding=0):
@@ -67,7 +68,7 @@ def product_error(counts, stacking, n, k, kinds, dtype, fast, device, mean=0.0):
     [
         (16, 16, (TENSOR, TENSOR), torch.float32),
         (528, 208, (TENSOR, TENSOR), torch.bfloat16),
-        (272, 2320, (TENSOR, TENSOR), torch.float32),
+        (272, 4368, (TENSOR, TENSOR), torch.float32),
         (400, 144, (ROW, TENSOR), torch.float16),
         (144, 400, (ROW, ROW), torch.bfloat16),
         (256, 384, (BLOCK, SQUARE), torch.bfloat16),
@@ -76,7 +77,7 @@ def product_error(counts, stacking, n, k, kinds, dtype, fast, device, mean=0.0):
     ids=str,
 )
 def test_products_against_float64(device, stacking, n, k, kinds, dtype):
-    assert product_error([130, 0, 1, 2500, 128], stacking, n, k, kinds, dtype, False, device) < 4e-3
+    assert product_error([130, 0, 1, 4500, 128], stacking, n, k, kinds, dtype, False, device) < 4e-3
 
 
 @pytest.mark.gpu
@@ -114,13 +115,23 @@ def test_a_gathered_cast_has_the_references_bytes(dtype, granularity):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_the_rebuilt_hidden_is_forwards_and_the_weights_gradient_is_exact(device):
-    pre, grad = torch.randn(37, 2 * 272, device=device), torch.randn(37, 272, device=device)
-    pre[3], weights, activation = 0, torch.randn(37, device=device), Activation(0, True)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gathered_bytes(device, transposed):
+    data, places = torch.randn(70, 208).to(torch.float8_e5m2), torch.randint(-3, 74, (272,), dtype=torch.int32)
+    expected = data.float()[places.clamp(0, 69)] * ((places >= 0) & (places < 70))[:, None]
+    got = gather_bytes_op(data.to(device), places.to(device), transposed, None).cpu().float()
+    assert torch.equal(got, expected.t() if transposed else expected)
+
+
+def test_a_routed_gradient_against_float64(device):
+    pre, grad = torch.randn(144, 2 * 272, device=device), torch.randn(144, 272, device=device)
+    pre[3], weights, activation = 0, torch.randn(144, device=device), Activation(0, True)
     hidden8, scale = cast_hidden_op(*activation_of(pre, activation))
-    weighted, dots, rebuilt = routed_grad_op([pre, grad], activation.variant(), weights, scale)
-    hidden = torch.nn.functional.silu(pre[:, :272].double()) * pre[:, 272:]
-    assert error(hidden8.double() * scale[:, None], hidden) < 0.03 and error(rebuilt.float(), hidden8.float()) < 2e-3
-    assert (
-        scale[3] == 0 and error(dots, (hidden * grad).sum(1)) < 1e-5 and torch.equal(weighted, grad * weights[:, None])
-    )
+    x = routed_grad(activation_grad(pre, grad, activation, None, None), weights, scale)
+    d_pre, dots, rebuilt = CurrentQuantizer().quantize(x, CastOutputs(True, True, True, True))
+    wide = [one.double().requires_grad_() for one in (pre, weights)]
+    hidden = torch.nn.functional.silu(wide[0][:, :272]) * wide[0][:, 272:]
+    expected = torch.autograd.grad(hidden * wide[1][:, None], wide, grad.double())
+    assert error(hidden8.double() * scale[:, None], hidden) < 0.03 and scale[3] == 0
+    assert error(rebuilt.data.float().t(), hidden8.float()) < 2e-3 and error(dots, expected[1]) < 1e-5
+    assert error(d_pre.data.double() * d_pre.scale[0], expected[0]) < 0.03

@@ -494,7 +494,7 @@ def samples(device):
         routing.route_op: (labels.view(12, 2) % 5, 4),
         routing.combine_op: (x, rows.view(1, -1), stats[: len(rows)].view(1, -1), bf16),
         routing.cast_hidden_op: (*Producer([x]),),
-        routing.routed_grad_op: ([x, dy], grad.variant, *torch.ones(2, 24, device=device)),
+        routing.gather_bytes_op: (x8, rows, True, None),
         grouped_gemm_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
         update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
     }

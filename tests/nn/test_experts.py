@@ -203,7 +203,7 @@ def test_only_the_pre_activations_wait_for_backward(low_memory, bytes_per_value)
     x, indices, weights = routed(4096, dtype=BF16)
     with fp8.fp8_autocast():
         kept = saved_bytes(lambda: module(x.requires_grad_(), indices, weights), [x, *module.parameters()])
-    assert 1 < kept / (8192 * 256 * bytes_per_value) < 1.2
+    assert 1 < (kept - x.numel()) / (8192 * 256 * bytes_per_value) < 1.2  # beside x in FP8
 
 
 def test_a_changed_or_watched_activation_is_obeyed():
