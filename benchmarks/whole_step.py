@@ -11,11 +11,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,8 @@ from fp8autocast import FP8Error
 from fp8autocast.profiler import options
 from fp8autocast.profiler.tracing import write_file
 
-CPU_SHRINK = 64
+CPU_SHRINK, MOST_PROCESSES = 64, 15
+Pair = tuple[str, str]  # a workload and a contender
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -47,12 +50,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     options.require_timing(args.rounds, args.seconds)
     options.require_count("at-once", args.at_once, 64)
-    args.pairs = {}
+    args.pairs = []
     for name, _, chosen in (run.partition(":") for run in args.runs or WORKLOADS):
         options.require_choice("workload", name, WORKLOADS)
         for contender in chosen.split(",") if chosen else WORKLOADS[name].contenders:
             options.require_choice("contender", contender, CONTENDERS)
-            args.pairs[name, contender] = WORKLOADS[name], CONTENDERS[contender]
+            args.pairs.append((name, contender))
     return args
 
 
@@ -63,22 +66,27 @@ def show(label: str, row: dict[str, Any], kernels: bool) -> None:
         print(f"{ms:12.2f}  {name}")
 
 
-def benchmark(args: argparse.Namespace, command: str) -> None:
+def batches(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    """Whole workloads, with few enough processes that the idle ones leave the GPU's memory to the one that runs."""
+    found: list[list[Pair]] = []
+    for _, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        own = list(group)
+        if found and len(found[-1]) + len(own) <= MOST_PROCESSES:
+            found[-1] += own
+        else:
+            found.append(own)
+    return found
+
+
+def measure(pairs: list[Pair], args: argparse.Namespace, report: dict[str, Any]) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shrink = 1 if device.type == "cuda" else CPU_SHRINK
-    if args.out:
-        options.output_folder("out", args.out.parent)
-    report = header(command, "unknown") | {"shrink": shrink, "rounds": args.rounds, "workloads": {}}
-    share_cores(compile_threads=3)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     room, began = multiprocessing.get_context("spawn").Semaphore(args.at_once), time.monotonic()
     with contextlib.ExitStack() as stack:
-        workers = {
-            pair: stack.enter_context(Worker(Entrant, work.shrunk(shrink), who, device, room))
-            for pair, (work, who) in args.pairs.items()
-        }
-        for worker in workers.values():
-            worker.send("prepare")
+        workers = {}
+        for name, contender in pairs:
+            case = WORKLOADS[name].shrunk(report["shrink"]), CONTENDERS[contender], device
+            workers[name, contender] = stack.enter_context(Worker(Entrant, *case, room))
+            workers[name, contender].send("prepare")
         for worker in workers.values():
             with contextlib.suppress(WorkerError):  # if it was only short of memory, it compiles in its turn
                 worker.receive(began + args.patience - time.monotonic())
@@ -92,6 +100,17 @@ def benchmark(args: argparse.Namespace, command: str) -> None:
             show(f"{time.monotonic() - began:4.0f} s  {name} {contender}", row, args.kernels)
             if args.out:
                 write_file(args.out, json.dumps(report, indent=1).encode())
+
+
+def benchmark(args: argparse.Namespace, command: str) -> None:
+    if args.out:
+        options.output_folder("out", args.out.parent)
+    shrink = 1 if torch.cuda.is_available() else CPU_SHRINK
+    report = header(command, "unknown") | {"shrink": shrink, "rounds": args.rounds, "workloads": {}}
+    share_cores(compile_threads=3)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    for pairs in batches(dict.fromkeys(args.pairs)):
+        measure(pairs, args, report)
 
 
 def main(argv: list[str]) -> int:

@@ -30,7 +30,7 @@ try:
 except ModuleNotFoundError as missing:
     sys.exit(f'train_llama: {missing.name} is not installed; run `pip install ".[hf]"` in the source.')
 
-COMMON = {"precision": "fp8", "recipe": "delayed", "accumulate": 1, "seed": 0}
+COMMON = {"precision": "fp8", "recipe": "delayed", "accumulate": 1, "seed": 0, "experts": 0}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "cpu": {"width": 128, "layers": 2, "context": 64, "batch": 8, "steps": 250, "lr": 4e-3, **COMMON},
     "cuda": {"width": 2048, "layers": 8, "context": 1024, "batch": 16, "steps": 200, "lr": 4e-4, **COMMON},
@@ -61,6 +61,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=count, help="optimizer steps")
     add("--width", type=ranged(int, HEAD_WIDTH, 16384), help=f"a multiple of {HEAD_WIDTH}")
     add("--layers", type=ranged(int, 1, 256))
+    add("--experts", type=ranged(int, 2, 1024), metavar="N", help="a mixture of so many experts, as in Mixtral")
     add("--context", type=ranged(int, 2, 1 << 17), help="bytes in a sequence")
     add("--batch", type=count, help="sequences in a forward pass")
     add("--lr", type=ranged(float, 1e-9, 1), help="the peak learning rate")
@@ -99,7 +100,7 @@ def settle(args: argparse.Namespace, device: torch.device, saved: dict[str, Any]
     for name, value in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-        elif saved and name in ("width", "layers") and getattr(args, name) != value:
+        elif saved and name in ("width", "layers", "experts") and getattr(args, name) != value:
             raise Refusal(f"--{name} is {getattr(args, name)}, but the saved model has {value}; drop it.")
     args.text = args.text or (saved and [Path(name) for name in saved["text"]]) or []
     args.encoding = args.encoding or (saved and saved["encoding"])
@@ -157,7 +158,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 
 def build_trainer(args: argparse.Namespace, device: torch.device, saved: dict[str, Any] | None) -> Trainer:
     recipe = fp8.recipe_from_name(args.recipe) if args.precision == "fp8" else None
-    model = build_llama(Size(args.width, args.layers, args.context, args.batch), args.seed, device)
+    model = build_llama(Size(args.width, args.layers, args.context, args.batch, args.experts), args.seed, device)
     options = {name: getattr(args, name) for name in ("accumulate", "checkpointing", "compile", "cuda_graph")}
     trainer = Trainer(model, recipe, **options)
     if saved:
@@ -165,7 +166,8 @@ def build_trainer(args: argparse.Namespace, device: torch.device, saved: dict[st
         if recipe and saved["has_meta"]:
             fp8.load_meta(model, meta_path(args.resume, saved["step"]))
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    print(f"Llama of {model.num_parameters() / 1e6:.1f}M weights, {args.layers} x {args.width}, on {where}.")
+    kind = f"Mixture of {args.experts} experts" if args.experts else "Llama"
+    print(f"{kind} of {model.num_parameters() / 1e6:.1f}M weights, {args.layers} x {args.width}, on {where}.")
     if recipe:
         name, reason = backend(device)
         print(f"FP8 ({args.recipe}) for {fp8.summary(model).coverage:.1%} of matrix weights.")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 import fp8autocast as fp8
 
@@ -29,14 +29,15 @@ class Size:
     layers: int
     context: int
     batch: int  # sequences in one forward pass
+    experts: int = 0  # each of half a dense block's width, of which a token takes two
 
 
-def build_llama(size: Size, seed: int, device: torch.device) -> LlamaForCausalLM:
+def build_llama(size: Size, seed: int, device: torch.device) -> LlamaForCausalLM | MixtralForCausalLM:
     heads = size.width // HEAD_WIDTH
-    config = LlamaConfig(
+    shape = dict(
         vocab_size=256,
         hidden_size=size.width,
-        intermediate_size=4 * size.width,
+        intermediate_size=(2 if size.experts else 4) * size.width,
         num_hidden_layers=size.layers,
         num_attention_heads=heads,
         num_key_value_heads=heads // 4 if heads % 16 == 0 else heads,
@@ -46,7 +47,9 @@ def build_llama(size: Size, seed: int, device: torch.device) -> LlamaForCausalLM
     )
     torch.manual_seed(seed)
     with device:
-        return LlamaForCausalLM(config)
+        if size.experts:
+            return MixtralForCausalLM(MixtralConfig(**shape, num_local_experts=size.experts, num_experts_per_tok=2))
+        return LlamaForCausalLM(LlamaConfig(**shape))
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
@@ -82,7 +85,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: LlamaForCausalLM,
+        model: LlamaForCausalLM | MixtralForCausalLM,
         recipe: fp8.Recipe | None,
         *,
         accumulate: int = 1,

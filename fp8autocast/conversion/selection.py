@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from ..errors import ConversionError
 from ..formats import HIGH_PRECISION
 from ..nn.class_swap import hides_forward, original_class
-from ..nn.experts import experts_obstacle, is_experts
+from ..nn.expert_forms import experts_obstacle, is_experts
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
 

@@ -17,7 +17,7 @@ from ..fusions.loss import Head
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
-from ..nn.experts import experts_obstacle, holders_of_forward, is_experts, weight_names
+from ..nn.expert_forms import experts_obstacle, holders_of_forward, is_experts, weight_names
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer

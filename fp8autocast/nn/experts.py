@@ -6,8 +6,6 @@ flags on the module. This is one more, which is chosen by the open block and not
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -17,91 +15,18 @@ from ..errors import InputError
 from ..functional.experts import ExpertsCall, experts, project_and_combine
 from ..functional.grouped import has_one_scale
 from ..functional.plan import GradsNeeded
-from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
 from ..kernels.routing import Routing, route_op
-from ..torch_private import has_global_hooks, has_hooks
-from ..torch_private.dynamo import run_while_tracing
-from .class_swap import hides_forward, mix_in, original_class
+from .class_swap import mix_in
+from .expert_forms import activation_kind, has_default_gate, holders_of_forward, is_llama_4s, weight_names
 from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
-
-_KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm", "original_init"}
-_STOCK_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "sonicmoe", "deepgemm")
-_INTERFACE, _LLAMA_4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
-_PARALLEL = "transformers.distributed."
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU.forward": ActivationKind.SILU,
-    "torch.nn.modules.activation.ReLU.forward": ActivationKind.RELU,
-    "transformers.activations.SiLUActivation.forward": ActivationKind.SILU,
-    "transformers.activations.GELUActivation.forward": ActivationKind.GELU,
-    "transformers.activations.GELUTanh.forward": ActivationKind.GELU_TANH,
-    "transformers.activations.NewGELUActivation.forward": ActivationKind.GELU_TANH,
-}
-
-
-@run_while_tracing
-def _full_name(function: Any) -> str:
-    """Where its code was written, whatever `functools.wraps` says."""
-    return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', '')}"
-
-
-def _decorated(module: nn.Module) -> type | None:
-    kinds = original_class(module).__mro__
-    return next((one for one in kinds if _full_name(vars(one).get("forward")).startswith(f"{_INTERFACE}.")), None)
-
-
-def _is_llama_4s(module: nn.Module) -> bool:
-    return _full_name(original_class(module).forward) == f"{_LLAMA_4}.forward"
-
-
-def _holders(value: Any, forward: Any, depth: int) -> Iterator[tuple[Any, str]]:
-    is_function = type(value) is FunctionType
-    if depth and (_full_name(value) if is_function else type(value).__module__).startswith(_PARALLEL):
-        cells = [(cell, "cell_contents") for cell in value.__closure__ or ()] if is_function else []
-        for holder, name in cells or [(value, name) for name in getattr(value, "__dict__", ())]:
-            held = getattr(holder, name)
-            found = type(held) is MethodType and held == forward
-            yield from [(holder, name)] if found else _holders(held, forward, depth - 1)
-
-
-def holders_of_forward(module: nn.Module) -> list[tuple[Any, str]]:
-    """If transformers' parallel styles have wrapped the module: the objects and attributes that hold its forward."""
-    return list(_holders(vars(module).get("forward"), type(module).forward.__get__(module), 4))
-
-
-def is_experts(module: nn.Module) -> bool:
-    return isinstance(module, GroupedLayer) or _decorated(module) is not None or _is_llama_4s(module)
-
-
-def weight_names(module: nn.Module) -> tuple[str, ...]:
-    if isinstance(module, GroupedLayer):
-        return tuple(module._fp8.weights)
-    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
-
-
-def experts_obstacle(module: Any) -> str | None:
-    """Why these experts cannot run in FP8."""
-    if isinstance(module, GroupedLayer):
-        return None
-    owner: Any = _decorated(module)
-    hidden = hides_forward(module) and not holders_of_forward(module)
-    if hidden or (owner is not None and original_class(module).forward is not owner.forward):
-        return f"{type(module).__name__} has its own forward"
-    if owner is not None and (flags := set(owner.__init__.__code__.co_freevars) - _KNOWN_FLAGS):
-        return f"this release does not know transformers' {min(flags)}"
-    if owner is not None and module.config._experts_implementation not in _STOCK_IMPLEMENTATIONS:
-        return f"its config chooses the implementation {module.config._experts_implementation!r}"
-    weights = [getattr(module, name, None) for name in weight_names(module)]
-    if not all(isinstance(one, Tensor) and one.dim() == 3 and one.is_floating_point() for one in weights):
-        return "its weights are not stacks of matrices"
-    return "its weights are quantised already" if weights[0].itemsize == 1 else None  # type: ignore[union-attr]
 
 
 def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
     """Its weights still need their rows in a table of scales."""
     vars(module)["_fp8"] = GroupedState(module, weight_names(module), fuse, low_memory)
     holders = holders_of_forward(module)
-    mix_in(module, SortedExperts if _is_llama_4s(module) else RoutedExperts)
+    mix_in(module, SortedExperts if is_llama_4s(module) else RoutedExperts)
     for holder, name in holders:
         setattr(holder, name, type(module).forward.__get__(module))
 
@@ -109,14 +34,12 @@ def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
 class _Experts(GroupedLayer):
     @property
     def fp8_meta(self) -> dict[str, Any]:
-        """For each weight, by its name, what a linear layer has."""
-        return {name: one.fp8_meta for name, one in self._fp8.weights.items()}
+        """The first projection's under a linear layer's keys, and the last one's with "down_proj." before them."""
+        first, last = self._fp8.weights.values()
+        return first.fp8_meta | {f"{last.name}.{key}": meta for key, meta in last.fp8_meta.items()}
 
     def _known_activation(self: Any, gated: bool) -> Activation | None:
-        act = getattr(self, "act_fn", None)
-        if not (self._fp8.fuse and isinstance(act, nn.Module)) or has_hooks(act) or has_global_hooks():
-            return None
-        kind = _ACTIVATIONS.get(_full_name(type(act).forward))
+        kind = activation_kind(getattr(self, "act_fn", None)) if self._fp8.fuse else None
         return None if kind is None else Activation(kind, gated)
 
     def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, activation: Activation) -> Any:
@@ -163,8 +86,7 @@ class RoutedExperts(_Experts):
         count, transposed = len(first.operand(self, x)), self.is_transposed
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
-        own_gate = "_apply_gate" in self.__dict__ or not _is_default_gate(type(self)._apply_gate)
-        if not (self.has_bias or has_norm or (self.has_gate and own_gate)):
+        if not (self.has_bias or has_norm) and (not self.has_gate or has_default_gate(self)):
             activation = self._known_activation(self.has_gate)
             if activation is not None and (y := self._fused(x, weights, routing, transposed, activation)) is not None:
                 return y.to(x.dtype)
@@ -184,11 +106,6 @@ class RoutedExperts(_Experts):
         ys = ys + _local(self.down_proj_bias)[ids.flatten()].to(ys.dtype) if self.has_bias else ys
         ys = self._apply_post_expert_norm(ys, ids.flatten())
         return (ys.view(*weights.shape, ys.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
-
-
-@run_while_tracing
-def _is_default_gate(function: Any) -> bool:
-    return _full_name(function) == f"{_INTERFACE}._default_apply_gate"
 
 
 def _arguments(

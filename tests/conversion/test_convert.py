@@ -208,8 +208,8 @@ def test_a_router_is_left_but_not_a_gated_feed_forward():
     assert reasons(fp8.convert(model)) == {"gate": "MoE router"}
 
 
-def test_stacked_experts_are_listed_and_not_counted():
-    model = fp8.convert(language_model("mixtral", num_local_experts=4))
+def test_skipped_experts_are_listed_and_not_counted():
+    model = fp8.convert(language_model("mixtral", num_local_experts=4), skip="experts")
     logits(model)
     assert_summary_is_true(model)
     attention = sum(weight.numel() for name, weight in model.named_parameters() if "self_attn" in name)
@@ -217,7 +217,7 @@ def test_stacked_experts_are_listed_and_not_counted():
         weight.numel() for name, weight in model.named_parameters() if weight.dim() > 1 and "embed" not in name
     )
     assert fp8.summary(model).coverage == attention / matrices
-    assert sum("3-D" in reason for reason in reasons(model).values()) == 4
+    assert sum("skip pattern" in reason for reason in reasons(model).values()) == 4
 
 
 def test_multihead_attention_is_listed_and_not_counted(device):

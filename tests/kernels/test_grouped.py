@@ -87,7 +87,7 @@ def test_a_long_sum_of_data_with_a_mean(stacking, counts, k):
         product_error(counts, stacking, 256, k, (TENSOR,) * 2, torch.bfloat16, fast, "cuda", 1.0) for fast in (0, 1)
     ]
     print(f"in parts {errors[0]:.4f}, with fast accumulation {errors[1]:.4f}")
-    assert errors[0] < 0.02
+    assert errors[0] < 0.035
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

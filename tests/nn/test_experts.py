@@ -110,7 +110,7 @@ def test_the_guard_repairs_a_jump_and_health_shows_it(device):
     state = meta_of(module)
     assert state["gate_up_proj"]["scaling_fwd"]["overflows"].tolist() == [1, 0, 0]
     assert state["down_proj"]["scaling_fwd"]["casts"].tolist() == [3, 3, 0]
-    assert module.fp8_meta["gate_up_proj"]["scaling_fwd"].scale[0] == pytest.approx(448 / x.abs().max().item())
+    assert module.fp8_meta["scaling_fwd"].scale[0].item() == pytest.approx(448 / x.abs().max().item())
     assert "gate_up_proj" in str(fp8.health(module))
 
 

@@ -53,6 +53,12 @@ def test_the_loss_falls_as_in_bf16(run, device):
     assert ["Back end: " in output for output in outputs] == [False, True] and "tokens/s" in outputs[1]
 
 
+def test_a_mixture_of_experts_learns_as_in_bf16(run, device):
+    outputs = [run("--experts", 4, "--steps", 40, "--precision", one, device=device.type) for one in ("fp8", "bf16")]
+    ours, plain = (held_out_losses(output)[-1] for output in outputs)
+    assert ours < 3.5 and ours == pytest.approx(plain, rel=0.03) and re.search(r"for [89]\d\.\d% of matrix", outputs[0])
+
+
 def test_the_default_text_is_the_standard_library(capsys):
     assert train_llama.main([*map(str, TINY), "--steps", "1"]) == 0
     assert int(re.search(r"([\d,]+) bytes of text", capsys.readouterr().out)[1].replace(",", "")) > 4e6

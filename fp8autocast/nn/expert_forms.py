@@ -1,0 +1,99 @@
+"""Recognises Hugging Face's stacked experts and their activations, without importing transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..kernels.enums import ActivationKind
+from ..torch_private import has_global_hooks, has_hooks
+from ..torch_private.dynamo import run_while_tracing
+from .class_swap import hides_forward, original_class
+from .grouped import GroupedLayer
+
+_KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm", "original_init"}
+_STOCK_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "sonicmoe", "deepgemm")
+_INTERFACE, _LLAMA_4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
+_PARALLEL = "transformers.distributed."
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.SiLU.forward": ActivationKind.SILU,
+    "torch.nn.modules.activation.ReLU.forward": ActivationKind.RELU,
+    "transformers.activations.SiLUActivation.forward": ActivationKind.SILU,
+    "transformers.activations.GELUActivation.forward": ActivationKind.GELU,
+    "transformers.activations.GELUTanh.forward": ActivationKind.GELU_TANH,
+    "transformers.activations.NewGELUActivation.forward": ActivationKind.GELU_TANH,
+}
+
+
+@run_while_tracing
+def _full_name(function: Any) -> str:
+    """Where its code was written, whatever `functools.wraps` says."""
+    return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', '')}"
+
+
+def _decorated(module: nn.Module) -> type | None:
+    kinds = original_class(module).__mro__
+    return next((one for one in kinds if _full_name(vars(one).get("forward")).startswith(f"{_INTERFACE}.")), None)
+
+
+def is_llama_4s(module: nn.Module) -> bool:
+    return _full_name(original_class(module).forward) == f"{_LLAMA_4}.forward"
+
+
+def _holders(value: Any, forward: Any, depth: int) -> Iterator[tuple[Any, str]]:
+    is_function = type(value) is FunctionType
+    if depth and (_full_name(value) if is_function else type(value).__module__).startswith(_PARALLEL):
+        cells = [(cell, "cell_contents") for cell in value.__closure__ or ()] if is_function else []
+        for holder, name in cells or [(value, name) for name in getattr(value, "__dict__", ())]:
+            held = getattr(holder, name)
+            found = type(held) is MethodType and held == forward
+            yield from [(holder, name)] if found else _holders(held, forward, depth - 1)
+
+
+def holders_of_forward(module: nn.Module) -> list[tuple[Any, str]]:
+    """If transformers' parallel styles have wrapped the module: the objects and attributes that hold its forward."""
+    return list(_holders(vars(module).get("forward"), type(module).forward.__get__(module), 4))
+
+
+def is_experts(module: nn.Module) -> bool:
+    return isinstance(module, GroupedLayer) or _decorated(module) is not None or is_llama_4s(module)
+
+
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, GroupedLayer):
+        return tuple(module._fp8.weights)
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def experts_obstacle(module: Any) -> str | None:
+    """Why these experts cannot run in FP8."""
+    if isinstance(module, GroupedLayer):
+        return None
+    owner: Any = _decorated(module)
+    hidden = hides_forward(module) and not holders_of_forward(module)
+    if hidden or (owner is not None and original_class(module).forward is not owner.forward):
+        return f"{type(module).__name__} has its own forward"
+    if owner is not None and (flags := set(owner.__init__.__code__.co_freevars) - _KNOWN_FLAGS):
+        return f"this release does not know transformers' {min(flags)}"
+    if owner is not None and module.config._experts_implementation not in _STOCK_IMPLEMENTATIONS:
+        return f"its config chooses the implementation {module.config._experts_implementation!r}"
+    weights = [getattr(module, name, None) for name in weight_names(module)]
+    if not all(isinstance(one, Tensor) and one.dim() == 3 and one.is_floating_point() for one in weights):
+        return "its weights are not stacks of matrices"
+    return "its weights are quantised already" if weights[0].itemsize == 1 else None  # type: ignore[union-attr]
+
+
+def has_default_gate(module: Any) -> bool:
+    """Whether gate and up are the two halves, and give `act_fn(gate) * up`."""
+    stock = _full_name(type(module)._apply_gate) == f"{_INTERFACE}._default_apply_gate"
+    return stock and "_apply_gate" not in module.__dict__
+
+
+def activation_kind(act: object) -> int | None:
+    """If a kernel may compute it in place of calling it."""
+    if not isinstance(act, nn.Module) or has_hooks(act) or has_global_hooks():
+        return None
+    return _ACTIVATIONS.get(_full_name(type(act).forward))
