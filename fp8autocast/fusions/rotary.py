@@ -6,7 +6,6 @@ a proof of the function; see rotary_form.py. A compiler does all this by itself.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -34,7 +33,7 @@ from .tracing.objects import selected_function
 
 # For planning, before any real call: a head's width and its tables', when all of it turns and when half does.
 _LIKELY = [Arguments(torch.float32, 32, torch.float32, width, 3) for width in (32, 16)]
-_proofs: weakref.WeakKeyDictionary[Any, dict[Arguments, tuple[RotaryForm | None, list[Guard]]]]
+_proofs: weakref.WeakKeyDictionary[Any, dict[Arguments, tuple[RotaryForm | str, list[Guard]]]]
 _proofs = weakref.WeakKeyDictionary()
 
 
@@ -45,12 +44,10 @@ class RotaryMatch(NamedTuple):
     stacked: int = 0
 
 
-def _form_of(function: Any, given: Arguments) -> RotaryForm | None:
+def _form_of(function: Any, given: Arguments) -> RotaryForm | str:
     known = _proofs.setdefault(function, {})
     if given not in known or not hold(known[given][1], function):
-        known[given] = None, []
-        with contextlib.suppress(NotFusable):
-            known[given] = prove_rotary(function, given)
+        known[given] = prove_rotary(function, given)
     return known[given][0]
 
 
@@ -65,7 +62,7 @@ def _fused(function: Any, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwar
     if not (alike and usable and is_constant((*args, *kwargs.values()))) or cos.requires_grad or sin.requires_grad:
         return None
     given = Arguments(q.dtype, q.shape[3], cos.dtype, cos.shape[-1], cos.dim(), args, tuple(kwargs.items()))
-    if (form := _form_of(function, given)) is None:
+    if isinstance(form := _form_of(function, given), str):
         return None
     for dim in (*form.unsqueezed, *[0] * (4 - cos.dim() - len(form.unsqueezed))):
         cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
@@ -153,11 +150,9 @@ class Rotary(Fusion):
             calls = [(step, trace) for trace in traces for step in trace.steps if step.callee is callee]
             if not any(len(call.operands()) >= 4 for call, _ in calls):
                 continue
-            if not any(_form_of(selected_function(callee, module), given) for given in _LIKELY):
-                try:
-                    prove_rotary(selected_function(callee, module), _LIKELY[0])
-                except NotFusable as why:
-                    reason = str(why)
+            forms = [_form_of(selected_function(callee, module), given) for given in _LIKELY]
+            if all(isinstance(form, str) for form in forms):
+                reason = str(forms[0])
                 continue
             if _rebuilt(original_class(module).forward, name, module) is None:
                 raise NotFusable("its forward has a decorator that cannot be followed")

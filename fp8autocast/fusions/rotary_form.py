@@ -94,14 +94,14 @@ def _form(trace: Trace, inputs: list[Node], given: Arguments) -> RotaryForm:
     raise NotFusable("does not turn the two halves of each head")
 
 
-def prove_rotary(function: Any, given: Arguments) -> tuple[RotaryForm, list[Guard]]:
-    """Raises NotFusable. The guards begin at the function."""
+def prove_rotary(function: Any, given: Arguments) -> tuple[RotaryForm | str, list[Guard]]:
+    """Its form, or the reason why it has none; and the guards of either, which begin at the function."""
     if given.width % 16 or given.width > MAX_HEAD_WIDTH:
-        raise NotFusable(f"its heads' width, {given.width}, is not a multiple of 16 up to {MAX_HEAD_WIDTH}")
+        return f"its heads' width, {given.width}, is not a multiple of 16 up to {MAX_HEAD_WIDTH}", []
     heads = [Node(INPUT, dtype=given.dtype, width=given.width) for _ in "qk"]
     tables = [Node(INPUT, dtype=given.table_dtype, width=given.table_width, rank=given.table_rank) for _ in "cs"]
     trace, guards = trace_function(function, (*heads, *tables, *given.args), dict(given.kwargs))
     try:
         return _form(trace, heads + tables, given), guards
     except NotFusable as reason:
-        raise NotFusable(f"{function.__name__} {str(reason).removeprefix('its forward ')}") from None
+        return f"{function.__name__} {str(reason).removeprefix('its forward ')}", guards

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -40,7 +41,7 @@ def _decorated(module: nn.Module) -> type | None:
 
 
 def is_llama_4s(module: nn.Module) -> bool:
-    return _full_name(original_class(module).forward) == f"{_LLAMA_4}.forward"
+    return _full_name(inspect.getattr_static(original_class(module), "forward")) == f"{_LLAMA_4}.forward"
 
 
 def _holders(value: Any, forward: Any, depth: int) -> Iterator[tuple[Any, str]]:

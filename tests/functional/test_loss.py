@@ -180,7 +180,9 @@ def test_a_graph_replays_any_labels_and_gives_nan_for_a_wrong_one():
             loss = fp8.linear_cross_entropy(hidden, weight, labels)
         return loss.detach(), *torch.autograd.grad(loss, (hidden, weight))
 
-    step()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # a capture may not depend on the default stream
+        step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = step()
     labels.copy_(problem("cuda", ignored=0.6)[-1])

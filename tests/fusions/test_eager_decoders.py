@@ -139,6 +139,8 @@ def test_a_function_that_is_changed_later_is_obeyed(monkeypatch, name, family):
     CALLS.clear()
     assert "fp8autocast::rotary" not in assert_same_results(model, language_loss)
     assert len(CALLS) == 8 * (name == "side effect")
+    monkeypatch.undo()
+    assert results(model, language_loss)[1]["fp8autocast::rotary"] == 2
 
 
 def test_tables_that_are_trained_get_their_gradient():
