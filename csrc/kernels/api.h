@@ -17,7 +17,7 @@ enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
 enum class Status : int { Skipped, Clean, First, Overflow, Underflow, NonFinite };
-enum class Role : int { Input, Weight, Output, GradOutput = 0 };
+enum class Role : int { Input, Weight, Output, GradOutput = 0, WeightedGrad = 1 };
 
 // One cast's report. cuBLASLt reads scale_inv in place.
 struct Stats {
