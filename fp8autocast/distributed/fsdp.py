@@ -50,10 +50,6 @@ def _travelling(module: nn.Module) -> list[str]:
     return [name for name, one in weights.items() if one._fp8.gatherer is not None]  # type: ignore[union-attr]
 
 
-def _home(layer: Any) -> tuple[Any, str]:
-    return (layer.owner(), layer.name) if isinstance(layer, ExpertWeight) else (layer, "weight")
-
-
 def enable_fp8_all_gather(model: Model, *, recompute_weight: bool = True) -> Model:
     """Makes FSDP2 gather the converted layers' weights in FP8, in blocks whose recipe has one scale per tensor.
 
@@ -67,13 +63,13 @@ def enable_fp8_all_gather(model: Model, *, recompute_weight: bool = True) -> Mod
     layers = scaled_weights(model)
     if not layers:
         raise ConversionError("The model has no FP8 layer; call fp8autocast.convert(model) first.")
-    if sharded := [name for name, layer in layers.items() if is_managed(_home(layer)[0])]:
+    if sharded := [name for name, layer in layers.items() if is_managed(layer._home()[0])]:
         raise ConversionError(
             f"Layer {sharded[0]!r} is sharded already; call enable_fp8_all_gather before fully_shard."
         )
     owners = collections.Counter(id(one) for module in model.modules() for one in module._parameters.values())
     for layer in layers.values():
-        module, name = _home(layer)
+        module, name = layer._home()
         aligned_stack = isinstance(layer, ExpertWeight) and not any(size % 16 for size in layer.weight.shape[1:])
         if (isinstance(layer, nn.Linear) or aligned_stack) and owners[id(layer.weight)] == 1:
             if not _travelling(module):

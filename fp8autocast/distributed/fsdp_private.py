@@ -44,7 +44,7 @@ class Managed:
 
     @classmethod
     def find(cls, layer: Any) -> Managed | None:
-        module, name = (layer, "weight") if isinstance(layer, nn.Module) else (layer.owner(), layer.name)
+        module, name = layer._home()
         for unit, record in _all_parameters():
             if record._module_info.module is module and record._module_info.param_name == name:
                 return cls(unit, record)

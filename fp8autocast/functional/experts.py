@@ -108,7 +108,7 @@ class _Experts(torch.autograd.Function):
         return None, None, dx, routing.per_choice(dots), d_up, d_down
 
 
-def project_rows(x: Tensor, weight: Tensor, routing: Routing, call: GroupedCall, combines: bool = False) -> Tensor:
+def project_rows(x: Tensor, weight: Tensor, routing: Routing, call: GroupedCall, combines: bool) -> Tensor:
     """Each row's token times its expert's weight. With `combines`, summed for each token."""
     return run(_First, call.plan.differentiable, call, routing, combines, x, weight)
 

@@ -60,7 +60,7 @@ def _forward(rows: Quantized, weight: Tensor, routing: Routing, call: GroupedCal
     return y, saved
 
 
-def input_grad(dy: Quantized, weight: Saved, routing: Routing, call: GroupedCall, dtype: torch.dtype) -> Tensor:
+def input_grad(dy: Quantized, weight: Saved, routing: Routing, call: GroupedCall) -> Tensor:
     """By rows."""
     quantizer, (stats, *tensors) = call.plan.quantizers.weight_t, weight.tensors
     if not call.transposed or weight.kind == READY:
@@ -70,7 +70,7 @@ def input_grad(dy: Quantized, weight: Saved, routing: Routing, call: GroupedCall
     else:
         weight8 = quantizer.quantize(Producer(tensors), _PLAIN).matrix
     stacking = Stacking.B_BY_ROWS if call.transposed else Stacking.B_BY_COLUMNS
-    return grouped_gemm(dy, weight8, routing, stacking, dtype, call.plan.quantizers.fast_accum.dgrad)
+    return grouped_gemm(dy, weight8, routing, stacking, call.plan.out_dtype, call.plan.quantizers.fast_accum.dgrad)
 
 
 def _weight_grad(dy_t: Quantized, x_t: Quantized, routing: Routing, call: GroupedCall) -> Tensor:
@@ -126,9 +126,7 @@ def first_backward(
     """dx and dW. It empties `grads`, which `cast_first_grad` made, to free each as soon as it can."""
     plan, dx = call.plan, None
     if plan.grads.input:
-        dx = combine_op(
-            input_grad(grads.pop(0), weight, routing, call, plan.out_dtype), routing.rows, None, plan.input_dtype
-        )
+        dx = combine_op(input_grad(grads.pop(0), weight, routing, call), routing.rows, None, plan.input_dtype)
     if not plan.grads.weight:
         return dx, None
     dy_t, (stats, tokens) = grads.pop(), x.tensors
@@ -140,7 +138,7 @@ def first_backward(
 
 
 def last_forward(
-    hidden: Producer, weight: Tensor, weights: Tensor | None, routing: Routing, call: GroupedCall
+    hidden: Producer, weight: Tensor, weights: Tensor, routing: Routing, call: GroupedCall
 ) -> tuple[Tensor, Quantized, Saved]:
     """y, `hidden` in FP8, and the weight for backward. `weights` are the slots', in float32."""
     quantizer = call.plan.quantizers.input
@@ -159,7 +157,7 @@ def last_forward(
 def hidden_grad(dy: Tensor, weight: Saved, routing: Routing, call: GroupedCall) -> Tensor:
     """Without the rows' weights, so that its product with `hidden` is their gradient, even where they are zero."""
     dy8, _ = _by_rows(dy, call.plan.quantizers.grad, routing, call.grad_scales, Role.GRAD_OUTPUT)
-    return input_grad(dy8, weight, routing, call, call.plan.out_dtype)
+    return input_grad(dy8, weight, routing, call)
 
 
 def transposed_hidden(hidden: Tensor, call: GroupedCall, after: Tensor) -> Quantized:

@@ -38,7 +38,9 @@ class GroupedProduct(NamedTuple):
 
     def result_shape(self) -> tuple[int, ...]:
         m, n, count = self.a.shape[0], self.b.shape[0], self.starts.shape[0] - 1
-        return (m, n // count) if self.stacking == Stacking.B_BY_ROWS else (count, m, n)[self.stacking < 2 :]
+        if self.stacking == Stacking.SUMMED_ROWS:
+            return count, m, n
+        return (m, n // count) if self.stacking == Stacking.B_BY_ROWS else (m, n)
 
 
 @functools.cache
@@ -79,18 +81,13 @@ def _one_by_one(call: GroupedProduct) -> Tensor:
         if first == end:
             continue
         if call.stacking == Stacking.SUMMED_ROWS:
-            into, parts = out[expert], (_part(a, everything, rows), _part(b, everything, rows))
-        elif call.stacking == Stacking.B_BY_ROWS:
-            into, parts = (
-                out[rows],
-                (_part(a, rows, everything), _part(b, slice(expert * n, expert * n + n), everything)),
-            )
+            into, left, right = out[expert], _part(a, everything, rows), _part(b, everything, rows)
         else:
-            into, parts = (
-                out[rows],
-                (_part(a, rows, everything), _part(b, everything, slice(expert * k, expert * k + k))),
-            )
-        into.copy_(gemm(*parts, call.dtype, call.fast_accum))
+            by_rows = slice(expert * n, expert * n + n), everything
+            by_columns = everything, slice(expert * k, expert * k + k)
+            into, left = out[rows], _part(a, rows, everything)
+            right = _part(b, *(by_rows if call.stacking == Stacking.B_BY_ROWS else by_columns))
+        into.copy_(gemm(left, right, call.dtype, call.fast_accum))
     return out
 
 

@@ -15,7 +15,7 @@ from .producers import Producer
 from .quantized import BLOCKS, CastOutputs, CastResult, Quantized, empty_scales, padded, spread, to_layout
 
 
-def _cast(values: Tensor, encoding: Encoding, granularity: int, pow2: bool) -> tuple[Tensor, Tensor]:
+def cast_values(values: Tensor, encoding: Encoding, granularity: int, pow2: bool) -> tuple[Tensor, Tensor]:
     rows, cols = values.shape
     if granularity == Granularity.ROW:
         amax = values.abs().amax(1) if cols else values.new_zeros(rows)
@@ -34,7 +34,7 @@ def _cast_lines(inputs: list[Tensor], producer: int, variant: int, *rest: Any) -
     values, hidden = Producer(inputs, producer, variant).reference()
 
     def cast_if(wanted: bool, matrix: Tensor, into: Encoding) -> tuple[Tensor, Tensor]:
-        return _cast(matrix, into, granularity, pow2) if wanted else (nothing(values), nothing(values))
+        return cast_values(matrix, into, granularity, pow2) if wanted else (nothing(values), nothing(values))
 
     return (
         *cast_if(want_data, values, ENCODINGS[encoding]),

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import E4M3, encode, inverse_for, scale_for
+from ..formats import E4M3
 from .cast import PRODUCER
-from .enums import TILE, ProducerKind
+from .enums import TILE, Granularity, ProducerKind
 from .library import define
+from .line_cast import cast_values
 from .producers import Producer
 from .quantized import empty_data, padded, round_up
 
@@ -78,9 +79,8 @@ def _combine(matrix: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.
 
 def _cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor]:
     values, _ = Producer(inputs, producer, variant).reference()
-    amax = values.abs().amax(1)
-    scale = scale_for(amax, E4M3.max)
-    return padded(encode(values, scale[:, None], E4M3)), inverse_for(amax, scale).where(amax != 0, 0)
+    data, scale = cast_values(values, E4M3, Granularity.ROW, False)
+    return data, scale.where(values.any(1), 0)
 
 
 def _fake_cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor]:

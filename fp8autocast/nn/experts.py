@@ -20,6 +20,7 @@ from ..kernels.routing import Routing, route_op
 from .class_swap import mix_in
 from .expert_forms import activation_kind, has_default_gate, holders_of_forward, is_llama_4s, weight_names
 from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
+from .tensors import is_distributed
 
 
 def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
@@ -38,16 +39,15 @@ class _Experts(GroupedLayer):
         first, last = self._fp8.weights.values()
         return first.fp8_meta | {f"{last.name}.{key}": meta for key, meta in last.fp8_meta.items()}
 
-    def _known_activation(self: Any, gated: bool) -> Activation | None:
+    def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, gated: bool) -> Any:
+        """None where the activation, the recipe or the widths rule it out."""
         kind = activation_kind(getattr(self, "act_fn", None)) if self._fp8.fuse else None
-        return None if kind is None else Activation(kind, gated)
-
-    def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, activation: Activation) -> Any:
-        """None where the recipe or the widths rule it out."""
+        if kind is None:
+            return None
         first, last = self._fp8.weights.values()
         up, down = first.operand(self, x), last.operand(self, x)
         (pre, width), (_, hidden) = (one.shape[:0:-1] if transposed else one.shape[1:] for one in (up, down))
-        fits = width == x.shape[1] and pre == hidden * (1 + activation.gated)
+        fits = width == x.shape[1] and pre == hidden * (1 + gated)
         quantizers, aligned = first._fp8.quantizers(), not any([n % 16 for n in (width, *down.shape[1:])])
         if not (fits and aligned and has_one_scale(quantizers) and quantizers == last._fp8.quantizers()):
             return None
@@ -55,7 +55,8 @@ class _Experts(GroupedLayer):
         down_call = last.call(x, down, transposed, self.training, False, up_call.plan)
         if down_call.plan.differentiable or (weights.requires_grad and torch.is_grad_enabled()):
             down_call = _with_input_grad(down_call)
-        return experts(x, weights, up, down, routing, ExpertsCall(up_call, down_call, activation, self._fp8.low_memory))
+        call = ExpertsCall(up_call, down_call, Activation(kind, gated), self._fp8.low_memory)
+        return experts(x, weights, up, down, routing, call)
 
     def _last(self, hidden: Tensor, weights: Tensor, routing: Routing, transposed: bool) -> Tensor:
         last = self._fp8.weights["down_proj"]
@@ -74,7 +75,7 @@ def _with_input_grad(call: Any) -> Any:
 
 
 def _local(tensor: Any) -> Tensor:
-    return tensor if type(tensor) in (Tensor, nn.Parameter) or not hasattr(tensor, "to_local") else tensor.to_local()
+    return tensor.to_local() if is_distributed(tensor) else tensor
 
 
 class RoutedExperts(_Experts):
@@ -86,10 +87,9 @@ class RoutedExperts(_Experts):
         count, transposed = len(first.operand(self, x)), self.is_transposed
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
-        if not (self.has_bias or has_norm) and (not self.has_gate or has_default_gate(self)):
-            activation = self._known_activation(self.has_gate)
-            if activation is not None and (y := self._fused(x, weights, routing, transposed, activation)) is not None:
-                return y.to(x.dtype)
+        is_plain_form = not (self.has_bias or has_norm) and (not self.has_gate or has_default_gate(self))
+        if is_plain_form and (y := self._fused(x, weights, routing, transposed, self.has_gate)) is not None:
+            return y.to(x.dtype)
 
         pre = first.project(self, x, routing, transposed, False)
         if self.has_bias:
@@ -141,8 +141,8 @@ class SortedExperts(_Experts):
         if len(x) % count:
             raise InputError(f"{len(x)} rows do not divide among {count} experts; pass as many for each.")
         routing = route_sorted(len(x), torch.arange(1, count + 1, device=x.device) * (len(x) // count))
-        ones, activation = x.new_ones(len(x), 1, dtype=torch.float32), self._known_activation(True)
-        if activation is not None and (y := self._fused(x, ones, routing, True, activation)) is not None:
+        ones = x.new_ones(len(x), 1, dtype=torch.float32)
+        if (y := self._fused(x, ones, routing, transposed=True, gated=True)) is not None:
             return y
         gate, up = first.project(self, x, routing, True, False).chunk(2, -1)
         return self._last(up * self.act_fn(gate), ones, routing, True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ..errors import InputError, StateError
@@ -18,14 +18,12 @@ from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
 from ..functional.weights import CAST_EACH_CALL
 from ..kernels.routing import Routing, route_op
-from ..runtime.checkpointing import refuse_foreign_recomputation
+from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
 from ..scaling.tables import LayerScales, ModelScales
 from ..tensor.weights import GatheredWeight, ShardedWeight
-from ..torch_private.dynamo import tracing_checkpoint
 from .base import parameter_of
-from .class_swap import Mixin
 from .layer_state import LayerState
-from .scaled import ScaledWeight
+from .scaled import ScaledModule, ScaledWeight
 from .tensors import is_distributed, is_plain
 
 
@@ -40,7 +38,10 @@ class ExpertWeight(ScaledWeight):
 
     @property
     def weight(self) -> Any:
-        return parameter_of(self.owner(), self.name)  # type: ignore[arg-type]
+        return parameter_of(*self._home())
+
+    def _home(self) -> tuple[Any, str]:
+        return self.owner(), self.name
 
     def alignment(self) -> int:
         quantizers = self._fp8.quantizers()
@@ -70,7 +71,7 @@ class ExpertWeight(ScaledWeight):
         state = self._fp8
         cast, scales, grad_scales = self._enter((self,), x.device, training)
         source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
-        checkpointed = local.checkpointed or (is_dynamo_compiling() and tracing_checkpoint())
+        checkpointed = under_checkpoint()
         recast = state.scales.recast_in_backward and not checkpointed
         plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed)
         return GroupedCall(plan, source, scales, grad_scales, transposed)
@@ -97,7 +98,7 @@ class GroupedState:
         self.fuse, self.low_memory = fuse, low_memory
 
 
-class GroupedLayer(Mixin):
+class GroupedLayer(ScaledModule):
     _fp8: GroupedState
 
     def _runs_in_fp8(self) -> bool:
@@ -107,24 +108,13 @@ class GroupedLayer(Mixin):
             refuse_foreign_recomputation(one._fp8.scales.model)
         return False
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        for one in self._fp8.weights.values():
-            one._fp8.scales.require_can_follow(fn(torch.empty(0, device=one.weight.device)).device)
-        result = super()._apply(fn, recurse)
-        for one in self._fp8.weights.values():
-            one._follow_weight()
-        return result
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        for one in self._fp8.weights.values():
-            one._follow_weight()
+    def _scaled(self) -> Collection[Any]:
+        return self._fp8.weights.values()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for one in self._fp8.weights.values():
             vars(one).setdefault("owner", weakref.ref(self))  # a shallow copy shares the original's
-            one._fp8.link(one)
 
     def _replicate_for_data_parallel(self) -> Any:
         if local.frame.enabled:

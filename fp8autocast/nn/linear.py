@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,20 +18,19 @@ from ..functional.plan import LinearCall, LinearPlan, autocast_dtype, output_dty
 from ..functional.weights import CastEachCall
 from ..kernels import extension
 from ..kernels.quantized import as_matrix
-from ..runtime.checkpointing import refuse_foreign_recomputation
+from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
 from ..scaling.tables import LayerScales, ModelScales
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
 from ..torch_private import has_pre_hooks
-from ..torch_private.dynamo import tracing_checkpoint
 from .base import LinearLayer, local_operands, project, shaped_like, weight_of
 from .handover import take_norm
 from .layer_state import LayerState
-from .scaled import ScaledWeight
+from .scaled import ScaledModule, ScaledWeight
 from .tensors import is_plain, local_part
 
 
-class FP8Layer(ScaledWeight, LinearLayer):
+class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
     """What every converted layer is, whichever class it had."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -60,7 +59,7 @@ class FP8Layer(ScaledWeight, LinearLayer):
         plain = _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
         has_extension = plain and not sharded and extension.serves(x.device)
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
-        checkpointed = local.checkpointed or (compiling and tracing_checkpoint())
+        checkpointed = under_checkpoint()
         recast = after is not None and not compiling if checkpointed else state.scales.recast_in_backward
         plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, has_extension)
         return LinearCall(plan, source, scales, grad_scales)
@@ -99,19 +98,8 @@ class FP8Layer(ScaledWeight, LinearLayer):
                 return False
         return stack_alike(weights[:count])
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._fp8.scales.require_can_follow(fn(torch.empty(0, device=weight_of(self).device)).device)
-        result = super()._apply(fn, recurse)
-        self._follow_weight()
-        return result
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._follow_weight()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._fp8.link(self)
+    def _scaled(self) -> Collection[Any]:
+        return (self,)
 
     def _replicate_for_data_parallel(self) -> Any:
         if local.frame.enabled or local.frame.calibrating:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..scaling.meta import FP8TensorMeta
 from ..scaling.tables import SharedCast
 from ..scaling.weight_cache import invalidate
 from ..torch_private.dynamo import never_traced
+from .class_swap import Mixin
 from .layer_state import LayerState
 
 
@@ -24,6 +25,10 @@ class ScaledWeight:
     def fp8_meta(self) -> dict[str, FP8TensorMeta]:
         scales = self._fp8.scales
         return {"scaling_fwd": FP8TensorMeta._of(scales, True), "scaling_bwd": FP8TensorMeta._of(scales, False)}
+
+    def _home(self) -> tuple[Any, str]:
+        """The module that has the parameter, and its name there."""
+        return self, "weight"
 
     def _enter(
         self, layers: Sequence[Any], device: torch.device, training: bool
@@ -38,6 +43,32 @@ class ScaledWeight:
     def _follow_weight(self: Any) -> None:
         _follow((self,), self.weight.device)
         invalidate([cast.cache for cast in self._fp8.scales.casts()])
+
+
+class ScaledModule(Mixin):
+    """Keeps its weights' scales with them when it is moved, loaded or copied."""
+
+    def _scaled(self) -> Collection[Any]:
+        """Its ScaledWeights."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        for one in self._scaled():
+            one._fp8.scales.require_can_follow(fn(torch.empty(0, device=one.weight.device)).device)
+        result = super()._apply(fn, recurse)
+        for one in self._scaled():
+            one._follow_weight()
+        return result
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        for one in self._scaled():
+            one._follow_weight()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for one in self._scaled():
+            one._fp8.link(one)
 
 
 @never_traced

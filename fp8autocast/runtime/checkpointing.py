@@ -23,6 +23,7 @@ from ..scaling.tables import ModelScales
 from ..scaling.update import PendingUpdate
 from ..torch_private import in_backward, in_function_forward
 from ..torch_private.checkpoints import wrap_checkpoints
+from ..torch_private.dynamo import tracing_checkpoint
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -68,6 +69,11 @@ class CheckpointCall:
 def watch_checkpoints() -> None:
     """Called when an FP8 layer is made. The first block would be too late, since it may open inside a checkpoint."""
     wrap_checkpoints(CheckpointCall)
+
+
+def under_checkpoint() -> bool:
+    """In either pass, whether the checkpoint lies around compiled code or within it."""
+    return local.checkpointed or (torch.compiler.is_dynamo_compiling() and tracing_checkpoint())
 
 
 def _another_path(what: str) -> StateError:
