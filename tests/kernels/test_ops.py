@@ -1,45 +1,45 @@
 """The CUDA kernels against the references, and the references against independent arithmetic."""
 
-import contextlib
 import itertools
-import re
 
 import numpy as np
 import pytest
 import torch
 
 from fp8autocast.formats import E4M3, E5M2, ENCODINGS
-from fp8autocast.functional.head import head_pass_op
-from fp8autocast.kernels import cast, enums, extension, linear, rotary, routing, softmax
-from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Stat, Status
-from fp8autocast.kernels.gemm import add_gemm_op, gemm, gemm_op, mx_in_bfloat16, portable_gemm_op
-from fp8autocast.kernels.grouped import grouped_gemm_op
-from fp8autocast.kernels.line_cast import cast_lines, cast_lines_op
+from fp8autocast.kernels import cast, extension
+from fp8autocast.kernels.enums import Granularity, Policy, ProducerKind, Slot, Stat, Status
+from fp8autocast.kernels.gemm import gemm_op
+from fp8autocast.kernels.line_cast import cast_lines_op
 from fp8autocast.kernels.norm import norm_backward_op, norm_op, norm_stats
 from fp8autocast.kernels.producers import (
     Activation,
-    Producer,
     activation_grad,
     activation_of,
     norm_of,
     rounded_to,
-    side_by_side,
 )
-from fp8autocast.kernels.quantized import CastOutputs, inverse_scales
 from fp8autocast.kernels.update import update_op
 from fp8autocast.scaling.tables import ScaleTable
-from tests.support.paths import ROOT
-from tests.support.twin import twin_on_the_cpu
+from tests.support.ops import (
+    BOTH,
+    BOTH_AND_SUMS,
+    DTYPES,
+    INDEX,
+    PLAIN,
+    PLAIN_AND_SUMS,
+    TRANSPOSED,
+    both_ways,
+    heavy_tailed,
+    stats_with,
+    table_with,
+    wants_of,
+)
 from tests.support.zoo import error
 
 gpu = pytest.mark.gpu
-pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = [(0, 16), (16, 0), (1, 1), (1, 50), (7, 712), (17, 8), (128, 128), (129, 255), (300, 1040), (1030, 130)]
 LINES = [Granularity.ROW, Granularity.BLOCK_1X128, Granularity.BLOCK_128X128, Granularity.MX]
-PLAIN, BOTH, TRANSPOSED = CastOutputs(), CastOutputs(data_t=True), CastOutputs(data=False, data_t=True)
-PLAIN_AND_SUMS, BOTH_AND_SUMS = CastOutputs(sums=True), CastOutputs(data_t=True, sums=True)
-INDEX = torch.tensor([2, 0], dtype=torch.int32)
 
 
 def to_gpu(value):
@@ -74,48 +74,9 @@ def assert_nearly_same_bytes(got, expected):
         assert error(got.cpu().float(), expected.float()) < 0.01
 
 
-def table_with(scale, target=448.0):
-    slots = ScaleTable(3, 3, torch.device("cpu"), 1).slots
-    if scale is not None:
-        slots[..., Slot.SCALE], slots[..., Slot.TARGET] = scale, target
-        slots[0, :, Slot.SCALE] *= 2
-    return slots
-
-
-def heavy_tailed(rows, cols, dtype):
-    return (torch.randn(rows, cols) * torch.randn(rows, 1).exp()).to(dtype)
-
-
 def every_finite(dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)
     return torch.where(values.isfinite(), values, 0).reshape(256, 256)
-
-
-def stats_with(scale):
-    return torch.tensor([1 / scale, scale, 0, 0])
-
-
-def both_ways(x, stats, encoding=0):
-    return [cast.cast_fixed(Producer([x]), stats, encoding, transposed=one).data for one in (False, True)]
-
-
-def test_the_enums_are_those_of_the_kernels():
-    header = (ROOT / "csrc/kernels/api.h").read_text()
-    theirs = {
-        name: re.findall(r"(\w+)(?: = (\d+))?", body)
-        for name, body in re.findall(r"enum class (\w+) : int {(.*?)}", header, re.S)
-    }
-    kinds = {"Producer": ProducerKind, "Activation": ActivationKind, "Role": enums.Role}
-    for name, kind in (kinds | {one.__name__: one for one in (Policy, Granularity, Status)}).items():
-        ours = {
-            key.replace("_", "").lower(): value for key, value in vars(kind).items() if key.isupper() and key != "NONE"
-        }
-        numbered = {
-            key.lower(): int(given or index) for index, (key, given) in enumerate(theirs[name]) if key != "Fixed"
-        }
-        assert ours == numbered, name
-    for name, value in (("kMaxParts", enums.MAX_PARTS), ("kTile", enums.TILE), ("kMaxNormWidth", enums.MAX_NORM_WIDTH)):
-        assert f"{name} = {value};" in header
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=["e4m3", "e5m2"])
@@ -234,10 +195,6 @@ def fused_sources(rows, cols, dtype):
         yield activation_grad((pre * 8).to(E4M3.dtype), grad, activation, stats_with(8.0), stats_with(4.0))
 
 
-def wants_of(producer):
-    return CastOutputs(True, True, True, producer == ProducerKind.ACTIVATION_GRAD)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_float32_is_rounded_within_the_cast(device, dtype):
     x, stats = torch.randn(300, 203, device=device), stats_with(37.0).to(device)
@@ -334,44 +291,6 @@ def test_update(length, most_recent, calibrating, layers):
         assert_same_bits(ours, theirs)
 
 
-def quantized(x, granularity, encoding):
-    if granularity == Granularity.TENSOR:
-        matrix = cast.cast_tensor(Producer([x]), PLAIN, encoding, Policy.CURRENT, 448.0).matrix
-    else:
-        matrix = cast_lines(Producer([x]), PLAIN, encoding, granularity, True).matrix
-    return matrix, matrix.data.double() * inverse_scales(matrix).double()
-
-
-@pytest.mark.parametrize("encoding", [0, 1])
-def test_mx_values_fit_bfloat16_exactly(device, encoding):
-    x = torch.randn(130, 9, 32) * 2.0 ** torch.randint(-90, 90, (130, 9, 1))
-    operand, exact = quantized(x.flatten(1)[:, :270].to(device), Granularity.MX, encoding)
-    assert torch.equal(mx_in_bfloat16(operand).double(), exact)
-
-
-PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]
-
-
-@pytest.mark.parametrize("granularities", PAIRS, ids=str)
-@pytest.mark.parametrize(
-    "m, n, k", [(0, 16, 16), (16, 16, 0), (1, 50, 712), (17, 32, 7), (256, 384, 640), (130, 272, 300)]
-)
-def test_product_against_float64(device, granularities, m, n, k):
-    for dtype, encoding, biased in (
-        (DTYPES[0], 0, True),
-        (DTYPES[1], 1, False),
-        (DTYPES[2], 1, True),
-        (DTYPES[0], 1, False),
-    ):
-        a, a64 = quantized(heavy_tailed(m, k, dtype).to(device), granularities[0], encoding)
-        b, b64 = quantized(heavy_tailed(n, k, dtype).to(device), granularities[1], 0)
-        assert not a64.numel() or a64.abs().max() > 0
-        bias = torch.randn(n, device=device).to(dtype) if biased and k else None
-        got, exact = gemm(a, b, dtype, False, bias), a64 @ b64.t() + (0 if bias is None else bias.double())
-        assert got.shape == (m, n) and got.dtype == dtype
-        assert (got.double() - exact).norm() <= (4e-3 if dtype == torch.bfloat16 else 1e-3) * exact.norm()
-
-
 @gpu
 def test_work_goes_to_the_current_stream():
     x = torch.zeros(256, 256, device="cuda")
@@ -404,126 +323,3 @@ def test_running_out_of_memory_raises_torchs_own_error():
     for call in (lambda: cast.measure(x), lambda: gemm_op(*small, *small, None, torch.float32, False)):
         with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
             call()
-
-
-def samples(device):
-    x, w, bias = (torch.randn(shape, device=device).bfloat16() for shape in ((24, 32), (16, 32), (16,)))
-    table, rows, stats = table_with(2.0).to(device), INDEX.to(device), stats_with(2.0).to(device)
-    (x8, x_t), (w8, w_t) = both_ways(x, stats), both_ways(w, stats)
-    history, bf16, dy = torch.rand(3, 3, 4, device=device), torch.bfloat16, x[:, :16].contiguous()
-    norm = norm_of(x, norm_stats(x, 1e-5, True), None, None, False)
-    grad = activation_grad(x, dy, Activation(ActivationKind.SILU, True), None, stats)
-    guarded, operands = (Policy.GUARDED, 448.0), (x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR)
-    ready, heads, labels = (enums.READY, 0), x.view(2, 3, 4, 32), torch.arange(24, device=device)
-    backward = [stats, x_t], *ready, [stats, w, w], ProducerKind.ROWS, 0, True, None, rows, table, False, 1, *guarded
-    backward, logits = (*backward, False, False, bf16, bf16), (x, labels, 30, 0.5, 2.0)
-    down = stats, [stats, both_ways(w.t(), stats)[1]], *ready, True, None, rows, bf16
-    many = torch.randn(256, 32, device=device).to(E4M3.dtype)
-    return {
-        cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0),
-        cast.cast_and_record_op: (*Producer([x, w]), *TRANSPOSED, 0, *guarded, table, rows, 1),
-        cast.cast_gradient_op: (*side_by_side([x, x]), *BOTH, 1, *guarded, table, rows[:0], 0),
-        cast.record_op: (table, rows, [1], [torch.tensor([1.0, 1, 5, Status.OVERFLOW], device=device)]),
-        cast.record_gradient_op: (table, rows[:0], 0, stats),
-        cast.cast_fixed_op: (*norm, True, 0, stats, x),
-        cast.fill_cache_op: ([w], *guarded, table, rows, 1, rows[:1], w8, w_t, stats),
-        cast.transpose_op: ([w8, x8], 32, None),
-        cast_lines_op: (*Producer([x]), *BOTH_AND_SUMS, 0, Granularity.MX, True, None),
-        gemm_op: (*operands, bias, bf16, True),
-        portable_gemm_op: (*operands, None, bf16, False),
-        add_gemm_op: (dy.clone(), x8, stats, w8, stats, False),
-        linear.forward_op: (
-            *norm,
-            [w, w],
-            None,
-            [bias, bias],
-            table,
-            rows,
-            None,
-            True,
-            True,
-            [16, 16],
-            *guarded,
-            bf16,
-            True,
-        ),
-        linear.backward_op: ([dy, dy], *backward),
-        linear.feed_forward_backward_op: (
-            x,
-            x,
-            None,
-            Activation(ActivationKind.SILU, True).variant(),
-            *down,
-            *backward,
-        ),
-        norm_op: (x, x, x[0], None, 1e-5, True, False),
-        norm_backward_op: (x, x, x, norm.tensors[1], x[0], True, False, True, False),
-        rotary.rotary_op: ([heads, heads], heads, heads, 32, True, bf16, [], [], [], False, False),
-        rotary.rotary_backward_op: (
-            [heads] * 2,
-            heads,
-            heads,
-            32,
-            False,
-            bf16,
-            [heads] * 2,
-            [x[0]] * 2,
-            [0.1] * 2,
-            True,
-            True,
-        ),
-        softmax.log_probs_op: logits,
-        softmax.softmax_grad_op: (*logits, *torch.ones(2, 24, device=device), True, True, True),
-        softmax.rescale_op: (x[:3, :5], stats[0], torch.float32),
-        head_pass_op: (
-            x,
-            w,
-            bias,
-            (labels - 8).clamp(min=-1),
-            None,
-            -1,
-            1.0,
-            0.0,
-            bf16,
-            Granularity.NONE,
-            True,
-            True,
-            True,
-            True,
-        ),
-        routing.route_op: (labels.view(12, 2) % 5, 4),
-        routing.combine_op: (x, rows.view(1, -1), stats[: len(rows)].view(1, -1), bf16),
-        routing.cast_hidden_op: (*Producer([x]),),
-        routing.gather_bytes_op: (x8, rows, True, None),
-        grouped_gemm_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
-        update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
-    }
-
-
-OPS = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fp8autocast::"))
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_opcheck(device, name, monkeypatch):
-    # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
-    allclose = torch.allclose
-    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
-    ((op, sample),) = [pair for pair in samples(device).items() if pair[0].name() == name]
-    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-        torch.library.opcheck(op, sample)
-
-
-@pytest.mark.parametrize("op", [cast.cast_gradient_op, cast.record_gradient_op, linear.backward_op], ids=str)
-def test_an_undeclared_write_changes_only_amaxes_and_counters(device, op):
-    """opcheck cannot be given these three while they record; kernels/cast.py says why their schemas leave it out."""
-    call = dict(zip((one.name for one in op._schema.arguments), samples(device)[op], strict=True))
-    call |= {"rows": INDEX.to(device)} | ({"record": True} if "record" in call else {})
-    if "stats" in call:
-        call["stats"] = torch.tensor([1.0, 1, 5, Status.CLEAN], device=device)
-    table, before = call["table"], call["table"].clone()
-    version = table._version
-    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-        op(*call.values())
-    changed = {tuple(place) for place in (table.view(torch.int32) != before.view(torch.int32)).nonzero().tolist()}
-    assert changed == {(row, 0, column) for row in (0, 2) for column in (Slot.AMAX, Slot.CASTS)}
-    assert table._version == version

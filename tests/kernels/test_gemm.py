@@ -1,0 +1,54 @@
+"""The FP8 product against float64."""
+
+import pytest
+import torch
+
+from fp8autocast.kernels import cast
+from fp8autocast.kernels.enums import Granularity, Policy
+from fp8autocast.kernels.gemm import gemm, mx_in_bfloat16
+from fp8autocast.kernels.line_cast import cast_lines
+from fp8autocast.kernels.producers import (
+    Producer,
+)
+from fp8autocast.kernels.quantized import inverse_scales
+from tests.support.ops import DTYPES, PLAIN, heavy_tailed
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
+
+
+def quantized(x, granularity, encoding):
+    if granularity == Granularity.TENSOR:
+        matrix = cast.cast_tensor(Producer([x]), PLAIN, encoding, Policy.CURRENT, 448.0).matrix
+    else:
+        matrix = cast_lines(Producer([x]), PLAIN, encoding, granularity, True).matrix
+    return matrix, matrix.data.double() * inverse_scales(matrix).double()
+
+
+@pytest.mark.parametrize("encoding", [0, 1])
+def test_mx_values_fit_bfloat16_exactly(device, encoding):
+    x = torch.randn(130, 9, 32) * 2.0 ** torch.randint(-90, 90, (130, 9, 1))
+    operand, exact = quantized(x.flatten(1)[:, :270].to(device), Granularity.MX, encoding)
+    assert torch.equal(mx_in_bfloat16(operand).double(), exact)
+
+
+PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]
+
+
+@pytest.mark.parametrize("granularities", PAIRS, ids=str)
+@pytest.mark.parametrize(
+    "m, n, k", [(0, 16, 16), (16, 16, 0), (1, 50, 712), (17, 32, 7), (256, 384, 640), (130, 272, 300)]
+)
+def test_product_against_float64(device, granularities, m, n, k):
+    for dtype, encoding, biased in (
+        (DTYPES[0], 0, True),
+        (DTYPES[1], 1, False),
+        (DTYPES[2], 1, True),
+        (DTYPES[0], 1, False),
+    ):
+        a, a64 = quantized(heavy_tailed(m, k, dtype).to(device), granularities[0], encoding)
+        b, b64 = quantized(heavy_tailed(n, k, dtype).to(device), granularities[1], 0)
+        assert not a64.numel() or a64.abs().max() > 0
+        bias = torch.randn(n, device=device).to(dtype) if biased and k else None
+        got, exact = gemm(a, b, dtype, False, bias), a64 @ b64.t() + (0 if bias is None else bias.double())
+        assert got.shape == (m, n) and got.dtype == dtype
+        assert (got.double() - exact).norm() <= (4e-3 if dtype == torch.bfloat16 else 1e-3) * exact.norm()
