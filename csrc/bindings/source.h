@@ -105,6 +105,18 @@ inline void describe_gather(Call& call, Source& s, const std::vector<Tensor>& in
   if (inputs.size() > 2) s.parts[2] = numbers<float>(call, inputs[2], s.rows);
 }
 
+inline void describe_stored(Call& call, Source& s, const std::vector<Tensor>& inputs, Granularity granularity) {
+  STD_TORCH_CHECK(s.element == Element::E4M3 && s.cols % 8 == 0,
+                  "fp8autocast: a stored weight is E4M3, with a width that is a multiple of 8");
+  constexpr int kAll = 31, kTileShift = 7;
+  const bool in_blocks = granularity == Granularity::Block128x128;
+  s.starts[0] = in_blocks ? kTileShift : granularity == Granularity::Row ? 0 : kAll;
+  s.starts[1] = in_blocks ? kTileShift : kAll;
+  s.strides[0] = s.cols, s.strides[1] = ceil_div(s.cols, int64_t{1} << s.starts[1]);
+  s.parts[0] = call.read(inputs[0]);
+  s.parts[1] = numbers<float>(call, inputs.at(1), ceil_div(s.rows, int64_t{1} << s.starts[0]) * s.strides[1]);
+}
+
 inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant) {
   const Tensor& first = inputs.at(0);
   Source s{producer, element_of(first.scalar_type()), height(first), width(first)};
@@ -115,6 +127,8 @@ inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer p
     describe_norm(call, s, inputs, variant);
   } else if (producer == Producer::Gather) {
     describe_gather(call, s, inputs);
+  } else if (producer == Producer::Stored) {
+    describe_stored(call, s, inputs, static_cast<Granularity>(variant));
   } else {
     describe_activation(call, s, inputs, variant);
   }

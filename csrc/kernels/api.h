@@ -12,7 +12,7 @@ namespace fp8 {
 
 enum class Element : int { BF16, FP16, FP32, E4M3, E5M2 };
 enum class Encoding : int { E4M3, E5M2 };
-enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gather, RoutedGrad };
+enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gather, RoutedGrad, Stored };
 enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
@@ -52,6 +52,7 @@ struct Source {
   // Rows, Columns: the stacked matrices. Norm: x, weight, bias. Activation: pre-activation, gradient.
   // Gather: the matrix, each row's int32 place in it, and each row's float32 weight.
   // RoutedGrad: as ActivationGrad, then each row's float32 weight and the inverse scale of its output.
+  // Stored: E4M3 data and its float32 scales. `starts` has the shifts from a row, and from a column, to their scale.
   const void* parts[kMaxParts] = {};
   int64_t strides[kMaxParts] = {};
   int64_t starts[kMaxParts] = {};

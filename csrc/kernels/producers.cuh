@@ -7,6 +7,17 @@
 
 namespace fp8 {
 
+template <class T>
+__device__ inline Vec<T> dequantized(uint2 e4m3, float scale_inv) {
+  float v[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2((i < 2 ? e4m3.x : e4m3.y) >> i % 2 * 16, __NV_E4M3));
+    v[2 * i] = pair.x * scale_inv, v[2 * i + 1] = pair.y * scale_inv;
+  }
+  return Vec<T>::pack(v);
+}
+
 // kOutputs matrices come from one read. kDepth rows are read ahead. kBlocks blocks share a multiprocessor.
 template <class T>
 struct Stacked {
@@ -74,6 +85,29 @@ struct Gathered {
 #pragma unroll
     for (int j = 0; j < 8; ++j) x[j] = __fmul_rn(x[j], raw.weight);
     v[0] = Vec<float>::pack(x);
+  }
+};
+
+// A frozen weight's values. They go through bfloat16, which has float32's range.
+struct Stored {
+  using Value = __nv_bfloat16;
+  static constexpr int kOutputs = 1, kDepth = 8, kBlocks = 3;
+  struct Raw {
+    uint2 bytes;
+    float scale;
+  };
+
+  __device__ Stored(const Source&, int64_t, int64_t) {}
+
+  __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
+    if (!inside) return {};
+    const auto scale =
+        static_cast<const float*>(s.parts[1]) + (row >> s.starts[0]) * s.strides[1] + (col >> s.starts[1]);
+    return {__ldg(static_cast<const uint2*>(s.parts[0]) + (row * s.strides[0] + col) / 8), __ldg(scale)};
+  }
+
+  __device__ void compute(const Source&, const Raw& raw, bool, Vec<Value> (&v)[1]) const {
+    v[0] = dequantized<Value>(raw.bytes, raw.scale);
   }
 };
 
@@ -209,15 +243,8 @@ struct ActivatedGrad {
     into = {{{bytes.x, bytes.y, 0, 0}}};
   }
 
-  __device__ Vec<T> dequantized(const Vec<T>& raw) const {
-    float v[8];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t word = i < 2 ? raw.quads[0].x : raw.quads[0].y;
-      const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(word >> i % 2 * 16, __NV_E4M3));
-      v[2 * i] = pair.x * pre_scale_inv, v[2 * i + 1] = pair.y * pre_scale_inv;
-    }
-    return Vec<T>::pack(v);
+  __device__ Vec<T> pre_of(const Vec<T>& raw) const {
+    return dequantized<T>({raw.quads[0].x, raw.quads[0].y}, pre_scale_inv);
   }
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
@@ -229,7 +256,7 @@ struct ActivatedGrad {
   }
 
   __device__ void compute(const Source& s, Raw raw, bool, Vec<T> (&v)[3]) const {
-    if (s.quantized_pre) raw.gate = dequantized(raw.gate), raw.up = dequantized(raw.up);
+    if (s.quantized_pre) raw.gate = pre_of(raw.gate), raw.up = pre_of(raw.up);
     float gate[8], y[8], slope[8], d_gate[8];
     raw.gate.unpack(gate);
     activate(s.activation, gate, y, slope);
@@ -295,6 +322,7 @@ struct Tag {
 // RoutedGrad serves only casts with one scale.
 template <bool kOneScale = false, class Body>
 void with_producer(const Source& source, Body body) {
+  if (source.producer == Producer::Stored) return body(Tag<Stored>{});
   with_element(source.element, [&](auto zero) {
     using T = decltype(zero);
     switch (source.producer) {

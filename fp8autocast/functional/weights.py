@@ -11,11 +11,12 @@ from torch import Tensor
 from ..kernels.cast import ScaleAccess, fill_cache_op, record, transpose_op
 from ..kernels.enums import Granularity, ProducerKind, Role
 from ..kernels.producers import Producer
-from ..kernels.quantized import Quantized
+from ..kernels.quantized import Quantized, to_layout
+from ..kernels.stored import stored_granularity
 from ..quantizers.per_tensor import PerTensorQuantizer
 from ..scaling.weight_cache import CacheBuffers
 from .plan import LinearPlan
-from .saved import NOT_SAVED, Saved, quantize_and_save, ready
+from .saved import NOT_SAVED, Saved, quantize_and_save
 
 BothPasses = tuple[Quantized, Saved]
 
@@ -71,15 +72,16 @@ class GatheredInFP8(NamedTuple):
 
 
 class FrozenWeight(NamedTuple):
-    """Stored in FP8, with one scale or a column of them. Backward dequantises it."""
+    """As kernels/stored.py describes it. Its scales do not suit the transpose, which backward therefore casts anew."""
 
     data: Tensor
     scale: Tensor
 
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        weight_t = ready(Quantized(self.data.t(), self.scale, Granularity.NONE)) if plan.grads.input else NOT_SAVED
-        return self.matrix(), weight_t
-
-    def matrix(self) -> Quantized:
-        granularity = Granularity.ROW if self.scale.dim() == 2 else Granularity.TENSOR
-        return Quantized(self.data, self.scale.flatten(), granularity)
+        (data, scale), granularity = self, stored_granularity(*self)
+        weight_t = Saved((None, data, scale), ProducerKind.STORED, granularity) if plan.grads.input else NOT_SAVED
+        if granularity != Granularity.BLOCK_128X128:
+            scale = scale.flatten()
+        elif scale.shape[1] % 4:
+            scale = to_layout(scale, granularity, len(data))
+        return Quantized(data, scale, granularity), weight_t

@@ -22,6 +22,7 @@ from ..functional.plan import autocast_dtype
 from ..nn.class_swap import Mixin, hides_forward, mix_in, original_class
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
+from ..tensor.decoded import DecodedWeight
 from ..torch_private import forward_hooks, has_backward_hooks
 from .logits import RESHAPINGS, SCALINGS, Logits, refuse
 from .tracing.graph import CALL, Node
@@ -47,8 +48,8 @@ class Head(Mixin):
             return super().forward(input)
         converted = self._fp8.quantizers() if isinstance(self, FP8Layer) else None
         weight = self.weight
-        if weight.itemsize == 1:  # frozen in FP8
-            weight = (weight.float() * self.weight_scale).to(input.dtype)
+        if isinstance(weight, DecodedWeight):
+            weight = weight.read()
         labels, ignore_index, reduction, shaping = fp8_loss
         return head_loss(input, weight, self.bias, labels, ignore_index, reduction, shaping, converted)
 

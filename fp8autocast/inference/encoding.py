@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..formats import E4M3, encode, scale_for
+from ..kernels import stored
+from ..kernels.enums import TILE, Granularity
 
 STATIC, ROWWISE = SCHEMES = "static", "rowwise"
+BLOCKWISE = "blockwise"
 # The eight largest E4M3 numbers. On any of them a row's amax stays exact, while its other values round differently.
 # They span an octave, and smaller ones would repeat the same roundings.
 ROW_TARGETS = 448.0, 416.0, 384.0, 352.0, 320.0, 288.0, 256.0, 240.0
@@ -20,8 +24,20 @@ class Encoded(NamedTuple):
     """Scales are float32, and multiply to dequantise."""
 
     weight: Tensor  # E4M3 [out, in]
-    weight_scale: Tensor  # static: [1]; row-wise: [out, 1]
+    weight_scale: Tensor  # static: [1]; row-wise: [out, 1]; blockwise: one for each 128 x 128
     input_scale: Tensor | None  # static: [1]
+
+
+def scheme_of(encoded: Encoded) -> str:
+    if encoded.input_scale is not None:
+        return STATIC
+    in_blocks = stored.stored_granularity(encoded.weight, encoded.weight_scale) == Granularity.BLOCK_128X128
+    return BLOCKWISE if in_blocks else ROWWISE
+
+
+def decode(encoded: Encoded) -> Tensor:
+    """In float32."""
+    return stored.decode(encoded.weight, encoded.weight_scale)
 
 
 def tensor_scale(amax: float, device: torch.device) -> Tensor:
@@ -51,6 +67,15 @@ def row_scales(weight: Tensor) -> Tensor:
 def encode_weight(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> Encoded:
     """In plain torch, so that any device can export."""
     return Encoded(encode(weight.detach().contiguous().float(), scale, E4M3), scale.reciprocal(), input_scale)
+
+
+def encode_as(weight: Tensor, scheme: str) -> Encoded:
+    """For the schemes that need no calibration. The weight is [out, in], or a stack of such."""
+    if scheme == ROWWISE:
+        return encode_weight(weight, row_scales(weight.flatten(0, -2)).view(*weight.shape[:-1], 1), None)
+    scale = scale_for(F.max_pool2d(weight.detach().abs().float()[None], TILE, ceil_mode=True)[0], E4M3.max)
+    data = encode(weight.detach().contiguous().float(), stored.scale_of_each(weight, scale), E4M3)
+    return Encoded(data, scale.reciprocal(), None)
 
 
 def stats_for(input_scale: Tensor | None) -> Tensor | None:

@@ -56,7 +56,7 @@ class Plan:
     def encode(self, name: str) -> Encoded:
         layer = self.layers[name]
         if isinstance(layer, FrozenLinear):
-            return Encoded(layer.weight, layer.weight_scale, layer.input_scale)
+            return layer.encoded()
         weight = weight_of(layer)
         if name in self.amaxes:
             weight_amax, input_amax = self.amaxes[name]

@@ -19,6 +19,7 @@ from ..torch_private import bookkeeping
 from .encoding import ROWWISE, Encoded
 from .linear import FrozenLinear, freeze
 from .plan import make_plan
+from .thawing import thaw_on_load
 
 _log = logging.getLogger("fp8autocast")
 
@@ -58,6 +59,7 @@ def install(
                 if join_stacks not in module._load_state_dict_post_hooks.values():
                     module.register_load_state_dict_post_hook(join_stacks)
     close_fast_paths(model)
+    thaw_on_load(model)
     for module in model.modules():
         saves = hasattr(type(module), "save_pretrained") and not hasattr(module, "peft_config")
         if saves and any(isinstance(below, FrozenLinear) for below in module.modules()):

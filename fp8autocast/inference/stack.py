@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 
 from ..functional.weights import FrozenWeight
+from ..kernels.enums import TILE
+from ..kernels.stored import decode
+from ..nn.base import parameter_of
 from ..torch_private import bookkeeping
 from ..torch_private.dynamo import static_address
+from .encoding import BLOCKWISE
+from .rewriting import rewritten
 
 
 def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
@@ -24,7 +29,7 @@ def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
 
 def _joined(layers: Sequence[Any], name: str) -> Tensor:
     """One tensor, of which each layer's buffer is then a view. Moves nothing if that is already so."""
-    parts = [getattr(layer, name) for layer in layers]
+    parts = [parameter_of(layer, name) for layer in layers]
     sizes, width = [len(part) for part in parts], parts[0].shape[1]
     if _lie_end_to_end(parts):
         return static_address(parts[0].as_strided((sum(sizes), width), (width, 1)).detach())
@@ -35,9 +40,14 @@ def _joined(layers: Sequence[Any], name: str) -> Tensor:
 
 
 def _can_stack(layers: Sequence[Any]) -> bool:
-    if any(layer.weight.is_meta for layer in layers):
+    weights = [parameter_of(layer, "weight") for layer in layers]
+    if any(one.is_meta or one.itemsize > 1 for one in weights):  # offloaded
         return False
-    if len({(layer.scheme, layer.weight.device, layer.in_features) for layer in layers}) > 1:
+    kinds = {
+        (layer.scheme, one.device, layer.in_features, layer.fast_accum)
+        for layer, one in zip(layers, weights, strict=True)
+    }
+    if len(kinds) > 1 or (layers[0].scheme == BLOCKWISE and any(len(one) % TILE for one in weights[:-1])):
         return False
     static = [layer for layer in layers if layer.input_scale is not None]
     return len({(layer.weight_scale.item(), layer.input_scale.item()) for layer in static}) <= 1
@@ -46,6 +56,7 @@ def _can_stack(layers: Sequence[Any]) -> bool:
 class FrozenStack(NamedTuple):
     weight: FrozenWeight
     parts: list[Tensor]  # the layers' own weights, which are views of it
+    scales: Sequence[Tensor] = ()  # and their scales
 
 
 def join(layers: Sequence[Any]) -> None:
@@ -54,7 +65,8 @@ def join(layers: Sequence[Any]) -> None:
         with bookkeeping():
             first, data = layers[0], _joined(layers, "weight")
             scale = _joined(layers, "weight_scale") if first.input_scale is None else first.weight_scale
-        stack = FrozenStack(FrozenWeight(data, scale), [layer.weight for layer in layers])
+        parts, scales = ([parameter_of(layer, name) for layer in layers] for name in ("weight", "weight_scale"))
+        stack = FrozenStack(FrozenWeight(data, scale), parts, scales)
         for layer in layers:
             layer._fp8 = stack
 
@@ -64,4 +76,14 @@ def stack_of(layers: Sequence[Any]) -> FrozenStack | None:
     stack = layers[0]._fp8
     if stack is None or len(stack.parts) != len(layers):
         return None
-    return stack if all([one.weight is part for one, part in zip(layers, stack.parts, strict=True)]) else None
+    own = [parameter_of(one, "weight") is part for one, part in zip(layers, stack.parts, strict=True)]
+    return stack if all(own) else None
+
+
+def store_with_shared_scale(stack: FrozenStack, part: Tensor, values: Tensor) -> None:
+    """Writes one layer's values into a static stack. If they need another scale, its siblings take that too."""
+    parts = [values if one is part else decode(one, stack.weight.scale).to(values.dtype) for one in stack.parts]
+    data, scale = rewritten(*stack.weight, torch.cat(parts))
+    stack.weight.data.copy_(data)
+    for one in stack.scales:
+        one.copy_(scale)

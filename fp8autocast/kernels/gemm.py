@@ -140,8 +140,7 @@ def gemm(
     """`a[m, k] @ b[n, k].T + bias`, padded and cut back where the hardware needs it."""
     m, n, granularity = a.data.shape[0], b.data.shape[0], a.granularity
     if granularity == Granularity.NONE:
-        values = b.data.t().float() * b.scale if b.data.itemsize == 1 else b.data.t()
-        return (a.data @ values.to(a.data.dtype)).to(dtype)
+        return (a.data @ b.data.t().to(a.data.dtype)).to(dtype)
     if granularity == Granularity.ROW or b.granularity == Granularity.ROW:
         if decoding and torch.compiler.is_dynamo_compiling() and m <= FEW_TOKENS:
             return _for_few_tokens(a, b, dtype, bias)

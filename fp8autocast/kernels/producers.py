@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from .enums import ActivationKind, ProducerKind, Stat
 from .norm import normalized
 from .quantized import as_matrix, matrix_shape
+from .stored import decode
 
 # Flags in a producer's `variant`, as in csrc/bindings/source.h.
 _HAS_WEIGHT, _HAS_BIAS, _ONE_PLUS_WEIGHT = 1, 2, 4
@@ -60,6 +61,8 @@ class Producer(NamedTuple):
             return _gathered(*self.tensors), None
         if self.kind == ProducerKind.ROUTED_GRAD:
             return _routed_grad(self)[:2]
+        if self.kind == ProducerKind.STORED:  # a frozen weight and its scales; the variant is their granularity
+            return decode(*self.tensors).bfloat16().float(), None
         # Stats and a norm's parameters are vectors, and the tensors before them are the matrices.
         count = {ProducerKind.NORM: 2, ProducerKind.ACTIVATION_GRAD: 2}.get(self.kind, len(self.tensors))
         tensors, variant = [as_matrix(one) for one in self.tensors[:count]] + self.tensors[count:], self.variant

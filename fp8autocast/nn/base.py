@@ -57,9 +57,10 @@ class LinearLayer(Mixin):
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:
-    """`getattr`, without the failed look-up that nn.Module begins with."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name, None)
+    """`getattr`, without the failed look-up that nn.Module begins with. A frozen weight comes as it is stored."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name, None)
 
 
 def weight_of(layer: Any) -> Any:

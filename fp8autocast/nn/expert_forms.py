@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..kernels.enums import ActivationKind
 from ..torch_private import has_global_hooks, has_hooks
 from ..torch_private.dynamo import run_while_tracing
+from .base import parameter_of
 from .class_swap import hides_forward, original_class
 from .grouped import GroupedLayer
 
@@ -81,7 +82,7 @@ def experts_obstacle(module: Any) -> str | None:
         return f"this release does not know transformers' {min(flags)}"
     if owner is not None and module.config._experts_implementation not in _STOCK_IMPLEMENTATIONS:
         return f"its config chooses the implementation {module.config._experts_implementation!r}"
-    weights = [getattr(module, name, None) for name in weight_names(module)]
+    weights = [parameter_of(module, name) for name in weight_names(module)]
     if not all(isinstance(one, Tensor) and one.dim() == 3 and one.is_floating_point() for one in weights):
         return "its weights are not stacks of matrices"
     return "its weights are quantised already" if weights[0].itemsize == 1 else None  # type: ignore[union-attr]

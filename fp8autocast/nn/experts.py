@@ -17,7 +17,7 @@ from ..functional.grouped import has_one_scale
 from ..functional.plan import GradsNeeded
 from ..kernels.producers import Activation
 from ..kernels.routing import Routing, route_op
-from .class_swap import mix_in
+from .class_swap import Mixin, mix_in
 from .expert_forms import activation_kind, has_default_gate, holders_of_forward, is_llama_4s, weight_names
 from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
 from .tensors import is_distributed
@@ -25,19 +25,27 @@ from .tensors import is_distributed
 
 def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
     """Its weights still need their rows in a table of scales."""
-    vars(module)["_fp8"] = GroupedState(module, weight_names(module), fuse, low_memory)
-    holders = holders_of_forward(module)
-    mix_in(module, SortedExperts if is_llama_4s(module) else RoutedExperts)
+    state = vars(module)["_fp8"] = GroupedState(module, weight_names(module), fuse, low_memory)
+    state.takes_sorted_rows, holders = is_llama_4s(module), holders_of_forward(module)
+    mix_in(module, ConvertedExperts)
     for holder, name in holders:
         setattr(holder, name, type(module).forward.__get__(module))
 
 
-class _Experts(GroupedLayer):
-    @property
-    def fp8_meta(self) -> dict[str, Any]:
-        """The first projection's under a linear layer's keys, and the last one's with "down_proj." before them."""
-        first, last = self._fp8.weights.values()
-        return first.fp8_meta | {f"{last.name}.{key}": meta for key, meta in last.fp8_meta.items()}
+class Experts(Mixin):
+    """The forward pass, for experts that train and for frozen ones. `_fp8.weights` holds their two Projections."""
+
+    _fp8: Any
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._runs_in_fp8():
+            return super().forward(*args, **kwargs)
+        if self._fp8.takes_sorted_rows:
+            return self._sorted(*args, **kwargs)
+        return self._routed(*_arguments(*args, **kwargs))
+
+    def _multiplies_transposed(self: Any) -> bool:
+        return self._fp8.takes_sorted_rows or self.is_transposed
 
     def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, gated: bool) -> Any:
         """None where the activation, the recipe or the widths rule it out."""
@@ -48,11 +56,14 @@ class _Experts(GroupedLayer):
         up, down = first.operand(self, x), last.operand(self, x)
         (pre, width), (_, hidden) = (one.shape[:0:-1] if transposed else one.shape[1:] for one in (up, down))
         fits = width == x.shape[1] and pre == hidden * (1 + gated)
-        quantizers, aligned = first._fp8.quantizers(), not any([n % 16 for n in (width, *down.shape[1:])])
-        if not (fits and aligned and has_one_scale(quantizers) and quantizers == last._fp8.quantizers()):
+        quantizers, aligned = first.quantizers(self), not any([n % 16 for n in (width, *down.shape[1:])])
+        only_forward = up.itemsize == 1 and not (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad))
+        if not (
+            fits and aligned and (only_forward or has_one_scale(quantizers)) and quantizers == last.quantizers(self)
+        ):
             return None
-        up_call = first.call(x, up, transposed, self.training, False)
-        down_call = last.call(x, down, transposed, self.training, False, up_call.plan)
+        up_call = first.call(self, x, up, transposed, False)
+        down_call = last.call(self, x, down, transposed, False, up_call.plan)
         if down_call.plan.differentiable or (weights.requires_grad and torch.is_grad_enabled()):
             down_call = _with_input_grad(down_call)
         call = ExpertsCall(up_call, down_call, Activation(kind, gated), self._fp8.low_memory)
@@ -61,30 +72,14 @@ class _Experts(GroupedLayer):
     def _last(self, hidden: Tensor, weights: Tensor, routing: Routing, transposed: bool) -> Tensor:
         last = self._fp8.weights["down_proj"]
         hidden, down, width, padded = last.padded(hidden, last.operand(self, hidden), transposed)
-        call = last.call(hidden, down, transposed, self.training, padded)
+        call = last.call(self, hidden, down, transposed, padded)
         call = _with_input_grad(call) if weights.requires_grad and torch.is_grad_enabled() else call
         y = project_and_combine(hidden, weights, down, routing, call)
         return y[:, :width].contiguous() if padded else y
 
-
-def _with_input_grad(call: Any) -> Any:
-    """The routing weights' gradient is computed from that of the last projection's input."""
-    return call._replace(
-        plan=call.plan._replace(grads=GradsNeeded(True, call.plan.grads.weight, False), differentiable=True)
-    )
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_distributed(tensor) else tensor
-
-
-class RoutedExperts(_Experts):
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._runs_in_fp8():
-            return super().forward(*args, **kwargs)
-        x, choices, weights = _arguments(*args, **kwargs)
+    def _routed(self: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         first = self._fp8.weights["gate_up_proj" if self.has_gate else "up_proj"]
-        count, transposed = len(first.operand(self, x)), self.is_transposed
+        count, transposed = len(first.operand(self, x)), self._multiplies_transposed()
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
         is_plain_form = not (self.has_bias or has_norm) and (not self.has_gate or has_default_gate(self))
@@ -107,6 +102,38 @@ class RoutedExperts(_Experts):
         ys = self._apply_post_expert_norm(ys, ids.flatten())
         return (ys.view(*weights.shape, ys.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
 
+    def _sorted(self: Any, hidden_states: Tensor) -> Tensor:
+        """Llama 4's, each of which gets as many rows as the others."""
+        first, x = self._fp8.weights["gate_up_proj"], hidden_states.reshape(-1, self.hidden_size)
+        count, transposed = len(first.operand(self, x)), self._multiplies_transposed()
+        if len(x) % count:
+            raise InputError(f"{len(x)} rows do not divide among {count} experts; pass as many for each.")
+        routing = route_sorted(len(x), torch.arange(1, count + 1, device=x.device) * (len(x) // count))
+        ones = x.new_ones(len(x), 1, dtype=torch.float32)
+        if (y := self._fused(x, ones, routing, transposed, gated=True)) is not None:
+            return y
+        gate, up = first.project(self, x, routing, transposed, False).chunk(2, -1)
+        return self._last(up * self.act_fn(gate), ones, routing, transposed)
+
+
+class ConvertedExperts(Experts, GroupedLayer):
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """The first projection's under a linear layer's keys, and the last one's with "down_proj." before them."""
+        first, last = self._fp8.weights.values()
+        return first.fp8_meta | {f"{last.name}.{key}": meta for key, meta in last.fp8_meta.items()}
+
+
+def _with_input_grad(call: Any) -> Any:
+    """The routing weights' gradient is computed from that of the last projection's input."""
+    return call._replace(
+        plan=call.plan._replace(grads=GradsNeeded(True, call.plan.grads.weight, False), differentiable=True)
+    )
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_distributed(tensor) else tensor
+
 
 def _arguments(
     hidden_states: Tensor,
@@ -128,21 +155,3 @@ def _arguments(
     if not x.device == choices.device == weights.device:
         raise InputError(f"The input is on {x.device} and its routing on {choices.device}; move them to one device.")
     return x, choices.long(), weights
-
-
-class SortedExperts(_Experts):
-    """Llama 4's, each of which gets as many rows as the others."""
-
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        if not self._runs_in_fp8():
-            return super().forward(hidden_states)
-        first, x = self._fp8.weights["gate_up_proj"], hidden_states.reshape(-1, self.hidden_size)
-        count = len(first.operand(self, x))
-        if len(x) % count:
-            raise InputError(f"{len(x)} rows do not divide among {count} experts; pass as many for each.")
-        routing = route_sorted(len(x), torch.arange(1, count + 1, device=x.device) * (len(x) // count))
-        ones = x.new_ones(len(x), 1, dtype=torch.float32)
-        if (y := self._fused(x, ones, routing, transposed=True, gated=True)) is not None:
-            return y
-        gate, up = first.project(self, x, routing, True, False).chunk(2, -1)
-        return self._last(up * self.act_fn(gate), ones, routing, True)

@@ -18,6 +18,7 @@ from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
 from ..functional.weights import CAST_EACH_CALL
 from ..kernels.routing import Routing, route_op
+from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
 from ..scaling.tables import LayerScales, ModelScales
 from ..tensor.weights import GatheredWeight, ShardedWeight
@@ -27,25 +28,23 @@ from .scaled import ScaledModule, ScaledWeight
 from .tensors import is_distributed, is_plain
 
 
-class ExpertWeight(ScaledWeight):
-    """One 3-D parameter of a module. To the scaling state it is what a linear layer is."""
+class Projection:
+    """One stack of matrices in a module, whether it trains or is frozen."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.owner, self.name = weakref.ref(module), name
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"name": self.name, "_fp8": self._fp8}
-
-    @property
-    def weight(self) -> Any:
-        return parameter_of(*self._home())
-
-    def _home(self) -> tuple[Any, str]:
-        return self.owner(), self.name
+    def quantizers(self, module: Any) -> LinearQuantizers:
+        raise NotImplementedError
 
     def alignment(self) -> int:
-        quantizers = self._fp8.quantizers()
-        return max(quantizers.weight.alignment, quantizers.weight_t.alignment)
+        raise NotImplementedError
+
+    def call(
+        self, module: Any, x: Tensor, weight: Tensor, transposed: bool, padded: bool, after: LinearPlan | None = None
+    ) -> GroupedCall:
+        """With `after`, the input is what that plan makes of x. A `padded` weight is a copy of the parameter."""
+        raise NotImplementedError
 
     def operand(self, module: nn.Module, x: Tensor) -> Tensor:
         """This rank's experts, checked against x."""
@@ -64,18 +63,6 @@ class ExpertWeight(ScaledWeight):
             raise InputError(f"{shapes}; pass [tokens, width] to a stack of one matrix or more.")
         return weight
 
-    def call(
-        self, x: Tensor, weight: Tensor, transposed: bool, training: bool, padded: bool, after: LinearPlan | None = None
-    ) -> GroupedCall:
-        """With `after`, the input is what that plan makes of x. A `padded` weight is a copy of the parameter."""
-        state = self._fp8
-        cast, scales, grad_scales = self._enter((self,), x.device, training)
-        source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
-        checkpointed = under_checkpoint()
-        recast = state.scales.recast_in_backward and not checkpointed
-        plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed)
-        return GroupedCall(plan, source, scales, grad_scales, transposed)
-
     def padded(self, x: Tensor, weight: Tensor, transposed: bool) -> tuple[Tensor, Tensor, int, bool]:
         """Both with widths that the products take, the result's true width, and whether they are copies."""
         (_, rows, cols), step = weight.shape, self.alignment()
@@ -88,14 +75,49 @@ class ExpertWeight(ScaledWeight):
 
     def project(self, module: nn.Module, x: Tensor, routing: Routing, transposed: bool, combines: bool) -> Tensor:
         x, weight, width, padded = self.padded(x, self.operand(module, x), transposed)
-        y = project_rows(x, weight, routing, self.call(x, weight, transposed, module.training, padded), combines)
+        y = project_rows(x, weight, routing, self.call(module, x, weight, transposed, padded), combines)
         return y[:, :width].contiguous() if padded else y
+
+
+class ExpertWeight(ScaledWeight, Projection):
+    """One 3-D parameter of a module. To the scaling state it is what a linear layer is."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.owner, self.name = weakref.ref(module), name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name, "_fp8": self._fp8}
+
+    @property
+    def weight(self) -> Any:
+        return parameter_of(*self._home())
+
+    def _home(self) -> tuple[Any, str]:
+        return self.owner(), self.name
+
+    def quantizers(self, module: Any) -> LinearQuantizers:
+        return self._fp8.quantizers()
+
+    def alignment(self) -> int:
+        quantizers = self._fp8.quantizers()
+        return max(quantizers.weight.alignment, quantizers.weight_t.alignment)
+
+    def call(
+        self, module: Any, x: Tensor, weight: Tensor, transposed: bool, padded: bool, after: LinearPlan | None = None
+    ) -> GroupedCall:
+        state = self._fp8
+        cast, scales, grad_scales = self._enter((self,), x.device, module.training)
+        source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
+        checkpointed = under_checkpoint()
+        recast = state.scales.recast_in_backward and not checkpointed
+        plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed)
+        return GroupedCall(plan, source, scales, grad_scales, transposed)
 
 
 class GroupedState:
     def __init__(self, module: nn.Module, names: tuple[str, ...], fuse: bool = True, low_memory: bool = False) -> None:
         self.weights = {name: ExpertWeight(module, name) for name in names}
-        self.fuse, self.low_memory = fuse, low_memory
+        self.fuse, self.low_memory, self.takes_sorted_rows = fuse, low_memory, False
 
 
 class GroupedLayer(ScaledModule):

@@ -1,7 +1,8 @@
-"""A frozen layer's input, in one launch: with the scale that calibration chose, or with one for each token."""
+"""A frozen layer's input, in one launch: with the scale that calibration chose, or with the token's own."""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from ..formats import E4M3, encode, inverse_for, scale_for
 from ..kernels.cast import ScaleAccess, cast_fixed
-from ..kernels.enums import Granularity, Stat
+from ..kernels.enums import TILE, Granularity, ProducerKind, Stat
 from ..kernels.line_cast import cast_lines
 from ..kernels.producers import Producer
-from ..kernels.quantized import CastOutputs, CastResult, Quantized
+from ..kernels.quantized import CastOutputs, CastResult, Quantized, ceil_div
 from .base import FastAccum, LinearQuantizers, Quantizer
-from .high_precision import HighPrecision
+from .rowwise import RowwiseQuantizer
 
 
 def _in_plain_torch(x: Tensor, stats: Tensor | None) -> Quantized:
@@ -33,6 +34,7 @@ class FrozenQuantizer(Quantizer):
     """A static scale arrives as `scales.table`, in the form of a cast's stats. Without it, each token gets its own."""
 
     inline: bool = False  # in plain torch, which Inductor folds into the kernel that makes x: no launch at all
+    in_blocks: bool = False  # each 128 values of a token get their own
 
     granularity = Granularity.ROW
 
@@ -40,7 +42,9 @@ class FrozenQuantizer(Quantizer):
         self, x: Producer, outputs: CastOutputs, scales: ScaleAccess | None = None, role: int = 0
     ) -> CastResult:
         stats = None if scales is None else scales.table
-        if self.inline:
+        if self.in_blocks:
+            return cast_lines(x, outputs, self.encoding, Granularity.BLOCK_1X128, False)
+        if self.inline and x.kind == ProducerKind.ROWS:
             matrix = _in_plain_torch(x.tensors[0], stats)
         elif stats is not None:
             matrix = cast_fixed(x, stats)
@@ -48,10 +52,22 @@ class FrozenQuantizer(Quantizer):
             return cast_lines(x, outputs, self.encoding, Granularity.ROW, False)
         return CastResult(matrix, matrix.scale, matrix)
 
+    def slice_rows(self, matrix: Quantized, start: int, stop: int) -> Quantized:
+        if matrix.granularity == Granularity.BLOCK_128X128:
+            scale = matrix.scale[start // TILE : ceil_div(stop, TILE)]
+        else:
+            scale = matrix.scale[start:stop] if matrix.granularity == Granularity.ROW else matrix.scale
+        return Quantized(matrix.data[start:stop], scale, matrix.granularity)
 
-def _frozen(inline: bool) -> LinearQuantizers:
-    forward, backward = FrozenQuantizer(inline=inline), HighPrecision()
-    return LinearQuantizers(forward, forward, backward, backward, backward, backward, FastAccum(fprop=True), False)
+
+def _frozen(inline: bool, in_blocks: bool, fast_accum: bool) -> LinearQuantizers:
+    """A frozen layer has no scaling state, so its backward pass is the row-wise recipe's."""
+    forward, backward = FrozenQuantizer(inline=inline, in_blocks=in_blocks), RowwiseQuantizer(pow2=False)
+    return LinearQuantizers(forward, forward, backward, backward, backward, backward, FastAccum(fast_accum), True)
 
 
-FROZEN, FROZEN_INLINE = _frozen(False), _frozen(True)
+_FROZEN = {settings: _frozen(*settings) for settings in itertools.product((False, True), repeat=3)}
+
+
+def frozen_quantizers(weight_granularity: int, fast_accum: bool, inline: bool = False) -> LinearQuantizers:
+    return _FROZEN[inline, weight_granularity == Granularity.BLOCK_128X128, fast_accum]

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ..errors import StateError
+from ..torch_private import written_by
 from .float8 import Float8Tensor, wrapper_like
 
 aten = torch.ops.aten
@@ -17,12 +18,6 @@ aten = torch.ops.aten
 # What FSDP2, DTensor and nn.Module do to a parameter on its way to becoming a shard.
 _ALIASES = {aten.detach, aten.alias, aten.view, aten.as_strided, aten.slice, aten.split, aten.split_with_sizes}
 _COPIES = {aten.clone, aten._to_copy, aten._pin_memory, aten.empty_like, aten.new_zeros, aten.constant_pad_nd}
-
-
-def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
-    names = [one.name for one in op._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
-    return tree_leaves([given.get(name) for name in names])
 
 
 class WeightGatherer(Protocol):
@@ -71,7 +66,7 @@ class ShardedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op._schema.is_mutable:
-            for tensor in _written(op, args, kwargs or {}):
+            for tensor in written_by(op, args, kwargs or {}):
                 if isinstance(tensor, cls):
                     tensor.writes[0] += 1
         plain_args, plain_kwargs = tree_map_only(cls, lambda one: one.plain, (args, kwargs or {}))

@@ -78,6 +78,18 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an op changes in place."""
+    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+    names = [one.name for one in op._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in names])
+
+
+def forbid_data_pointer(tensor: Tensor) -> None:
+    """For a tensor without storage, whose null pointer a custom kernel would otherwise be given."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 

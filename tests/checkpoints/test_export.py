@@ -115,7 +115,7 @@ def test_an_export_that_transformers_cannot_load_says_so(tmp_path):
     model = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes))
     with pytest.warns(fp8.FP8Warning, match="Only fp8autocast.load.*Llama4TextExperts"):
         fp8.export(model, tmp_path, "rowwise")
-    assert fp8.load(tmp_path).model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
+    assert fp8.load(tmp_path).model.layers[0].self_attn.q_proj.encoded().weight.dtype == torch.float8_e4m3fn
 
 
 def test_weight_scales_come_from_the_present_weights_and_input_scales_from_training(tmp_path):

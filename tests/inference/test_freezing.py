@@ -59,7 +59,7 @@ def dequantized_after_freezing(weight):
     layer = nn.Linear(*reversed(weight.shape), bias=False, device=weight.device)
     layer.weight.data = weight.float()
     fp8.quantize_model_fp8(layer)
-    return layer.weight.double() * layer.weight_scale.double()
+    return layer.encoded().weight.double() * layer.weight_scale.double()
 
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
@@ -98,7 +98,7 @@ def test_it_counts_and_says_what_it_kept(caplog):
     assert count == 2
     assert list(count.kept) == ["2", "4", "8"]
     assert "multiples of 16" in count.kept["2"] and "skip" in count.kept["8"] and "multiples of 16" in caplog.text
-    assert [model[i].weight.dtype == torch.float8_e4m3fn for i in (0, 2, 4, 6, 8)] == [True, False, False, True, False]
+    assert [model.state_dict()[f"{i}.weight"].itemsize for i in (0, 2, 4, 6, 8)] == [1, 4, 4, 1, 4]
     assert fp8.quantize_model_fp8(model) == 1
     assert fp8.quantize_model_fp8(model) == 0
     with pytest.warns(fp8.FP8Warning, match="No layer"):
