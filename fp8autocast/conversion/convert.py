@@ -9,7 +9,7 @@ from torch import nn
 
 from ..errors import ConversionError, RecipeError
 from ..fusions.loss import plan_fused_loss
-from ..fusions.planning import FusionPlan, plan_fusions
+from ..fusions.planning import FusionPlan, fuse_around_frozen, plan_fusions
 from ..nn.encoder import close_fast_paths
 from ..nn.experts import convert_experts
 from ..nn.grouped import ExpertWeight, GroupedLayer
@@ -106,6 +106,8 @@ def convert(
             layer._fp8.scales.model.from_convert = True
             layer._fp8.scales.recast_in_backward |= recast
             layer._fp8.fuse &= fuse or layer not in new
+    if fuse:
+        fuse_around_frozen(model, low_memory)
     close_fast_paths(model)
     if apply_fused_loss is not None:
         apply_fused_loss()

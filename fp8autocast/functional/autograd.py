@@ -52,14 +52,17 @@ def grads_wanted(plan: LinearPlan, awaited: Sequence[bool] | None) -> GradsNeede
     return GradsNeeded(x and plan.grads.input, any(parameters[:count]), any(parameters[count:]))
 
 
-def parameter_grads(dw: Tensor | None, db: Tensor | None, plan: LinearPlan) -> Sequence[Tensor | None]:
-    """From a stack's two gradients to one for each weight, and then one for each bias."""
+def parameter_grads(dw: Any, db: Tensor | None, plan: LinearPlan) -> Sequence[Tensor | None]:
+    """From a stack's two gradients to one for each weight, then for each bias, then for the adapters' tensors."""
     widths = plan.out_features
+    of_adapters: list[Tensor | None] = []
+    if plan.adapters:
+        dw, of_adapters = None, [None] * (3 * len(plan.adapters)) if dw is None else dw
     dws = [dw] * len(widths) if dw is None or len(widths) == 1 else dw.split_with_sizes(widths)
     if db is None:
-        return *dws, *[None] * len(widths)
+        return *dws, *[None] * len(widths), *of_adapters
     dbs = zip([db] if len(widths) == 1 else db.split_with_sizes(widths), plan.bias_dtypes, strict=True)
-    return *dws, *[None if dtype is None else one.to(dtype) for one, dtype in dbs]
+    return *dws, *[None if dtype is None else one.to(dtype) for one, dtype in dbs], *of_adapters
 
 
 def only_wanted(x: Saved, weight: Saved, wanted: GradsNeeded) -> tuple[Saved, Saved, bool]:
@@ -70,21 +73,21 @@ def only_wanted(x: Saved, weight: Saved, wanted: GradsNeeded) -> tuple[Saved, Sa
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: LinearCall, norm: Producer | None, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        count = len(parameters) // 2
+        count = len(call.plan.out_features)
         ctx.plan, ctx.scales, ctx.weights = call.plan, call.grad_scales, accumulating(parameters[:count], call.plan)
         if count > 1 and not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
-        outputs, _, _ = linear_forward(Producer([x]) if norm is None else norm, parameters, call, ctx)
+        outputs, _, _, _ = linear_forward(Producer([x]) if norm is None else norm, parameters, call, ctx)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *dys: Any) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        plan, awaited = ctx.plan, inputs_awaited(ctx)
+        plan, awaited = ctx.plan, None if ctx.plan.adapters else inputs_awaited(ctx)
         if awaited is not None or any([dy is None for dy in dys]):
             return None, None, *_partial_backward(ctx, dys, grads_wanted(plan, awaited))
-        (x, weight), total = saved_operands(ctx), running_total(ctx.weights, ctx, 1, plan)
-        dx, dw, db = linear_backward(dys, x, weight, plan.grads.bias, total, plan, ctx.scales)
+        (x, weight, low_rank), total = saved_operands(ctx), running_total(ctx.weights, ctx, 1, plan)
+        dx, dw, db = linear_backward(dys, x, weight, plan.grads.bias, total, plan, ctx.scales, low_rank)
         return None, None, dx, *parameter_grads(dw, db, plan)
 
 
@@ -92,7 +95,7 @@ def _partial_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeede
     """For some of the gradients. A layer that took no part in this loss gets None, and may have a pass of its own."""
     plan, present = ctx.plan, [dy for dy in dys if dy is not None]
     if not present:
-        return [None] * (1 + 2 * len(dys))
+        return [None, *parameter_grads(None, None, plan)]
     if not wanted.input and len(present) < vars(ctx).get("served_input_pass", 0) and torch.__version__ < "2.12":
         raise StateError(
             f"The split backward pass of torch {torch.__version__} adds up the gradients of stacked layers; "
@@ -100,18 +103,19 @@ def _partial_backward(ctx: Any, dys: Sequence[Tensor | None], wanted: GradsNeede
         )
     if wanted != plan.grads:
         ctx.served_input_pass = len(present)
-    x, weight = vars(ctx).get("saved_for_others") or saved_operands(ctx)
+    x, weight, low_rank = vars(ctx).get("saved_for_others") or saved_operands(ctx)
     if len(present) < len(dys):
-        ctx.saved_for_others = x, weight
+        ctx.saved_for_others = x, weight, low_rank
     zeros = present[0].new_zeros
     whole = [zeros(*present[0].shape[:-1], n) if dy is None else dy for dy, n in zip(dys, plan.widths, strict=True)]
-    dx, dw, db = linear_backward(whole, *only_wanted(x, weight, wanted), None, plan, ctx.scales)
-    grads = parameter_grads(dw, db, plan)
-    return [dx, *[None if dys[at % len(dys)] is None else grad for at, grad in enumerate(grads)]]
+    dx, dw, db = linear_backward(whole, *only_wanted(x, weight, wanted), None, plan, ctx.scales, low_rank)
+    layers = [*range(len(plan.out_features))] * 2 + [layer for layer, _ in plan.adapters for _ in range(3)]
+    grads = zip(layers, parameter_grads(dw, db, plan), strict=True)
+    return [dx, *[None if dys[layer % len(dys)] is None else grad for layer, grad in grads]]
 
 
 def linear(x: Tensor, parameters: Sequence[Tensor | None], call: LinearCall, norm: Producer | None) -> Sequence[Tensor]:
-    """`x @ weight.T + bias` for each weight; `parameters` are the weights, then the biases.
+    """`x @ weight.T + bias` for each weight; `parameters` are the weights, the biases, and any adapters' tensors.
 
     `norm` computes x, and is then read in its place.
     """

@@ -15,19 +15,20 @@ from torch import Tensor
 from ..kernels.cast import ScaleAccess
 from ..kernels.enums import ProducerKind, Role
 from ..kernels.gemm import add_gemm, gemm
+from ..kernels.low_rank import gemm_with_terms
 from ..kernels.producers import Producer, side_by_side
 from ..kernels.quantized import CastOutputs, Quantized
-from . import native
+from . import adapters, native
 from .plan import LinearCall, LinearPlan
-from .saved import Saved, quantize_and_save, save_for_backward
+from .saved import NOT_SAVED, Saved, quantize_and_save, save_for_backward
 
 
 def linear_forward(
     x: Producer, parameters: Sequence[Any], call: LinearCall, ctx: Any = None
-) -> tuple[Sequence[Tensor], Saved, Saved]:
-    """The outputs, then the input and the weight for backward, which are also saved in `ctx` if there is one."""
-    plan, count = call.plan, len(parameters) // 2
-    weights, biases = parameters[:count], parameters[count:]
+) -> tuple[Sequence[Tensor], Saved, Saved, Saved]:
+    """The outputs; then the input, the weight and any adapters for backward, also saved in `ctx` if there is one."""
+    plan, count = call.plan, len(call.plan.out_features)
+    weights, biases = parameters[:count], parameters[count : 2 * count]
     if len(plan.widths) < count:
         biases = [_joined(biases, plan.out_features)]
     # An activation or a norm keeps its input for its own backward, so casting from that again holds nothing more.
@@ -35,8 +36,8 @@ def linear_forward(
     if plan.native and not plan.checkpointed:  # a checkpoint may keep or skip each cast and product by itself
         outputs, input_t, weight_t = native.linear_forward(x, weights, biases, call, recast_input)
         if ctx is not None:
-            save_for_backward(ctx, input_t, weight_t)
-        return outputs, input_t, weight_t
+            save_for_backward(ctx, input_t, weight_t, NOT_SAVED)
+        return outputs, input_t, weight_t, NOT_SAVED
 
     quantizers = plan.quantizers
     other = None if quantizers.symmetric else quantizers.input_t
@@ -44,16 +45,19 @@ def linear_forward(
         x, quantizers.input, other, call.scales, Role.INPUT, plan.grads.weight, recast_input
     )
     weight8, weight_t = call.weight.quantize(weights, plan, call.scales)
+    low_rank = adapters.forward(x8, parameters[2 * count :], plan)
     if ctx is not None:
-        save_for_backward(ctx, input_t, weight_t, early=plan.checkpointed and plan.differentiable)
+        save_for_backward(ctx, input_t, weight_t, low_rank, early=plan.checkpointed and plan.differentiable)
     # A product for each output, since slices of a shared one could not be changed in place, nor freed one by one.
     outputs, start = [], 0
     for width, bias in zip(plan.widths, biases, strict=True):
         part = weight8 if len(biases) == 1 else quantizers.weight.slice_rows(weight8, start, start + width)
         # y[tokens, out] = x[tokens, in] @ W[out, in].T
-        outputs.append(gemm(x8, part, plan.out_dtype, quantizers.fast_accum.fprop, bias, plan.frozen))
+        product = x8, part, plan.out_dtype, quantizers.fast_accum.fprop, bias
+        terms = adapters.output_terms(low_rank, plan, start, start + width)
+        outputs.append(gemm_with_terms(*product, terms) if terms else gemm(*product, plan.frozen))
         start += width
-    return outputs, input_t, weight_t
+    return outputs, input_t, weight_t, low_rank
 
 
 def _joined(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
@@ -63,15 +67,32 @@ def _joined(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | 
     return torch.cat([present[0].new_zeros(n) if one is None else one for one, n in zip(biases, widths, strict=True)])
 
 
-def input_grad(dy: Quantized, weight: Saved, plan: LinearPlan, like: Tensor) -> Tensor:
+def grad_outputs(plan: LinearPlan, want_dx: bool, want_dw: bool, want_bias: bool) -> CastOutputs:
+    """What the cast of dy must write."""
+    if plan.adapters:
+        return CastOutputs(want_dx or want_dw, False, want_bias)
+    return CastOutputs(want_dx, want_dw and plan.quantizers.wgrad_in_fp8, want_bias)
+
+
+def for_weight_grad(dy: Quantized, low_rank: Saved, plan: LinearPlan, want_dw: bool) -> Any:
+    """All of dy that must outlive the input's gradient: its transpose, or what the adapters make of it."""
+    if plan.adapters:
+        return adapters.backward(dy, low_rank, plan, want_dw) if dy.data.dim() == 2 else None
+    return dy.t() if want_dw else None
+
+
+def input_grad(dy: Quantized, weight: Saved, plan: LinearPlan, like: Tensor, dy_t: Any = None) -> Tensor:
     """dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T, with the leading dimensions of `like`."""
     quantizers = plan.quantizers
-    dx = gemm(dy, weight.transposed(quantizers.weight_t, dy.data), plan.input_dtype, quantizers.fast_accum.dgrad)
+    product = dy, weight.transposed(quantizers.weight_t, dy.data), plan.input_dtype, quantizers.fast_accum.dgrad
+    dx = gemm_with_terms(*product, None, adapters.input_terms(dy_t)) if plan.adapters else gemm(*product)
     return dx if like.dim() == 2 else dx.view(*like.shape[:-1], dx.shape[1])
 
 
-def weight_grad(dy_t: Quantized, x: Saved, plan: LinearPlan, total: Tensor | None) -> Tensor | None:
+def weight_grad(dy_t: Any, x: Saved, plan: LinearPlan, total: Tensor | None) -> Any:
     """dW[out, in] = dy.T[out, tokens] @ x.T[in, tokens].T. With `total`, it is added to that instead of returned."""
+    if plan.adapters:
+        return adapters.parameter_grads(dy_t, x, plan)
     x_t, fast_accum = x.transposed(plan.quantizers.input_t, dy_t.data), plan.quantizers.fast_accum.wgrad
     if total is None:
         return gemm(dy_t, x_t, plan.weight_dtype, fast_accum)
@@ -87,17 +108,20 @@ def linear_backward(
     total: Tensor | None,
     plan: LinearPlan,
     scales: ScaleAccess | None,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    low_rank: Saved = NOT_SAVED,
+) -> tuple[Tensor | None, Any, Tensor | None]:
     """dx if `weight` was saved, dW if `x` was, and db; of the stack as a whole."""
     if plan.native:
         return native.backward_op(dys, *native.backward_arguments(x, weight, want_bias, total, plan, scales))
 
     quantizers, dy = plan.quantizers, side_by_side(dys)
-    outputs = CastOutputs(len(weight.tensors) > 0, len(x.tensors) > 0 and quantizers.wgrad_in_fp8, want_bias)
+    want_dx, want_dw = len(weight.tensors) > 0, len(x.tensors) > 0
+    outputs = grad_outputs(plan, want_dx, want_dw, want_bias)
     dy8, db, _ = quantizers.grad.quantize(dy, outputs, scales, Role.GRAD_OUTPUT)
-    dx, dw = input_grad(dy8, weight, plan, dys[0]) if outputs.data else None, None
-    if x.tensors:
-        dy_t = (dy8 if quantizers.wgrad_in_fp8 else quantizers.grad_t.quantize(dy, outputs).matrix).t()
-        del dy8  # memory peaks with the weight's gradient
-        dw = weight_grad(dy_t, x, plan, total)
-    return dx, dw, db if want_bias else None
+    in_own_cast = want_dw and not quantizers.wgrad_in_fp8
+    dy_t = for_weight_grad(
+        quantizers.grad_t.quantize(dy, outputs).matrix if in_own_cast else dy8, low_rank, plan, want_dw
+    )
+    dx = input_grad(dy8, weight, plan, dys[0], dy_t) if want_dx else None
+    del dy8  # memory peaks with the weight's gradient
+    return dx, weight_grad(dy_t, x, plan, total) if want_dw else None, db if want_bias else None

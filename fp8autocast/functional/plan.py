@@ -40,6 +40,7 @@ class LinearPlan(NamedTuple):
     checkpointed: bool
     native: bool  # csrc/bindings/linear.cpp can run a pass as one op
     can_accumulate: bool  # the weight gradient's product can add to a running total
+    adapters: tuple[tuple[int, float], ...] = ()  # each one's layer in the stack, and its factor; see adapters.py
 
 
 class WeightSource(Protocol):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from ..kernels.producers import Producer
+from ..nn.adapters import base_of
 from .tracing.graph import NotFusable, Path, Trace
 
 
@@ -79,8 +80,13 @@ def child_at(module: Any, path: Path) -> Any:
     return module
 
 
-def layers_of(module: nn.Module, match: Match) -> list[Any]:
+def holders_of(module: nn.Module, match: Match) -> list[Any]:
+    """What the module calls: each layer, or the adapters' wrapper around it."""
     return [child_at(module, path) for path in match.layers]
+
+
+def layers_of(module: nn.Module, match: Match) -> list[Any]:
+    return [base_of(child_at(module, path)) for path in match.layers]
 
 
 def dotted(paths: Sequence[Path]) -> str:

@@ -12,9 +12,11 @@ from torch.nn import functional as F
 from ..functional.feed_forward import FeedForwardCall, feed_forward
 from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
-from ..nn.base import LinearLayer, for_function, local_operands, parameters_of, shaped_like, weight_of
+from ..nn.adapted import can_fuse
+from ..nn.adapters import base_of, with_adapters
+from ..nn.base import for_function, local_operands, parameters_of, shaped_like, weight_of
 from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
-from .base import Fusion, ModuleCall, dotted, layers_of
+from .base import Fusion, ModuleCall, dotted, holders_of
 from .shared_input import is_column_parallel
 from .tracing import algebra
 from .tracing.algebra import Algebra, Formula
@@ -105,11 +107,11 @@ class FeedForward(Fusion):
         raise NotFusable("its activation is not SiLU, GELU or ReLU, gated or plain")
 
     def can_run(self, module: nn.Module, match: FeedForwardMatch, x: Tensor) -> bool:
-        *ups, down = layers_of(module, match)
-        return isinstance(ups[0], LinearLayer) and ups[0]._fp8_can_fuse(ups, x, down)
+        return can_fuse(holders_of(module, match), match.stacked, x)
 
     def forward(self, module: Any, match: FeedForwardMatch, call: ModuleCall) -> Any:
-        *ups, down = layers = layers_of(module, match)
+        holders = holders_of(module, match)
+        *ups, down = layers = [base_of(one) for one in holders]
         if not have_hooks_as_proved(layers, match.parallel):
             return call.own_forward(*call.args, **call.kwargs)
         x = redistribute_input(ups[0], call.x) if match.parallel else call.x
@@ -118,7 +120,9 @@ class FeedForward(Fusion):
             sharded = sharded.followed_by(down.weight, x)
             last = sharded.local_parameters(last)
         up_call = ups[0]._fp8_call(ups, own_x, first, sharded is not None, True)
+        first, up_call = with_adapters(holders[:-1], own_x, first, up_call)
         down_call = down._fp8_call((down,), own_x, last, sharded is not None, True, up_call.plan)
+        last, down_call = with_adapters(holders[-1:], own_x, last, down_call)
 
         calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
         any_shape = up_call.plan.native and down_call.plan.native and not up_call.plan.checkpointed

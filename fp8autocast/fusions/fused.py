@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..frames import local
 from ..functional.plan import autocast_dtype
+from ..nn.adapters import base_of
 from ..nn.base import LinearLayer
 from ..nn.class_swap import Mixin, original_class
 from ..nn.handover import take_norm
@@ -74,6 +75,7 @@ def settings_now(fusion: Fusion, module: nn.Module, planned: Match) -> Settings:
     def is_layer(child: nn.Module) -> bool:
         if not fusion.inlines and isinstance(child, Fused):
             return True
+        child = base_of(child)
         return isinstance(child, LinearLayer) and isinstance(child, FP8Layer) == trains and has_stock_forward(child)
 
     return Settings(is_layer, fusion.inlines)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,13 @@ import torch
 from torch import nn
 
 from ..formats import HIGH_PRECISION
+from ..nn.adapted import adopt
+from ..nn.adapters import adapters_of, base_of
+from ..nn.base import LinearLayer
 from ..nn.class_swap import hides_forward, mix_in, original_class
+from ..nn.linear import FP8Layer
 from . import FUSIONS
-from .base import Fusion, Match, child_at, layers_of
+from .base import Fusion, Match, child_at, holders_of, layers_of
 from .fused import Fused, FusedState, Proof, forward_parameters, has_stock_forward, input_name, prove, settings_now
 from .norm_handover import NormHandover, handed_over, overwritten_inputs
 from .residual import Residual
@@ -50,8 +54,13 @@ def _first_proof(fusion: Fusion, module: nn.Module, width: int, settings: Settin
 def layers_below(module: nn.Module, layers: Collection[nn.Module], path: Path = ()) -> dict[Path, nn.Module]:
     found: dict[Path, nn.Module] = {}
     for name, child in module.named_children() if len(path) < MAX_DEPTH else ():
-        found |= {(*path, name): child} if child in layers else layers_below(child, layers, (*path, name))
+        layer = base_of(child)
+        found |= {(*path, name): layer} if layer in layers else layers_below(child, layers, (*path, name))
     return found
+
+
+def _among(layers: Collection[nn.Module]) -> Callable[[nn.Module], bool]:
+    return lambda child: base_of(child) in layers
 
 
 def can_be_traced(module: nn.Module) -> bool:
@@ -63,12 +72,15 @@ def can_be_traced(module: nn.Module) -> bool:
 class FusionPlan:
     states: dict[nn.Module, FusedState] = field(default_factory=dict)
     parents: dict[nn.Module, FusedState] = field(default_factory=dict)  # of norms
+    wrappers: list[nn.Module] = field(default_factory=list)  # of adapters
 
     def stacks(self) -> list[list[Any]]:
         firsts = [(module, state.candidates[0][1]) for module, state in self.states.items()]
         return [layers_of(module, match)[: match.stacked] for module, match in firsts if match.stacked > 1]
 
     def apply(self, low_memory: bool = False, recasts: bool = False) -> None:
+        for wrapper in self.wrappers:
+            adopt(wrapper)
         for module, state in (self.states | self.parents).items():
             # A handover is of use only where backward casts again.
             state.candidates = tuple(one for one in state.candidates if recasts or not isinstance(one[0], NormHandover))
@@ -77,6 +89,10 @@ class FusionPlan:
             state.low_memory = low_memory
             vars(module)["_fp8"] = state
             mix_in(module, Fused)
+
+
+def is_frozen(layer: nn.Module) -> bool:
+    return isinstance(layer, LinearLayer) and not isinstance(layer, FP8Layer)
 
 
 def _state(module: nn.Module, candidates: Sequence[tuple[Fusion, Match]], width: int) -> FusedState:
@@ -91,9 +107,7 @@ def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fu
             continue
         # Dropout can stand in the way in training and not in evaluation.
         for evaluating in (False, True) if module.training else (False,):
-            match = _first_proof(
-                fusion, module, wanted, Settings(layers.__contains__, fusion.inlines, evaluating)
-            ).match
+            match = _first_proof(fusion, module, wanted, Settings(_among(layers), fusion.inlines, evaluating)).match
             if match is None:
                 continue
             # A module's candidates share one stack, in the order of the first.
@@ -109,7 +123,7 @@ def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fu
 
 
 def _state_of(module: nn.Module | None, plan: FusionPlan) -> FusedState | None:
-    return module._fp8 if isinstance(module, Fused) else plan.states.get(module)  # type: ignore[arg-type]
+    return plan.states.get(module) or (module._fp8 if isinstance(module, Fused) else None)  # type: ignore[arg-type]
 
 
 def _is_norm(state: FusedState | None) -> bool:
@@ -125,7 +139,7 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
 
     def takes_norms(child: nn.Module) -> bool:
         state = _state_of(child, plan)
-        return child in layers or (state is not None and bool(state.candidates[0][1].layers))
+        return base_of(child) in layers or (state is not None and bool(state.candidates[0][1].layers))
 
     # Also as if evaluating: in training a layer may call itself through a checkpoint, which a trace cannot follow.
     width, traces = next(iter(norms.values())).width, []
@@ -151,17 +165,26 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
 
 
 def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool = False) -> FusionPlan:
-    """The fusions around `layers`, which are about to be converted, or to be frozen."""
+    """The fusions around `layers`, which are about to be converted or frozen, or are frozen and about to train."""
     plan, fusions = FusionPlan(), [one for one in FUSIONS if one.serves_frozen or not frozen]
     free = {layer for layer in layers if not hasattr(type(layer), "_fp8_call") or has_stock_forward(layer)}
-    every, modules = set(free), [one for one in model.modules() if can_be_traced(one) and one not in layers]
+    every, modules = set(free), [one for one in model.modules() if can_be_traced(one) and base_of(one) not in layers]
+    plan.wrappers = [one for one in model.modules() if one not in layers and base_of(one) in free]
     for module in reversed(modules) if layers else ():  # the innermost first
-        if (frozen or not isinstance(module, Fused)) and (state := _plan_module(module, free, fusions)):
+        claimed = layers_of(module, module._fp8.candidates[0][1]) if isinstance(module, Fused) else None
+        is_open = frozen or claimed is None or any(one in layers and is_frozen(one) for one in claimed)
+        if is_open and (state := _plan_module(module, free, fusions)):
             plan.states[module] = state
             free -= {layer for _, match in state.candidates for layer in layers_of(module, match)}
     for module in modules if layers and not frozen else ():
         _link_norms(module, every, plan)
     return plan
+
+
+def fuse_around_frozen(model: nn.Module, low_memory: bool = False) -> None:
+    """Adds the fusions that only training has, for adapters on a frozen base."""
+    layers: set[Any] = {one for one in model.modules() if is_frozen(one) and one.fuse}
+    plan_fusions(model, layers).apply(low_memory, recasts=True)
 
 
 def fusion_now(module: Fused) -> tuple[str | None, str | None]:
@@ -171,7 +194,10 @@ def fusion_now(module: Fused) -> tuple[str | None, str | None]:
         if fusion.describe(module, planned) is None or (planned.layers and not layers_free):
             continue
         proof = _first_proof(fusion, module, module._fp8.width, settings_now(fusion, module, planned))
-        if proof.match is not None and set(proof.match.layers) == set(planned.layers):
+        wrappers = [one for one in holders_of(module, planned) if base_of(one) is not one]
+        if any(adapters_of(one) is None for one in wrappers):
+            reasons.append(f"{fusion.name}: its adapters are not plain LoRA, or have hooks")
+        elif proof.match is not None and set(proof.match.layers) == set(planned.layers):
             ways.append(fusion.describe(module, proof.match._replace(layers=planned.layers)) or "")  # type: ignore[attr-defined]
             layers_free = layers_free and not planned.layers
         else:
@@ -188,7 +214,7 @@ def why_not_fused(module: nn.Module, layers: set[nn.Module], otherwise: str) -> 
     reasons = []
     for fusion in FUSIONS:
         if (width := fusion.input_width(module, below)) is not None:
-            proof = _first_proof(fusion, module, width, Settings(layers.__contains__, fusion.inlines))
+            proof = _first_proof(fusion, module, width, Settings(_among(layers), fusion.inlines))
             if proof.match is not None:
                 return otherwise
             reasons.append(f"{fusion.name}: {proof.reason}")

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.enums import MAX_PARTS
-from ..nn.base import LinearLayer, project, weight_of
+from ..nn.adapted import can_fuse
+from ..nn.adapters import base_of
+from ..nn.base import project, weight_of
 from ..nn.handover import SiblingOutputs
 from ..nn.linear import FP8Layer
 from ..nn.parallel_hooks import COLWISE, have_hooks_as_proved, redistribute_input, redistribute_output
-from .base import Fusion, ModuleCall, child_at, dotted, layers_of
+from .base import Fusion, ModuleCall, child_at, dotted, holders_of
 from .tracing.graph import CALL, LAYER, Node, NotFusable, Path, Trace, nodes_in
 
 _WITHOUT_GRADIENT = {"detach", "data", "argmax", "argmin", "argsort", "eq", "ne", "lt", "le", "gt", "ge"}
@@ -114,7 +116,7 @@ class SharedInput(Fusion):
         # A stack keeps the order that it was made in.
         paths = sorted(
             (path for path in found[0] if all(path in one for one in found)),
-            key=lambda path: _position(child_at(module, path)),
+            key=lambda path: _position(base_of(child_at(module, path))),
         )
         if len(paths) < 2:
             raise NotFusable("which layers get its input depends on the data")
@@ -128,19 +130,19 @@ class SharedInput(Fusion):
         return SharedInputMatch(tuple(paths), len(paths), parallel, all(_are_inseparable(*way) for way in ways))
 
     def can_run(self, module: nn.Module, match: SharedInputMatch, x: Tensor) -> bool:
-        layers = layers_of(module, match)
-        return isinstance(layers[0], LinearLayer) and layers[0]._fp8_can_fuse(layers, x)
+        return can_fuse(holders_of(module, match), match.stacked, x)
 
     def forward(self, module: nn.Module, match: SharedInputMatch, call: ModuleCall) -> Any:
-        layers, x = layers_of(module, match), call.x
+        holders, x = holders_of(module, match), call.x
+        layers = [base_of(one) for one in holders]
         # In eager mode a layer outside the loss gets None. A compiled graph would give it zeros.
         unsafe = torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not match.inseparable
         if unsafe or not have_hooks_as_proved(layers, match.parallel):
             return call.own_forward(*call.args, **call.kwargs)
-        outputs = project(layers, redistribute_input(layers[0], x) if match.parallel else x, call.norm)
+        outputs = project(layers, redistribute_input(layers[0], x) if match.parallel else x, call.norm, holders)
         if match.parallel:
             outputs = [redistribute_output(layer, y) for layer, y in zip(layers, outputs, strict=True)]
-        ready = SiblingOutputs(layers, outputs)
+        ready = SiblingOutputs(holders, outputs)
         del outputs  # each is freed as soon as forward is done with it
         if torch.compiler.is_dynamo_compiling():
             x = x.view_as(x)  # under a checkpoint, Dynamo will not annotate a tensor from outside

@@ -15,6 +15,7 @@ from ..functional.weights import FrozenWeight
 from ..hardware import is_emulating
 from ..kernels.cast import ScaleAccess
 from ..kernels.stored import stored_granularity
+from ..nn.adapted import watch_wrappers
 from ..nn.base import LinearLayer, project
 from ..nn.class_swap import mix_in, set_class
 from ..nn.linear import FP8Layer
@@ -98,6 +99,9 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
             return False
         return len(layers) == 1 or stack_of(layers) is not None
 
+    def _fp8_takes_adapters(self) -> bool:
+        return True
+
     def _fp8_join(self, layers: Sequence[Any]) -> None:
         if len(layers) > 1 and all(isinstance(one, FrozenLinear) for one in layers):
             join(layers)
@@ -139,6 +143,7 @@ def freeze(layer: Any, encoded: Encoded, fuse: bool, fast_accum: bool = True) ->
     else:
         set_class(layer, FrozenLinear)
     register_flop_formulas()
+    watch_wrappers()
     for name in ("_fp8", "_fp8_reason"):
         layer.__dict__.pop(name, None)
     layer.fuse, layer.fast_accum, layer.weight_dtype = fuse, fast_accum, dtype

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import itertools
 import warnings
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from .gemm import gemm
 from .library import define
 from .quantized import Quantized, inverse_scales
 from .routing import Routing
+from .triton_support import has_triton
 
 
 class GroupedProduct(NamedTuple):
@@ -50,7 +50,7 @@ def why_one_by_one(device: torch.device) -> str | None:
         return "it runs the reference"
     if torch.cuda.get_device_capability(device)[0] != 9:
         return "the grouped kernel is for Hopper GPUs"
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+    return None if has_triton(device) else "Triton is not installed"
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def _say_one_by_one(reason: str) -> None:
 
 
 def _sliceable(matrix: Quantized, on_gpu: bool) -> Quantized:
-    """Blocks are multiplied as their values. Their scales are powers of two, so bfloat16 holds those exactly."""
+    """Blocks are multiplied as their values. bfloat16 holds those exactly if their scales are powers of two."""
     if matrix.granularity in (Granularity.TENSOR, Granularity.ROW, Granularity.NONE):
         return matrix
     values = matrix.data.float() * inverse_scales(matrix)
@@ -97,7 +97,7 @@ def _grouped_gemm(*args: Any) -> Tensor:
     if reason is None and call.a_granularity in (Granularity.MX, Granularity.NONE):
         reason = "the grouped kernel does not have this recipe's product"
     if reason is None:
-        from .grouped_triton import launch  # only GPU builds of torch come with Triton
+        from .grouped_triton import launch
 
         return launch(call)
     if call.a.is_cuda and is_capturing():

@@ -1,6 +1,5 @@
 """grouped.py's product on Hopper: persistent programs that look up each tile's expert on the device."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .enums import TILE, Granularity, Stacking
+from .triton_support import multiprocessors
 
 # The tensor cores' own accumulator has about 14 bits, and drops the rest. Without `fast_accum`, a longer sum is
 # computed in parts of so many terms, which are added in float32 and kept in the result.
@@ -122,11 +122,6 @@ def _layout(data: Tensor, scale: Tensor, granularity: int) -> tuple[int, int, in
     return 1, int(granularity != Granularity.TENSOR), len(data) if granularity == Granularity.BLOCK_1X128 else 0
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def launch(call: Any) -> Tensor:
     """`call` is a GroupedProduct."""
     a, b, shape = call.a.contiguous(), call.b.contiguous(), call.result_shape()
@@ -139,7 +134,7 @@ def launch(call: Any) -> Tensor:
     elif call.b_granularity == Granularity.ROW:
         scaling = "rows"
     in_parts = not call.fast_accum and k > TERMS_AT_ONCE and scaling != "blocks"
-    width, programs = 128 if scaling == "blocks" or n <= 128 else 256, _multiprocessors(a.device)
+    width, programs = 128 if scaling == "blocks" or n <= 128 else 256, multiprocessors(a.device)
     # Where each tile is one loop of a known length, the next tile's loads can start during this one's stores.
     flat = not in_parts and call.stacking != Stacking.SUMMED_ROWS and scaling != "blocks"
     with torch.cuda.device(a.device):

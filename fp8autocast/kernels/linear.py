@@ -16,6 +16,7 @@ from .enums import READY
 from .gemm import add_gemm_flops, add_gemm_op, gemm_flops, gemm_op, portable_gemm_op
 from .grouped import grouped_flops, grouped_gemm_op
 from .library import define
+from .low_rank import gemm_with_terms_flops, gemm_with_terms_op, thin_flops, thin_gemm_op
 from .producers import Producer, side_by_side
 from .quantized import empty_data
 
@@ -152,10 +153,12 @@ feed_forward_backward_op = define(
 )
 
 # What a selective checkpointing policy saves so as not to recompute products.
-PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op})
+PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op, gemm_with_terms_op})
 FLOP_FORMULAS: dict[Any, Any] = {
     grouped_gemm_op: grouped_flops,
     gemm_op: gemm_flops,
+    gemm_with_terms_op: gemm_with_terms_flops,
+    thin_gemm_op: thin_flops,
     portable_gemm_op: gemm_flops,
     forward_op: _forward_flops,
     add_gemm_op: add_gemm_flops,

@@ -17,15 +17,14 @@ from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
 from ..torch_private import reshaped
 from ..torch_private.dynamo import is_rehearsing
+from .adapters import base_of, with_adapters
 from .class_swap import Mixin
 from .handover import take_output
 from .tensors import is_distributed
 
 
-class LinearLayer(Mixin):
-    """A layer that multiplies in FP8. `layers` below are this one alone, or the stack that it leads."""
-
-    bias: Any
+class TakesOutput(Mixin):
+    """A layer, or an adapter's wrapper around one, whose output a fusion may have computed already."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Ahead of the hooks, since those of tensor parallelism have run around the whole stack.
@@ -33,8 +32,19 @@ class LinearLayer(Mixin):
             return y
         if is_dynamo_compiling() and is_rehearsing():  # see fusions/fused.py
             dtype = autocast_dtype(args[0]) or args[0].dtype
-            return torch.empty((*args[0].shape[:-1], weight_of(self).shape[0]), dtype=dtype, device=args[0].device)
+            shape = *args[0].shape[:-1], weight_of(base_of(self)).shape[0]
+            return torch.empty(shape, dtype=dtype, device=args[0].device)
         return super().__call__(*args, **kwargs)
+
+
+class LinearLayer(TakesOutput):
+    """A layer that multiplies in FP8. `layers` below are this one alone, or the stack that it leads."""
+
+    bias: Any
+
+    def _fp8_takes_adapters(self) -> bool:
+        """Whether adapters may read its FP8 operands; see functional/adapters.py."""
+        raise NotImplementedError
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: object = ...) -> bool:
         """Whether the layers can run as one product now; with `then`, followed by that layer in one function."""
@@ -109,11 +119,16 @@ def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any],
     return sharded.local_input(x), sharded.local_parameters(parameters), sharded
 
 
-def project(layers: Sequence[Any], x: Tensor, norm: Producer | None = None) -> Sequence[Tensor]:
-    """Each layer's output for x. `norm` computes x, and is then read in its place."""
+def project(
+    layers: Sequence[Any], x: Tensor, norm: Producer | None = None, holders: Sequence[Any] = ()
+) -> Sequence[Tensor]:
+    """Each layer's output for x, or that of its wrapper in `holders`. `norm` computes x, and is read in its place."""
     own_x, parameters, sharded = local_operands(layers, x)
     call = layers[0]._fp8_call(layers, own_x, parameters, sharded is not None)
+    parameters, call = with_adapters(holders, own_x, parameters, call)
     plan = call.plan
+    if plan.adapters:  # each adapter's gradient comes from its own layer's output
+        call = call._replace(plan=plan._replace(widths=plan.out_features))
     norm = norm if plan.quantizers.symmetric and sharded is None else None
     outputs = linear(for_function(own_x, plan.native and not plan.checkpointed), parameters, call, norm)
     if len(outputs) < len(layers):  # frozen layers share one product, which is faster on few tokens

@@ -20,6 +20,7 @@ from ..runtime.flop_counting import register_flop_formulas
 from ..runtime.noting import CacheAccess, cache_access, note_run
 from ..scaling.tables import LayerScales, SharedCast
 from ..tensor.weights import GatheredWeight, WeightGatherer
+from .adapted import watch_wrappers
 from .base import weight_shape
 
 
@@ -64,6 +65,7 @@ class LayerState:
     def link(self, layer: Any) -> None:
         """Call once the layer is made or copied, and whenever its scales get another place."""
         watch_checkpoints()
+        watch_wrappers()
         register_flop_formulas()
         scales = self.scales
         self.compiled, self._compiled_cache = compiled_scales(scales.model, scales.tables), _CompiledCache(scales)

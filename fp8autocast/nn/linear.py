@@ -17,6 +17,7 @@ from ..functional.observing import observe
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype, output_dtype, plan_for
 from ..functional.weights import CastEachCall
 from ..kernels import extension
+from ..kernels.enums import Granularity
 from ..kernels.quantized import as_matrix
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
 from ..scaling.tables import LayerScales, ModelScales
@@ -97,6 +98,10 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
             if weights[-1].shape[0 if stacked else 1] % alignment:
                 return False
         return stack_alike(weights[:count])
+
+    def _fp8_takes_adapters(self) -> bool:
+        quantizers, by_rows = self._fp8.quantizers(), (Granularity.TENSOR, Granularity.ROW, Granularity.BLOCK_1X128)
+        return self._fp8.fuse and quantizers.input.granularity in by_rows and quantizers.grad.granularity in by_rows
 
     def _scaled(self) -> Collection[Any]:
         return (self,)

@@ -44,10 +44,12 @@ class FrozenQuantizer(Quantizer):
         stats = None if scales is None else scales.table
         if self.in_blocks:
             return cast_lines(x, outputs, self.encoding, Granularity.BLOCK_1X128, False)
-        if self.inline and x.kind == ProducerKind.ROWS:
+        if self.inline and x.kind == ProducerKind.ROWS and not outputs.data_t:
             matrix = _in_plain_torch(x.tensors[0], stats)
         elif stats is not None:
             matrix = cast_fixed(x, stats)
+            if outputs.data_t:  # for an adapter's gradient
+                matrix = matrix._replace(data_t=cast_fixed(x, stats, transposed=True).data, scale_t=stats)
         else:
             return cast_lines(x, outputs, self.encoding, Granularity.ROW, False)
         return CastResult(matrix, matrix.scale, matrix)

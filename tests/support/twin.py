@@ -41,7 +41,8 @@ def forward(*args):
 def backward_setting(call, input_dtype, weight_dtype, rows):
     operand, fast_accum = DelayedQuantizer(), FastAccum(False, call.fast_dgrad, call.fast_wgrad)
     quantizers = symmetric(operand, operand, quantizer(call, call.encoding), fast_accum)
-    plan = SimpleNamespace(quantizers=quantizers, input_dtype=input_dtype, weight_dtype=weight_dtype, native=False)
+    plan = SimpleNamespace(quantizers=quantizers, input_dtype=input_dtype, weight_dtype=weight_dtype)
+    plan.native, plan.adapters = False, ()
     return plan, ScaleAccess(call.table, call.table if call.record else None, rows)
 
 

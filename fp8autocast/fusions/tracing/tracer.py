@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...nn.adapters import base_of
 from ...nn.base import LinearLayer, weight_of
 from ...nn.class_swap import original_class
 from ...nn.parallel_hooks import parallel_style
@@ -193,8 +194,9 @@ class Tracer(Recorder):
         x = behind(args[0]) if len(args) == 1 and not kwargs and is_stand_in(args[0]) else None
         if not isinstance(x, Computed):
             return self.effect(f"calls {name} with other arguments than one tensor", args, kwargs)
-        self.read_attribute(what, "weight")
-        outputs, inputs = weight_of(child).shape
+        layer = what if base_of(child) is child else self._real(self.read_attribute(what, "base_layer"))
+        self.read_attribute(layer, "weight")
+        outputs, inputs = weight_of(layer.value).shape
         options = {"in_features": inputs, "parallel_style": hooks}
         return self.add(Node(LAYER, (x.node,), options, self.autocast or x.node.dtype, outputs, what.path))
 
