@@ -17,6 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8autocast as fp8
+from fp8autocast.calibration.corpus import first_tokens, read_pieces
 
 
 @torch.no_grad()
@@ -27,18 +28,16 @@ def perplexity(model: torch.nn.Module, sequences: list[torch.Tensor]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, help="UTF-8; default: Python's language reference, from pydoc")
+    parser.add_argument(
+        "--text", type=Path, help="plain or JSON Lines; default: Python's language reference, from pydoc"
+    )
     parser.add_argument("--out", required=True)
-    parser.add_argument("--scheme", choices=["static", "rowwise"], default="static")
+    parser.add_argument("--scheme", choices=["static", "rowwise", "blockwise"], default="static")
     parser.add_argument("--keep", type=float, nargs="+", default=[0.15], help="share of weights left unquantised")
     parser.add_argument("--calibration", type=int, default=8, help="sequences to calibrate on")
     parser.add_argument("--held-out", type=int, default=16, help="sequences to measure perplexity on")
     parser.add_argument("--length", type=int, default=512)
     args = parser.parse_args()
-    try:
-        text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
-    except (OSError, UnicodeError) as error:
-        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
 
     # Most CPUs are far faster in float32. An export keeps the model's type for all that stays unquantised.
     device, dtype = ("cuda", torch.bfloat16) if fp8.is_fp8_available()[0] else ("cpu", torch.float32)
@@ -46,10 +45,14 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, use_safetensors=True).to(device)
 
     needed = (args.calibration + args.held_out) * args.length
-    ids = tokenizer(text, truncation=True, max_length=needed, return_tensors="pt").input_ids.to(device)
-    if ids.shape[1] < needed:
-        parser.error(f"the text has {ids.shape[1]} tokens; these options need {needed}")
-    sequences = list(ids.split(args.length, 1))
+    pieces = read_pieces(args.text, tokenizer=tokenizer) if args.text else (one + "\n\n" for one in topics.values())
+    try:
+        ids = first_tokens(pieces, lambda text: tokenizer(text, verbose=False).input_ids, needed)
+    except fp8.CalibrationError as error:
+        parser.error(str(error))
+    if len(ids) < needed:
+        parser.error(f"the text has {len(ids)} tokens; these options need {needed}")
+    sequences = list(torch.tensor([ids], device=device).split(args.length, 1))
     batches, held_out = sequences[: args.calibration], sequences[args.calibration :]
     baseline = perplexity(model, held_out)
 

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import itertools
 import os
-import re
-import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from fp8autocast import CalibrationError
+from fp8autocast.calibration.corpus import read_lines
+
 MAX_TEXT_BYTES = 1 << 30
 MAX_INSTALLED_FILE = 200_000  # longer ones are mostly generated tables
 HELD_OUT_SHARE = 0.05
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Python decodes a byte that is not UTF-8 to U+DC80 to U+DCFF. Windows-1252 is the likeliest meaning.
-STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
 
 
 class Refusal(Exception):
@@ -37,39 +28,19 @@ class Corpus(NamedTuple):
     held_out: bytes
 
 
-def _guess_encoding(data: bytes) -> str | None:
-    for mark, name in MARKS.items():
-        if data.startswith(mark):
-            return name
-    even, odd = data[0:4096:2], data[1:4096:2]
-    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 10:
-            return name
-    return None
-
-
 def read_text(path: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYTES, used: int = 0) -> bytes:
     """UTF-8 with plain newlines, however the file was saved. Earlier files have `used` part of the limit."""
-    name, room = repr(str(path)), limit - used
+    text = bytearray()
     try:
-        with path.open("rb") as file:
-            too_long = path.stat().st_size > room or len(data := file.read(room + 1)) > room
-        if too_long:
-            raise Refusal(f"With {name} the text is over the limit of {limit:,} bytes; pass a part of it.")
-        encoding = encoding or _guess_encoding(data)
-        text = data.decode(encoding) if encoding else data.decode("utf-8", "surrogateescape")
-    except OSError as error:
-        raise Refusal(f"Cannot read {name}: {error.strerror}. Pass text files.") from error
-    except (UnicodeError, LookupError) as error:
-        raise Refusal(f"Cannot read {name} as {encoding!r}: {error}. Pass the right --encoding.") from error
-    if "\0" in text or text.startswith("%PDF-"):
-        raise Refusal(f"{name} is not plain text; unpack it or save it as text first.")
-    if re.search("[\udc80-\udcff]", text):
-        print(f"{name} is not all UTF-8; reading the rest as Windows-1252 (see --encoding).", file=sys.stderr)
-        text = text.translate(STRAY_BYTES)
-    if not text.strip("\ufeff \t\r\n"):
-        raise Refusal(f"{name} is empty; pass a file with text in it.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").encode()
+        for line in read_lines(path, encoding):
+            text += line.encode()
+            if used + len(text) > limit:
+                raise Refusal(f"With {str(path)!r} the text is over the limit of {limit:,} bytes; pass a part of it.")
+    except CalibrationError as error:
+        raise Refusal(str(error)) from None
+    if not text.strip():
+        raise Refusal(f"{str(path)!r} is empty; pass a file with text in it.")
+    return bytes(text)
 
 
 def read_texts(paths: Iterable[Path], encoding: str | None = None) -> list[bytes]:
