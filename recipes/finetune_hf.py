@@ -3,7 +3,11 @@
     python recipes/finetune_hf.py --output runs/dates                 # a generated task: rewriting dates
     python recipes/finetune_hf.py --output runs/mine --data notes.txt --lora
     python recipes/finetune_hf.py --output runs/mine --data notes.txt --lora --resume
+    python recipes/finetune_hf.py --output runs/trip --round-trip     # from an FP8 checkpoint to another
     torchrun --nproc-per-node 8 recipes/finetune_hf.py --output runs/many
+
+--round-trip exports the model in FP8 unless it is an FP8 checkpoint already, loads that, trains LoRA adapters on it,
+merges them, exports the result, and generates from that export in stock transformers, which needs compressed-tensors.
 
 Without a GPU it runs the plain-torch reference, which is slow: try --steps 2 --batch-size 2 --eval-size 2.
 """
@@ -12,17 +16,18 @@ from __future__ import annotations
 
 import argparse
 import datetime
-import json
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from corpus import Refusal, read_text
+from huggingface_hub import snapshot_download
 from transformers.trainer_utils import get_last_checkpoint
 
 import fp8autocast as fp8
+from fp8autocast.calibration.corpus import read_examples
 from fp8autocast.integrations.huggingface import FP8Callback
 from fp8autocast.recipe import RECIPES
 from fp8autocast.text import printable
@@ -44,7 +49,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--data", type=Path, help='plain text, or .jsonl with "text" or chat "messages" on each line')
     add("--encoding", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
     add("--recipe", default="delayed", choices=[*RECIPES, "none"], help="none trains without FP8, for comparison")
-    add("--lora", action="store_true", help="train rank-16 adapters over frozen FP8 layers")
+    add("--lora", action="store_true", help="train rank-16 adapters over layers that run in FP8")
+    add("--round-trip", action="store_true", help="LoRA on an FP8 checkpoint, merged into a new one")
     add("--resume", action="store_true", help="go on from the last checkpoint in --output")
     add("--steps", type=positive, default=100)
     add("--batch-size", type=positive, default=8, help="sequences per device")
@@ -53,7 +59,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--save-every", type=positive, default=50)
     add("--lr", type=float, help="default: 5e-5, or 5e-4 with --lora")
     add("--seed", type=int, default=0)
-    return parser.parse_args(argv)
+    options = parser.parse_args(argv)
+    options.lora |= options.round_trip
+    return options
 
 
 def date_examples(count: int = 4000) -> list[Any]:
@@ -68,32 +76,14 @@ def date_examples(count: int = 4000) -> list[Any]:
     ]
 
 
-def read_examples(path: Path, encoding: str | None) -> list[Any]:
+def read_data(path: Path, encoding: str | None) -> list[Any]:
     """Each is a text, or a list of chat messages."""
+    if path.is_file() and path.stat().st_size > MAX_DATA_BYTES:
+        raise SystemExit(printable(f"{path} is over the limit of {MAX_DATA_BYTES:,} bytes; pass a part of it."))
     try:
-        text = read_text(path, encoding, MAX_DATA_BYTES).decode()
-    except Refusal as refusal:
-        raise SystemExit(printable(str(refusal))) from None
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return [text]
-    return [parse_line(line, f"{path}, line {i}") for i, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def parse_line(line: str, where: str) -> Any:
-    try:
-        record = json.loads(line)
-    except ValueError as error:
-        raise SystemExit(f"{where} is not JSON ({error}); JSON Lines has one object on each line.") from None
-    match record:
-        case {"text": str(text)}:
-            return text
-        case {"messages": [_, *_] as messages} if all(is_message(one) for one in messages):
-            return messages
-    raise SystemExit(f'{where} needs a "text" string, or "messages" that each have a "role" and a "content" string.')
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+        return read_examples(path, encoding=encoding)
+    except fp8.CalibrationError as error:
+        raise SystemExit(printable(str(error))) from None
 
 
 def pack(examples: list[Any], tokenizer: Any, length: int) -> list[dict[str, torch.Tensor]]:
@@ -113,10 +103,24 @@ def pack(examples: list[Any], tokenizer: Any, length: int) -> list[dict[str, tor
     return [{"input_ids": row, "labels": row} for row in tokens[: len(tokens) // length * length].view(-1, length)]
 
 
-def load_model(options: argparse.Namespace) -> Any:
+def fp8_checkpoint(options: argparse.Namespace, dtype: torch.dtype) -> str | Path:
+    """The folder of --model if that is quantised, and otherwise of its export."""
+    if getattr(transformers.AutoConfig.from_pretrained(options.model), "quantization_config", None):
+        return options.model if Path(options.model).is_dir() else snapshot_download(options.model)
+    if not (folder := options.output / "base-fp8").exists():
+        fp8.export(transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype), folder, "rowwise")
+    return folder
+
+
+def load_model(options: argparse.Namespace, arguments: Any) -> Any:
     # Weights that train stay in float32, where small updates are not rounded away.
     dtype = torch.bfloat16 if options.lora and torch.cuda.is_available() else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    if options.round_trip:
+        with arguments.main_process_first(local=False):
+            folder = fp8_checkpoint(options, dtype)
+        model = fp8.load(folder, device=arguments.device).to(dtype)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     if options.lora:
         import peft
 
@@ -154,17 +158,37 @@ def training_arguments(options: argparse.Namespace) -> Any:
     )
 
 
+def finish_round_trip(trainer: Any, examples: list[Any], folder: Path) -> float:
+    """Merges and exports. Returns the export's held-out loss in stock transformers, and prints what it generates."""
+    tokenizer, merged = trainer.processing_class, trainer.model.merge_and_unload()
+    shutil.rmtree(folder, ignore_errors=True)  # from this run, before it was resumed
+    fp8.export(merged, folder, tokenizer=tokenizer)
+    served = transformers.AutoModelForCausalLM.from_pretrained(folder).to(merged.device)
+    rows = [row["input_ids"][None].to(served.device) for row in trainer.eval_dataset]
+    prompt = rows[0][:, :16]
+    if not isinstance(examples[0], str) and tokenizer.chat_template:
+        question = tokenizer.apply_chat_template(examples[0][:-1], add_generation_prompt=True, return_tensors="pt")
+        prompt = question["input_ids"].to(served.device)
+    with torch.no_grad():
+        loss = torch.stack([served(ids, labels=ids).loss for ids in rows]).mean().item()
+        answer = served.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=16, do_sample=False)
+    print(f"Merged into {folder}. In stock transformers its held-out loss is {loss:.4f}, and it generates:")
+    print(printable(tokenizer.decode(answer[0], skip_special_tokens=True)))
+    return loss
+
+
 def main(argv: list[str] | None = None) -> dict[str, float]:
     options = parse_arguments(argv)
     checkpoint = checkpoint_to_resume(options)
-    examples = date_examples() if options.data is None else read_examples(options.data, options.encoding)
+    examples = date_examples() if options.data is None else read_data(options.data, options.encoding)
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     sequences = pack(examples, tokenizer, options.seq_len)
     held_out = max(1, min(options.eval_size, len(sequences) // 10))
+    arguments = training_arguments(options)
     trainer = transformers.Trainer(
-        model=load_model(options),
-        args=training_arguments(options),
+        model=load_model(options, arguments),
+        args=arguments,
         train_dataset=sequences[held_out:],
         eval_dataset=sequences[:held_out],
         data_collator=transformers.default_data_collator,
@@ -180,6 +204,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     report(
         f"Held-out loss: {losses['before']:.4f} before, {losses['after']:.4f} after. Saved {options.output / 'final'}."
     )
+    if options.round_trip and trainer.is_world_process_zero():
+        losses["exported"] = finish_round_trip(trainer, examples, options.output / "merged-fp8")
     return losses
 
 

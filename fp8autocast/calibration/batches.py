@@ -7,10 +7,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..inference.plan import CalibrationError
+from ..text import some
+from .padding import IGNORED_LABEL
 
 Forward = Callable[[nn.Module, Any], Any]
 NO_BATCHES = "batches is empty; pass at least one batch. A generator can be used only once."
@@ -23,6 +26,49 @@ def check_arguments(batches: object, forward: object) -> None:
         raise CalibrationError(f"forward={forward!r} is not valid; pass a function of (model, batch), or None.")
 
 
+def _is_from_a_dataset(model: nn.Module, batch: Mapping[str, Any]) -> bool:
+    ids = batch.get("input_ids")
+    if isinstance(ids, Tensor):  # only Hugging Face models are known to need a dimension for the batch
+        return ids.dim() == 1 and hasattr(model, "main_input_name")
+    return isinstance(ids, (list, tuple, np.ndarray))
+
+
+def _column(name: str, value: Any, lengths: list[int]) -> Tensor:
+    """One with a value for each token becomes [rows, tokens], padded on the right."""
+    rows = [value] if len(lengths) == 1 and np.ndim(value) == 1 and len(value) == lengths[0] else value
+    if not (hasattr(rows, "__len__") and [np.shape(row)[:1] for row in rows] == [(one,) for one in lengths]):
+        return torch.atleast_1d(torch.as_tensor(value))
+    fill = IGNORED_LABEL if name == "labels" else 0
+    return nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=fill)
+
+
+def _as_batch(model: nn.Module, row: Mapping[str, Any]) -> dict[str, Tensor]:
+    """From one row of a tokenised dataset, or several. Columns that the model does not name are left out."""
+    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    names, ids = {"input_ids", *inspect.signature(inner.forward).parameters}, row["input_ids"]
+    is_one_row = len(ids) > 0 and np.ndim(ids[0]) == 0
+    try:
+        lengths = [len(ids)] if is_one_row else [len(one) for one in ids]
+        if not lengths or not all(lengths):
+            raise ValueError("it has no tokens")
+        columns = {"attention_mask": [[1] * length for length in lengths]} | dict(row)
+        # The labels of a model without a decoder change no layer's input.
+        unused = () if getattr(getattr(inner, "config", None), "is_encoder_decoder", False) else ("labels",)
+        return {
+            name: _column(name, value, [len(value)] if is_one_row and _is_of_decoder(name) else lengths)
+            for name, value in columns.items()
+            if name in names and name not in unused and value is not None
+        }
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CalibrationError(
+            f"A dataset row cannot become a batch ({error}); drop it, or pass a DataLoader with a collator."
+        ) from None
+
+
+def _is_of_decoder(name: str) -> bool:
+    return name == "labels" or name.startswith("decoder_")
+
+
 def call(model: nn.Module, batch: Any) -> Any:
     """A mapping is keyword arguments, a list or tuple positional ones. Tensors go to the model's device."""
     device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
@@ -33,9 +79,12 @@ def call(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, (str, bytes)):
         raise CalibrationError("A batch is text; tokenise it first, or pass forward=lambda model, batch: ...")
     if isinstance(batch, Mapping):
+        batch = _as_batch(model, batch) if _is_from_a_dataset(model, batch) else batch
         args, kwargs = [], {name: moved(value) for name, value in batch.items()}
     else:
         args, kwargs = [moved(value) for value in (batch if isinstance(batch, (list, tuple)) else [batch])], {}
+    if kwargs and all(isinstance(value, str) for value in kwargs.values()) and hasattr(model, "main_input_name"):
+        raise CalibrationError(f"A batch holds only text, in {some(kwargs)}; tokenise the dataset first.")
     try:
         return model(*args, **kwargs)
     except TypeError:

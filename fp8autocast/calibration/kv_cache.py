@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..inference.plan import CalibrationError
 from ..nn.layers import named_modules
+from .padding import Padding
 
 _KEYWORDS = ("cache", "past_key_values", "past_key_value")
 
@@ -36,25 +37,25 @@ def _keyword(attention: nn.Module) -> str | None:
 class _Recorder:
     """Stands in for the cache, and passes everything on to the real one if there is one."""
 
-    def __init__(self, cache: Any, prefix: str, amaxes: dict[str, Tensor]) -> None:
-        self._cache, self._prefix, self._amaxes = cache, prefix, amaxes
+    def __init__(self, cache: Any, prefix: str, amaxes: dict[str, Tensor], padding: Padding) -> None:
+        self._cache, self._prefix, self._amaxes, self._padding = cache, prefix, amaxes, padding
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         for name, tensor in ((self._prefix + "k_proj", keys), (self._prefix + "v_proj", values)):
-            amax = tensor.abs().max().float()
+            amax = self._padding.removed(name, tensor.transpose(1, 2)).abs().max().float()
             self._amaxes[name] = torch.maximum(self._amaxes.get(name, amax), amax)
         return (keys, values) if self._cache is None else self._cache.update(keys, values, *args, **kwargs)
 
 
-def watch_caches(layers: dict[str, nn.Module], hooks: contextlib.ExitStack) -> dict[str, Tensor]:
+def watch_caches(layers: dict[str, nn.Module], hooks: contextlib.ExitStack, padding: Padding) -> dict[str, Tensor]:
     """The returned dict fills as the model runs."""
     amaxes: dict[str, Tensor] = {}
 
     def intercept(prefix: str, keyword: Any, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        return args, kwargs | {keyword: _Recorder(kwargs.get(keyword), prefix, amaxes)}
+        return args, kwargs | {keyword: _Recorder(kwargs.get(keyword), prefix, amaxes, padding)}
 
     for prefix, attention in layers.items():
         hook = functools.partial(intercept, prefix, _keyword(attention))

@@ -18,8 +18,9 @@ from ..conversion.convert import ensure_converted
 from ..errors import RecipeError, StateError
 from ..formats import E4M3, scale_for
 from ..frames import local
-from ..inference.linear import FrozenLinear
-from ..inference.plan import CalibrationError, unwrapped
+from ..inference.choice import unwrapped
+from ..inference.frozen import FrozenModule
+from ..inference.plan import CalibrationError
 from ..kernels.enums import Role
 from ..nn.layers import fp8_layers, model_scales_of
 from ..recipe import DelayedScaling
@@ -30,6 +31,8 @@ from ..text import some
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 from .kv_cache import attention_layers, watch_caches
 from .observers import BINS, MAX, OBSERVERS, choose_amax, histogram
+from .padding import Padding
+from .uses import NEVER_CALLED, WeightUses
 
 Model = TypeVar("Model", bound=nn.Module)
 FORWARD = "scaling_fwd"
@@ -50,7 +53,7 @@ def _check_options(model: nn.Module, observer: object, percentile: object) -> No
         raise RecipeError(f"percentile={percentile!r} is not valid; pass a number from 50 to 100, such as 99.999.")
     if local.frame.depth:
         raise StateError("calibrate opens its own block; call it outside fp8_autocast.")
-    if any(isinstance(module, FrozenLinear) for module in unwrapped(model).modules()):
+    if any(isinstance(module, FrozenModule) for module in unwrapped(model).modules()):
         raise CalibrationError("The model is already frozen in FP8; calibrate the original.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise CalibrationError("The model has weights on the meta device; load them before calibrating.")
@@ -71,29 +74,48 @@ def _recipe_in_use(model: nn.Module) -> DelayedScaling:
     return dataclasses.replace(scales.model.recipe or DelayedScaling(), amax_history_len=scales.tables.forward.length)
 
 
-def _watch_inputs(model: nn.Module, hooks: contextlib.ExitStack) -> dict[str, Tensor]:
+def _watch_inputs(
+    model: nn.Module, hooks: contextlib.ExitStack, padding: Padding, histograms: bool
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each layer's amax and histogram, without the padding that its own record includes. They fill as it runs."""
+    amaxes: dict[str, Tensor] = {}
     counts: dict[str, Tensor] = {}
     for name, layer in fp8_layers(model).items():
 
-        def count(_: Any, args: Any, kwargs: Any, name: str = name) -> None:
-            counts[name] = histogram(input_of(args, kwargs)) + counts.get(name, 0)
+        def watch(_: Any, args: Any, kwargs: Any, name: str = name) -> None:
+            x = padding.removed(name, input_of(args, kwargs))
+            if x.numel():
+                amax = x.abs().max().float()
+                amaxes[name] = torch.maximum(amaxes.get(name, amax), amax)
+            if histograms:
+                counts[name] = histogram(x) + counts.get(name, 0)
 
-        hooks.enter_context(layer.register_forward_pre_hook(count, with_kwargs=True))
-    return counts
+        hooks.enter_context(layer.register_forward_pre_hook(watch, with_kwargs=True))
+    return amaxes, counts
 
 
 def _observe(
     model: nn.Module, batches: Iterable[Any], forward: Forward, histograms: bool, attention: dict[str, nn.Module]
 ) -> Seen:
     before, recipe = meta_of(model), _recipe_in_use(model)
+    uses = WeightUses(fp8_layers(model))
     with evaluating(model) as hooks, torch.no_grad():
-        counts, cached = _watch_inputs(model, hooks) if histograms else {}, watch_caches(attention, hooks)
+        padding = Padding(model, hooks)
+        inputs, counts = _watch_inputs(model, hooks, padding, histograms)
+        cached = watch_caches(attention, hooks, padding)
         for batch in batches:
             # No group: ranks may have different numbers of batches, and are combined once at the end.
-            with fp8_autocast(recipe, calibrating=True):
+            with fp8_autocast(recipe, calibrating=True), uses:
                 forward(model, batch)
+    for name, layer in fp8_layers(model).items():
+        if name in uses.names and name not in inputs:
+            vars(layer)["_fp8_reason"] = NEVER_CALLED
+        elif vars(layer).get("_fp8_reason") == NEVER_CALLED:
+            del vars(layer)["_fp8_reason"]
     after = {name: both[FORWARD] for name, both in meta_of(model).items()}
     amaxes = torch.from_numpy(np.stack([state["calibration_amax"] for state in after.values()]))
+    for row, name in zip(amaxes, after, strict=True):
+        row[Role.INPUT] = float(inputs.get(name, row[Role.INPUT]))
     amaxes[:, Role.OUTPUT] = amaxes.new_tensor([float(cached.get(name, 0)) for name in after])
     nonfinite = [(state["nonfinite"] != before[name][FORWARD]["nonfinite"]).any() for name, state in after.items()]
     nothing = amaxes.new_zeros(BINS if histograms else 0, dtype=torch.int64)
@@ -143,8 +165,9 @@ def calibrate(
     """Runs the model in high precision and eval mode, and sets each layer's scales from what it saw. Returns the model.
 
     It converts a model that has no FP8 layer, and forgets earlier forward statistics; on any error they are kept.
-    A batch is a tensor, a tuple of arguments or a mapping of keyword arguments, or whatever `forward(model, batch)`
-    takes. `observer` is "max", "percentile" or "mse" (least squared error). `kv_cache` also measures keys and values.
+    A batch is a tensor, a tuple of arguments, a mapping of keyword arguments, a row of a tokenised dataset, or whatever
+    `forward(model, batch)` takes. Positions where `attention_mask` is zero do not count.
+    `observer` is "max", "percentile" or "mse" (least squared error). `kv_cache` also measures keys and values.
     With a `group`, every rank ends with the statistics of all ranks' batches.
     """
     check_arguments(batches, forward)

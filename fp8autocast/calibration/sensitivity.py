@@ -16,16 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from ..autocast import fp8_autocast
+from ..conversion.selection import is_linear
 from ..errors import RecipeError
 from ..functional.autograd import linear
 from ..functional.weights import FrozenWeight
+from ..inference.choice import LayerName, choose, unwrapped
 from ..inference.encoding import ROWWISE, stats_for
 from ..inference.linear import FrozenLinear, frozen_call
-from ..inference.plan import CalibrationError, LayerName, Plan, make_plan, unwrapped
+from ..inference.plan import CalibrationError, Plan, make_plan
 from ..kernels.quantized import as_matrix
 from ..nn.base import weight_of
 from ..text import some, table
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
+from .padding import Padding
+from .uses import WeightUses
 
 
 class Sensitivity(NamedTuple):
@@ -78,11 +82,11 @@ def _squared_change(plan: Plan, name: str, x: Tensor, dy: Tensor) -> float:
     with torch.autocast(x.device.type, enabled=False):
         call = frozen_call(FrozenWeight(weight, scale), stats_for(input_scale), x.float(), (weight, None))
         (rounded,) = linear(x, (weight, None), call, None)
-        exact = x.float() @ weight_of(plan.layers[name]).float().t()
+        exact = x.float() @ weight_of(plan.modules[name]).float().t()
     return float(((rounded - exact) * dy).sum(1).double().square().sum())
 
 
-def _probe(result: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _probe(result: Any, generator: torch.Generator, padding: Padding) -> tuple[Tensor, Tensor]:
     """The model's output, and a random direction whose covariance is the metric on it."""
     is_logits = isinstance(result, Mapping) and isinstance(result.get("logits"), Tensor)
     parts = [result["logits"]] if is_logits else list(result.values()) if isinstance(result, Mapping) else result
@@ -93,37 +97,47 @@ def _probe(result: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
             f"The model returned a {type(result).__name__} with no differentiable tensor in it. "
             "Pass forward=lambda model, batch: ..., which returns the output that matters."
         )
-    values = output.detach().float()
+    values = output.detach().to(torch.float32, copy=True)
     signs = torch.empty(values.shape, device="cpu").bernoulli_(0.5, generator=generator).to(values) * 2 - 1
+    if (mask := padding.mask_for("decoder", values)) is not None:
+        values[~mask], signs[~mask] = 0, 0
     if not is_logits or values.shape[-1] == 1:
         return output, signs / values.norm().clamp(min=1e-30)
     # Covariance diag(p) - p p^T, the curvature of KL divergence.
     probabilities = values.softmax(-1)
     weighted = probabilities.sqrt() * signs
     direction = weighted - probabilities * weighted.sum(-1, keepdim=True)
-    return output, direction / (2 * values.numel() / values.shape[-1]) ** 0.5
+    return output, direction / (2 * padding.removed("decoder", values)[..., 0].numel()) ** 0.5
 
 
 def _measure(model: nn.Module, plan: Plan, batches: Iterable[Any], forward: Forward) -> dict[str, float]:
     errors, count, generator = dict[str, float](), 0, torch.Generator().manual_seed(0)
+    uses = WeightUses(plan.modules)
+    called: set[nn.Module] = set()
     anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
     with evaluating(model) as hooks, torch.enable_grad(), fp8_autocast(enabled=False):
-        for name, layer in plan.layers.items():
+        padding = Padding(model, hooks)
+        for name, layer in plan.modules.items():
 
             def score(x: Tensor, dy: Tensor, name: str = name) -> None:
                 errors[name] = errors.get(name, 0.0) + _squared_change(plan, name, x, dy)
 
-            def tap(_: Any, args: Any, kwargs: Any, y: Tensor, score: Any = score) -> Tensor:
+            def tap(layer: Any, args: Any, kwargs: Any, y: Tensor, score: Any = score) -> Tensor:
+                called.add(layer)
                 return _Tap.apply(y, input_of(args, kwargs), anchor, score)
 
             hooks.enter_context(layer.register_forward_hook(tap, with_kwargs=True))
         for batch in batches:
-            output, direction = _probe(forward(model, batch), generator)
+            with uses:
+                result = forward(model, batch)
+            output, direction = _probe(result, generator, padding)
             torch.autograd.grad(output, anchor, direction.to(output.dtype), allow_unused=True)
             count += 1
     if not count:
         raise CalibrationError(NO_BATCHES)
-    return {name: error / count for name, error in errors.items()}
+    # Only the weight's rounding would reach the output from these, and that is not measured.
+    never_called = {name: 0.0 for name in uses.names if plan.modules[name] not in called}
+    return never_called | {name: error / count for name, error in errors.items()}
 
 
 def rank_sensitivity(
@@ -135,24 +149,26 @@ def rank_sensitivity(
     forward: Forward | None = None,
     progress: bool = True,
 ) -> Ranking:
-    """Ranks layers by the error that each, alone in FP8, causes in the model's output. The model is unchanged.
+    """Ranks linear layers by the error that each, alone in FP8, causes in the model's output. The model is unchanged.
 
     Costs a forward and a backward pass per batch. Print the result, read its `rows`, or pass its `worst(share)` as
     `skip`. "static" needs `calibrate` first. Batches and `forward` are as for `calibrate`.
     """
     check_arguments(batches, forward)
-    plan = make_plan(model, scheme, skip)
-    if any(isinstance(layer, FrozenLinear) for layer in plan.layers.values()):
+    choice = choose(model, skip)
+    choice.modules = {name: module for name, module in choice.modules.items() if is_linear(module)}
+    plan = make_plan(model, scheme, choice)
+    if any(isinstance(layer, FrozenLinear) for layer in plan.modules.values()):
         raise CalibrationError("The model is already frozen in FP8; rank the original.")
     with torch.inference_mode(False):
         errors = _measure(unwrapped(model), plan, with_progress(batches, "ranking", progress), forward or call)
     if broken := [name for name, error in errors.items() if not error < torch.inf]:
         raise CalibrationError(f"Ranking met inf or NaN at {some(broken)}; check the batches and the weights.")
-    if unreached := [name for name in plan.layers if name not in errors]:
+    if unreached := [name for name in plan.modules if name not in errors]:
         raise CalibrationError(
             f"On these batches the output never depended on {some(unreached)}; add data, or skip them."
         )
-    sizes = {name: weight_of(layer).numel() for name, layer in plan.layers.items()}
+    sizes = {name: weight_of(layer).numel() for name, layer in plan.modules.items()}
     total = sum(sizes.values())
     rows = [
         Sensitivity(

@@ -1,4 +1,4 @@
-"""FP8 checkpoints in the compressed-tensors layout."""
+"""FP8 checkpoints, as transformers, vLLM and SGLang read them."""
 
 from .exporting import export
 from .loading import load

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration.kv_cache import attention_layers
-from ..conversion.selection import select_layers
+from ..conversion.selection import FilterFn, is_linear
 from ..files import PathLike
-from ..inference.encoding import STATIC, stored_scale
-from ..inference.plan import CalibrationError, Plan, make_plan, unwrapped
-from ..inference.quantize import LayerCount, report
+from ..inference.choice import choose, unwrapped
+from ..inference.encoding import BLOCKWISE, STATIC, Encoded, stored_scale
+from ..inference.frozen import FrozenModule
+from ..inference.plan import CalibrationError, Plan, check_scheme, make_plan
+from ..inference.quantize import LayerCount
 from ..kernels.enums import Role
 from ..nn.layers import fp8_layers
 from ..nn.tensors import is_plain
-from . import huggingface, layout
-from .folder import appearing_whole, require_vacant
-from .layout import CheckpointError, Spec
-from .reader import Checkpoint, require_safetensors
-from .shards import Entry, write_json, write_shards
+from ..tensor.decoded import DecodedWeight
+from . import huggingface
+from .contents import Contents
+from .folder import require_vacant
+from .layout import CheckpointError
+from .links import LastLink, Link, Tensors
+from .rows import Rows
+from .shards import require_safetensors
+from .writing import write
+
+MAX_SHARD_BYTES = 5_000_000_000
 
 
-def _cache_scales(model: nn.Module) -> dict[str, Tensor]:
-    scales, layers = {}, fp8_layers(model)
-    for prefix in attention_layers(model):
+def cache_scales(contents: Contents) -> dict[str, Tensor]:
+    if contents.scheme == BLOCKWISE:
+        raise CheckpointError("The layout for blocks has no KV-cache scales; drop kv_cache, or pass scheme='rowwise'.")
+    scales, layers = {}, fp8_layers(contents.model)
+    for prefix in attention_layers(contents.model):
+        # The attention layer's name on disk.
+        on_disk = contents.on_disk(f"{prefix}k_proj.weight")[0].removesuffix("weight").rstrip(".").rpartition(".")[0]
         for kind in "kv":
             layer = layers.get(f"{prefix}{kind}_proj")
             amaxes = None if layer is None else layer.fp8_meta["scaling_fwd"].to_numpy()["calibration_amax"]
@@ -38,12 +49,14 @@ def _cache_scales(model: nn.Module) -> dict[str, Tensor]:
                     f"There are no KV-cache statistics for '{prefix}{kind}_proj'; "
                     "run fp8autocast.calibrate(model, batches, kv_cache=True), with that layer converted."
                 )
-            scales[f"{prefix}{kind}_scale"] = stored_scale(float(amaxes[Role.OUTPUT]), torch.device("cpu"))
+            scale = stored_scale(float(amaxes[Role.OUTPUT]), torch.device("cpu"))
+            scales[f"{on_disk}.{kind}_scale".lstrip(".")] = scale
     return scales
 
 
 def _require_storable(name: str, tensor: Tensor) -> None:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta or not is_plain(tensor) or tensor.layout != torch.strided:
+    is_whole = is_plain(tensor) or isinstance(tensor, DecodedWeight)
+    if tensor.is_meta or not is_whole or tensor.layout != torch.strided:
         raise CheckpointError(f"{name!r} is not a whole, dense tensor in memory; load or gather the weights first.")
     # Buffers may hold an infinity on purpose, as masks do.
     is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.itemsize > 1
@@ -51,58 +64,66 @@ def _require_storable(name: str, tensor: Tensor) -> None:
         raise CheckpointError(f"The weight {name!r} is not finite; start from sound weights.")
 
 
-def _entries(model: nn.Module, plan: Plan, scheme: str, extra: dict[str, Tensor]) -> list[Entry]:
-    plain = {next(iter(tied.places)): tied.tensor for tied in layout.plain_tensors(model, plan.layers.values())} | extra
-    for name, tensor in plain.items():
-        _require_storable(name, tensor)
-    entries = [Entry({name: Spec.of(tensor)}, functools.partial(list, [tensor])) for name, tensor in plain.items()]
-    for name, layer in plan.layers.items():
-        entries.append(Entry(layout.layer_specs(name, layer, scheme), functools.partial(plan.encode, name)))
-    return entries
+class ModelWeights:
+    """From a model in memory."""
+
+    def __init__(self, contents: Contents, plan: Plan) -> None:
+        self._contents, self._plan = contents, plan
+        self._converted, self._gathered = LastLink(self._convert), LastLink(self._gather)
+        for name in [name for link in contents.links for name in link.sources]:
+            if name not in contents.owners or isinstance(contents.places[name].tensor, DecodedWeight):
+                _require_storable(name, contents.places[name].tensor)
+
+    def _convert(self, link: Link) -> Tensors:
+        tensors = {name: self._contents.places[name].tensor for name in link.sources}
+        return link.convert(
+            {name: one.read() if isinstance(one, DecodedWeight) else one.detach() for name, one in tensors.items()}
+        )
+
+    def _gather(self, link: Link) -> Rows:
+        return Rows([self._plan.encode(*self._contents.owners[name]) for name in link.sources])
+
+    def plain(self, link: Link, target: str) -> Tensor:
+        return self._converted(link)[target]
+
+    def encoded(self, link: Link, target: str) -> Encoded:
+        if link.conversion is None:
+            return self._plan.encode(*self._contents.owners[next(iter(link.sources))])
+        return self._gathered(link).take(self._contents.rows(link)[target])  # type: ignore[index]
 
 
-def _kept_under_every_name(model: nn.Module, plan: Plan) -> dict[str, str]:
-    return {name: plan.kept[one.name] for one in select_layers(model) if one.name in plan.kept for name in one.names}
-
-
-def _plan_export(model: nn.Module, scheme: str, skip: str | Iterable[str]) -> Plan:
-    if any("lora_" in name for name, _ in model.named_modules()) and hasattr(model, "peft_config"):
-        raise CheckpointError("The layout cannot express LoRA adapters; export model.merge_and_unload() instead.")
-    plan = make_plan(model, scheme, skip, for_engines=huggingface.is_pretrained(model))
-    if not plan.layers:
-        why = "".join(f" {name!r}: {reason}." for name, reason in list(plan.kept.items())[:3])
-        raise CheckpointError(f"The model has no linear layer that can go to FP8, so there is nothing to export.{why}")
-    if huggingface.is_pretrained(model):
-        huggingface.require_expressible(model, plan)
-    return plan
-
-
-def _validate(folder: Path, model: nn.Module) -> None:
-    """Reads everything back, and pairs it with the model that a loader would build."""
-    try:
-        checkpoint = Checkpoint(folder)
-        if huggingface.stock_class(model) is not None:
-            model = huggingface.build(checkpoint)
-        checkpoint.match(model)
-    except CheckpointError as error:
-        raise CheckpointError(f"Nothing was written, because the export would not load: {error}") from None
+def contents_of(
+    model: nn.Module, scheme: str | None, skip: str | Iterable[str], filter_fn: FilterFn | None, blocks_only: bool
+) -> Contents:
+    choice = choose(model, skip, filter_fn, blocks_only)
+    frozen: list[Any] = [module for module in choice.modules.values() if isinstance(module, FrozenModule)]
+    if frozen and filter_fn is None:
+        for name in [name for name, module in choice.modules.items() if not isinstance(module, FrozenModule)]:
+            choice.keep(name, "it was left out when the model was frozen")
+    if scheme is None:
+        scheme = max(frozen, key=is_linear).scheme if frozen else STATIC
+    check_scheme(scheme)
+    return Contents(model, scheme, choice)
 
 
 def export(
     model: nn.Module,
     folder: PathLike,
-    scheme: str = STATIC,
+    scheme: str | None = None,
     *,
     skip: str | Iterable[str] = (),
+    filter_fn: FilterFn | None = None,
+    blocks_only: bool = False,
     kv_cache: bool = False,
     tokenizer: Any = None,
-    max_shard_bytes: int = 5_000_000_000,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> LayerCount:
-    """Writes an FP8 checkpoint in the compressed-tensors layout to a new or empty folder. The model is unchanged.
+    """Writes an FP8 checkpoint for transformers, vLLM and SGLang to a new or empty folder. The model is unchanged.
 
-    "static" needs `calibrate` or FP8 training first; "rowwise" needs nothing. `kv_cache` adds the scales that
-    `calibrate(kv_cache=True)` measured. The folder appears whole and checked, or not at all. `skip` and the result
-    are as for `quantize_model_fp8`.
+    A frozen model keeps its scheme and its choice of layers. For any other the default is "static", which needs
+    `calibrate` or FP8 training first; "rowwise" and "blockwise" need nothing. `kv_cache` adds the scales that
+    `calibrate(kv_cache=True)` measured. `tokenizer` may be a processor. The folder appears whole and checked, or not at
+    all. `skip`, `filter_fn`, `blocks_only` and the result are as for `quantize_model_fp8`.
     """
     require_safetensors()
     if isinstance(max_shard_bytes, bool) or not isinstance(max_shard_bytes, int) or max_shard_bytes < 1:
@@ -110,30 +131,20 @@ def export(
     if tokenizer is not None and not callable(getattr(tokenizer, "save_pretrained", None)):
         raise CheckpointError(f"tokenizer is a {type(tokenizer).__name__}; pass an object with save_pretrained.")
     target, model = require_vacant(folder), unwrapped(model)
-    plan = _plan_export(model, scheme, skip)
-    kept, cache_scales = _kept_under_every_name(model, plan), _cache_scales(model) if kv_cache else {}
-    entries = _entries(model, plan, scheme, cache_scales)
-    config: dict[str, Any] = {}
-    if huggingface.is_pretrained(model):
-        config = huggingface.config_of(model)
-        kept |= huggingface.also_kept(model, plan)
-    config["quantization_config"] = layout.quantization_config(scheme, kept, bool(cache_scales))
-    with appearing_whole(target) as staging:
+    contents = contents_of(model, scheme, skip, filter_fn, blocks_only)
+    plan = make_plan(model, contents.scheme, contents.choice)
+
+    def write_files(staging: Path) -> None:
         if tokenizer is not None:
             tokenizer.save_pretrained(str(staging))
-        if huggingface.is_pretrained(model):
-            huggingface.write_generation_config(model, staging)
-        write_json(staging / layout.CONFIG, config)
-        manifest = {
-            "format_version": layout.FORMAT_VERSION,
-            "scheme": scheme,
-            "layers": list(plan.layers),
-            "kept": kept,
-            "cache_scales": list(cache_scales),
-            "fuse": plan.fusions is not None,
-            "config_checksum": layout.config_checksum(config),
-            "checksums": write_shards(staging, entries, max_shard_bytes),
-        }
-        write_json(staging / layout.MANIFEST, manifest)
-        _validate(staging, model)
-    return report(len(plan.layers), plan.kept)
+        huggingface.write_beside(model, contents.config, staging)
+
+    return write(
+        target,
+        contents,
+        ModelWeights(contents, plan),
+        write_files,
+        max_shard_bytes=max_shard_bytes,
+        fuse=plan.fusions is not None,
+        cache_scales=cache_scales(contents) if kv_cache else {},
+    )

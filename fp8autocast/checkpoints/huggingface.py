@@ -1,11 +1,11 @@
-"""What is special about Hugging Face models: their config, and building one from it. No remote code runs."""
+"""The models of transformers and diffusers: their config, and building one from it. No remote code runs."""
 
 from __future__ import annotations
 
+import importlib
 import json
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..conversion.selection import is_linear, select_layers
-from ..errors import FP8Warning
-from ..inference.plan import Plan
 from ..text import some
-from .layout import CONFIG, CheckpointError
-from .reader import Checkpoint, read_json
+from .layout import CONFIG, CheckpointError, is_wide_float
+from .shards import read_json
 
 GENERATION_CONFIG = "generation_config.json"
 MAX_COMPUTED_BYTES = 1 << 30  # of buffers that a config asks for and no file backs
-# Settings by which a config can name code on the hub.
-_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|_?(attn|experts)_implementation(_internal)?")
+# Settings by which a config can name code on the hub, or make its library quantise.
+_NOT_FOLLOWED = re.compile(r"quantization_config|auto_map|custom_pipelines|_?(attn|experts)_implementation(_internal)?")
 _COUNTS_MODULES = re.compile(r"(.*_)?(layers?|blocks|experts|labels)")
-# vLLM looks up stacked experts under the names that they would have as separate linear layers.
-_EXPERT_LAYERS = r".*\.experts\.\d+\..*"
+# What older checkpoints hold, and models now compute.
+_OBSOLETE = re.compile(r"rotary_emb\.inv_freq|(^|\.)position_ids$")
 
 
 def is_pretrained(model: nn.Module) -> bool:
@@ -34,86 +31,81 @@ def is_pretrained(model: nn.Module) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
+def is_diffusers(model: nn.Module) -> bool:
+    modeling = sys.modules.get("diffusers.models.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.ModelMixin)
+
+
 def stock_class(model: nn.Module) -> type | None:
-    """The model's class in transformers, if it is one of those; wrappers such as FSDP2 subclass it."""
-    stock = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    """The model's class in its library, if it is one of those; wrappers such as FSDP2 subclass it."""
+    stock = (
+        kind
+        for kind in type(model).__mro__
+        if kind.__module__.startswith(("transformers.models.", "diffusers.models."))
+    )
+    if not (is_pretrained(model) or is_diffusers(model)):
+        return None
     return next((kind for kind in stock if type(model).__name__.endswith(kind.__name__)), None)
 
 
-def require_expressible(model: Any, plan: Plan) -> None:
-    chosen = [one for one in select_layers(model) if one.name in plan.layers]
-    transposed = [one.name for one in chosen if not isinstance(one.module, nn.Linear) or hasattr(one.module, "nf")]
-    shared = [one.name for one in chosen if len(one.names) > 1]
-    for names, what in ((transposed, "Conv1D layers"), (shared, "layers with several names")):
-        if names:
-            raise CheckpointError(
-                f"The compressed-tensors layout cannot express {what}, such as {some(names)}. "
-                "Use quantize_model_fp8 on the loaded model instead."
-            )
-    if getattr(model.base_model, "layers_are_rescaled", False) and model.config.rescale_every:
-        raise CheckpointError(
-            "This RWKV model has divided its weights for inference, and a loader would divide them again. "
-            "Export it row-wise before it has run, or use quantize_model_fp8."
-        )
-    if (kind := stock_class(model)) is not None:
-        _require_names_on_disk(kind, model.config)
+def is_obsolete(name: str) -> bool:
+    return bool(_OBSOLETE.search(name))
 
 
-def _require_names_on_disk(kind: Any, config: Any) -> None:
-    """Engines read the names that `save_pretrained` writes, which for some architectures are not the modules'."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    # A fresh model: a loaded one remembers the names of the very files that it came from.
-    model = _on_meta(kind, json.loads(config.to_json_string()))
-    state = model.state_dict()
-    if renamed := sorted(state.keys() - revert_weight_conversion(model, state).keys()):
-        raise CheckpointError(
-            f"transformers renames or splits {some(renamed)} on disk, which an export cannot express. "
-            "Use quantize_model_fp8 on the loaded model instead."
-        )
+def ignores(model: nn.Module, name: str) -> bool:
+    """Whether `from_pretrained` passes over a stored tensor of this name in silence."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns) or (is_pretrained(model) and is_obsolete(name))
 
 
-def _rebuilt_when_quantised(model: nn.Module) -> set[str]:
-    """The classes that transformers replaces, with other tensor names, when it loads this layout."""
-    from transformers.quantizers import base
-
-    patches = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
-    names = {name for name, patch in patches.items() if "compressed-tensors" in patch["quantization_methods"]}
-    return names & {type(module).__name__ for module in model.modules()}
-
-
-def also_kept(model: nn.Module, plan: Plan) -> dict[str, str]:
-    """Routers and stacked experts: no linear layers here, but engines would read their weights as FP8."""
-    if rebuilt := _rebuilt_when_quantised(model):
-        # Ignored, they would load without an error and keep their random initial values.
-        message = f"Only fp8autocast.load can read this export: other loaders expect {some(sorted(rebuilt))} split up."
-        warnings.warn(message, FP8Warning, stacklevel=3)
-        return {}
-    others = {name: one for name, one in model.named_modules() if not (is_linear(one) or isinstance(one, nn.Embedding))}
-    names = [name for name, one in others.items() if getattr(one._parameters.get("weight"), "ndim", 0) == 2]
-    stacked = any(".experts." in name and one.dim() == 3 for name, one in model.named_parameters())
-    if stacked and not any(re.match(_EXPERT_LAYERS, name) for name in plan.layers):
-        names.append(f"re:{_EXPERT_LAYERS}")
-    return dict.fromkeys(names, "not a linear layer")
+def dtype_for(model: nn.Module, name: str, declared: torch.dtype, stored: torch.dtype) -> torch.dtype:
+    """The type of a tensor in a model built from a config: the config's, except where the model wants more bits."""
+    lists = [getattr(model, one, None) or () for one in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")]
+    exempt = stored == torch.float32 and any(part in name for names in lists for part in names)
+    return stored if exempt or not is_wide_float(stored) else declared
 
 
 def config_of(model: Any) -> dict[str, Any]:
-    config = json.loads(model.config.to_json_string())
+    """Empty for a model of neither library."""
+    if not (is_pretrained(model) or is_diffusers(model)):
+        return {}
+    config = json.loads((model.config if is_pretrained(model) else model).to_json_string())
     if config.get("quantization_config"):
-        raise CheckpointError("The model was loaded from a quantised checkpoint; export the unquantised original.")
+        raise CheckpointError(
+            "Another library loaded this model from a quantised checkpoint; "
+            "export the unquantised original, or open the checkpoint with fp8autocast.load."
+        )
     name = (stock_class(model) or type(model)).__name__
+    if is_diffusers(model):
+        return config | {"_class_name": name}
     return config | {"architectures": [name], "dtype": str(model.dtype).removeprefix("torch.")}
 
 
-def write_generation_config(model: Any, folder: Path) -> None:
+def write_beside(model: Any, config: dict[str, Any], folder: Path) -> None:
+    """What `save_pretrained` writes besides the weights and the config. The config is told of any code."""
+    if not is_pretrained(model):
+        return
+    from transformers.dynamic_module_utils import custom_object_save
+
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         (folder / GENERATION_CONFIG).write_text(model.generation_config.to_json_string(), encoding="utf-8")
+    for one in (model, model.config):
+        if one._auto_class is not None and stock_class(model) is None:
+            custom_object_save(one, folder, config)
+
+
+def drop_absent_code(config: dict[str, Any], folder: Path) -> None:
+    """A loader that trusts the config would look for every file that it names. "repo--file.Class" lies elsewhere."""
+    if isinstance(named := config.pop("auto_map", None), dict):
+        files = {key: str(value).rpartition(".")[0] for key, value in named.items()}
+        present = {key: named[key] for key, file in files.items() if "--" in file or (folder / f"{file}.py").exists()}
+        config |= {"auto_map": present} if present else {}
 
 
 def _without_code(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: _without_code(value) for key, value in settings.items() if not _NAMES_CODE.fullmatch(key)}
+    return {key: _without_code(value) for key, value in settings.items() if not _NOT_FOLLOWED.fullmatch(key)}
 
 
 def _require_plausible_counts(settings: dict[str, Any], limit: int) -> None:
@@ -135,44 +127,72 @@ def _with_special_floats(value: Any) -> Any:
     return {key: _with_special_floats(item) for key, item in value.items()}
 
 
-def _on_meta(kind: Any, config: dict[str, Any]) -> Any:
-    settings = {key: value for key, value in _without_code(config).items() if key != "quantization_config"}
+def library(name: str, wanted_for: str) -> Any:
     try:
-        with torch.device("meta"):
-            model = kind._from_config(kind.config_class.from_dict(_with_special_floats(settings)))
-        model.tie_weights()
-    except Exception as error:  # a model's constructor may raise anything on a wrong value
-        raise CheckpointError(f"{CONFIG} does not build a {kind.__name__} ({error!r}).") from error
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise CheckpointError(f"{wanted_for!r} needs {name}; run `pip install {name}`.") from error
+
+
+def _class_in(package: Any, name: str, base: str) -> Any:
+    kind = getattr(package, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, getattr(package, base))):
+        raise CheckpointError(
+            f"{package.__name__} {package.__version__} has no model {name!r}, and no remote code is run. "
+            "Upgrade it, or build the model and call load(folder, model)."
+        )
+    return kind
+
+
+def _build_pretrained(name: str, settings: dict[str, Any], dtype: torch.dtype, folder: Path | None) -> Any:
+    transformers = library("transformers", name)
+    kind = _class_in(transformers, name, "PreTrainedModel")
+    config = kind.config_class.from_dict(_with_special_floats(settings))
+    with torch.device("meta"):
+        model = kind._from_config(config, dtype=config.dtype or dtype)
+    model.tie_weights()
+    if folder is not None and (folder / GENERATION_CONFIG).exists():
+        model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / GENERATION_CONFIG))
     return model
 
 
-def build(checkpoint: Checkpoint) -> Any:
-    """The architecture that the config names, on the meta device."""
-    names = checkpoint.config.get("architectures")
-    if not isinstance(names, list) or len(names) != 1 or not isinstance(names[0], str):
-        raise CheckpointError("it names no Hugging Face architecture. Build the model, and call load(folder, model).")
-    try:
-        import transformers
-    except ImportError as error:
-        raise CheckpointError(f"{names[0]!r} needs transformers; run `pip install 'fp8autocast[hf]'`.") from error
-    try:
-        kind = getattr(transformers, names[0], None)
-        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+def _build_diffusers(name: str, settings: dict[str, Any], dtype: torch.dtype) -> Any:
+    kind = _class_in(library("diffusers", name), name, "ModelMixin")
+    # Only their constructors compute these models' buffers, such as RoPE's.
+    with library("accelerate", name).init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        model = kind.from_config(settings)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+    return model
+
+
+def build(config: dict[str, Any], tensors: int, dtype: torch.dtype, folder: Path | None = None) -> Any:
+    """The architecture that the config names, with its weights on the meta device.
+
+    `tensors` is how many there are to fill it. `dtype` serves where the config names none.
+    """
+    match config:
+        case {"architectures": [str(name)]} | {"_class_name": str(name)}:
+            settings = _without_code(config)
+        case _:
             raise CheckpointError(
-                f"transformers {transformers.__version__} has no model {names[0]!r}, and no remote code is run. "
-                "Upgrade it, or build the model and call load(folder, model)."
+                "it names no Hugging Face architecture. Build the model, and call load(folder, model)."
             )
-        _require_plausible_counts(checkpoint.config, max(len(checkpoint.specs), 1024))
-        model = _on_meta(kind, checkpoint.config)
-        if (checkpoint.folder / GENERATION_CONFIG).exists():
-            model.generation_config = transformers.GenerationConfig.from_dict(
-                read_json(checkpoint.folder / GENERATION_CONFIG)
-            )
+    _require_plausible_counts(settings, max(tensors, 1024))
+    try:
+        if name == config.get("_class_name"):
+            return _build_diffusers(name, settings, dtype).eval()
+        model = _build_pretrained(name, settings, dtype, folder).eval()
     except CheckpointError:
         raise
-    except Exception as error:  # importing the class, or reading the generation config
-        raise CheckpointError(f"its config does not build a {names[0]} ({error!r}).") from error
-    return model.eval()
+    except Exception as error:  # a model's constructor may raise anything on a wrong value
+        raise CheckpointError(f"{CONFIG} does not build a {name} ({error!r}).") from error
+    if "auto_map" in config and config.get("model_type") != model.config_class.model_type:
+        raise CheckpointError(
+            f"its model type {config.get('model_type')!r} has code of its own, and no remote code is run. "
+            "Build the model, and call load(folder, model) or export."
+        )
+    return model
 
 
 def unsaved_meta_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -185,6 +205,8 @@ def unsaved_meta_buffers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 def compute_buffers(model: Any) -> None:
     """Fills buffers that no checkpoint holds, such as RoPE's, as `from_pretrained` does. Weights are still meta."""
     places = list(unsaved_meta_buffers(model))
+    if not places:
+        return
     if (size := sum(getattr(module, name).nbytes for module, name in places)) > MAX_COMPUTED_BYTES:
         raise CheckpointError(f"{CONFIG} asks for {size} bytes of buffers; the limit is {MAX_COMPUTED_BYTES}.")
     for module, name in places:

@@ -1,10 +1,10 @@
-"""What an exported folder holds: file names, tensor names and shapes, and the config that engines read."""
+"""What a checkpoint's folder holds: file names, and tensors' names and shapes."""
 
 from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ..errors import FP8Error
 from ..formats import E4M3
-from ..inference.encoding import STATIC, Encoded
-from ..nn.base import weight_of
+from ..inference.encoding import BLOCKWISE, STATIC, Encoded
+from ..inference.frozen import FrozenModule
+from ..kernels.enums import TILE
 from ..nn.layers import named_modules
 
 FORMAT_VERSION = 1
@@ -37,6 +38,9 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
+    def on_meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
@@ -48,28 +52,42 @@ def dotted(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
 
 
-def layer_specs(name: str, layer: nn.Module, scheme: str) -> dict[str, Spec]:
-    """In the order of Encoded's fields."""
-    outputs, inputs = weight_of(layer).shape
-    scales = (ONE_SCALE, ONE_SCALE) if scheme == STATIC else (Spec(torch.float32, (outputs, 1)),)
-    specs = Spec(E4M3.dtype, (outputs, inputs)), *scales
-    return {dotted(name, field): spec for field, spec in zip(Encoded._fields, specs, strict=False)}
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
-def quantization_config(scheme: str, ignore: Iterable[str], kv_cache: bool) -> dict[str, Any]:
-    def arguments(strategy: str) -> dict[str, Any]:
-        return {"num_bits": 8, "type": "float", "symmetric": True, "strategy": strategy, "dynamic": strategy == "token"}
+def is_wide_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
 
-    weights, inputs = ("tensor", "tensor") if scheme == STATIC else ("channel", "token")
-    group = {"targets": ["Linear"], "weights": arguments(weights), "input_activations": arguments(inputs)}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "ignore": list(ignore),
-        "config_groups": {"group_0": group},
-        "kv_cache_scheme": arguments("tensor") if kv_cache else None,
-    }
+
+def main_dtype(specs: Mapping[str, Spec]) -> torch.dtype:
+    """The type of the largest tensor in high precision."""
+    wide = [spec for name, spec in specs.items() if is_wide_float(spec.dtype) and "_scale" not in name]
+    return max(wide, key=lambda spec: spec.nbytes).dtype if wide else torch.float32
+
+
+def input_scale_name(weight: str) -> str:
+    return (
+        f"{weight.removesuffix('weight')}input_scale" if f".{weight}".endswith(".weight") else f"{weight}_input_scale"
+    )
+
+
+def encoded_specs(weight: str, shape: tuple[int, ...], scheme: str, suffix: str, transposed: bool) -> dict[str, Spec]:
+    """The tensors that stand for one weight, in the order of Encoded's fields. `shape` is as the file has it."""
+    specs = {weight: Spec(E4M3.dtype, shape)}
+    if scheme == STATIC:
+        return specs | dict.fromkeys((weight + suffix, input_scale_name(weight)), ONE_SCALE)
+    *stack, rows, columns = shape
+    if scheme == BLOCKWISE:
+        scales = -(-rows // TILE), -(-columns // TILE)
+    else:
+        scales = (1, columns) if transposed else (rows, 1)
+    return specs | {weight + suffix: Spec(torch.float32, (*stack, *scales))}
+
+
+def flipped(encoded: Encoded, transposed: bool) -> Encoded:
+    """Between [experts, out, in] and the order of a stack that is stored transposed."""
+    return Encoded(encoded.weight.mT, encoded.weight_scale.mT, None) if transposed else encoded
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
@@ -95,15 +113,17 @@ class Tied(NamedTuple):
     places: dict[str, tuple[nn.Module, str]]  # by full name
 
 
-def plain_tensors(model: nn.Module, frozen: Collection[nn.Module]) -> list[Tied]:
-    """All that a checkpoint stores unchanged."""
+def tensors_of(model: nn.Module) -> list[Tied]:
+    """All that a checkpoint stands for. A frozen weight is there as it was before, without its scales."""
     found: dict[int, Tied] = {}
-    frozen = set(frozen)
     for path, module in named_modules(model):
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise CheckpointError(f"Module {path!r} has extra state, which safetensors cannot hold; make it a buffer.")
-        left_out = module._non_persistent_buffers_set | set(Encoded._fields if module in frozen else ())
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in left_out:
-                found.setdefault(id(tensor), Tied(tensor, {})).places[dotted(path, name)] = module, name
+            if tensor is None or name in module._non_persistent_buffers_set:
+                continue
+            is_frozen = isinstance(module, FrozenModule) and module._is_frozen_buffer(name)
+            if not is_frozen or name in module._frozen_names():  # type: ignore[operator]
+                tied = found.setdefault(id(tensor), Tied(getattr(module, name) if is_frozen else tensor, {}))
+                tied.places[dotted(path, name)] = module, name
     return list(found.values())

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import HardwareError
+from ..conversion.selection import is_linear
+from ..errors import FP8Warning, HardwareError
 from ..files import PathLike
 from ..fusions.planning import plan_fusions
+from ..inference.choice import matrices_of, unwrapped
 from ..inference.encoding import Encoded
 from ..inference.plan import should_fuse
-from ..inference.quantize import install
+from ..inference.quantize import check_fast_accum, install
 from ..kernels import extension
 from ..text import some
 from ..torch_private import bookkeeping
 from . import huggingface, layout
 from .layout import CheckpointError
+from .matching import Match
 from .reader import Checkpoint
 
 
@@ -34,21 +38,47 @@ def _home(tensor: Tensor, device: torch.device | None) -> torch.device:
     return device or (torch.device("cpu") if tensor.is_meta else tensor.device)
 
 
-def _fill(checkpoint: Checkpoint, name: str, tied: layout.Tied, device: torch.device | None) -> None:
-    if not tied.tensor.is_meta:
-        tied.tensor.copy_(checkpoint.read(name))
+def _tied_twice(match: Match) -> list[str]:
+    """The names under which the checkpoint holds a tensor again."""
+    first: dict[int, str] = {}
+    return [name for name in match.plain if first.setdefault(id(match.places[name]), name) != name]
+
+
+def _fill(match: Match, name: str, dtype: torch.dtype | None, device: torch.device | None, alone: bool) -> None:
+    tied = match.places[name]
+    if not (tied.tensor.is_meta or alone):
+        tied.tensor.copy_(match.values(name))
         return
-    value = checkpoint.read(name, _home(tied.tensor, device))
+    value = match.values(name).to(_home(tied.tensor, device), dtype, copy=True, memory_format=torch.contiguous_format)
     if isinstance(tied.tensor, nn.Parameter):
         value = nn.Parameter(value, tied.tensor.requires_grad)
-    for module, attribute in tied.places.values():
+    for module, attribute in [tied.places[name]] if alone else tied.places.values():
         setattr(module, attribute, value)
 
 
-def _load(checkpoint: Checkpoint, given: nn.Module | None, device: torch.device | None, fuse: bool | None) -> nn.Module:
-    model = huggingface.build(checkpoint) if given is None else given
-    layers, tensors = checkpoint.match(model)
-    homes = {name: _home(layer.weight, device) for name, layer in layers.items()}  # type: ignore[arg-type]
+def _fill_all(match: Match, model: nn.Module, as_stored: bool, device: torch.device | None) -> None:
+    again, decoded = _tied_twice(match), set(match.decoded)
+    for name in [*(name for name in match.plain if name not in again), *again]:
+        values, declared = match.values(name), match.places[name].tensor.dtype
+        dtype = values.dtype if as_stored else huggingface.dtype_for(model, name, declared, values.dtype)
+        module, attribute = match.places[name].places[name]
+        # As in transformers, a tie holds only if the checkpoint has the same values for both.
+        if name not in again or not torch.equal(
+            getattr(module, attribute).cpu(), values.to(getattr(module, attribute).dtype)
+        ):
+            _fill(match, name, declared if name in decoded else dtype, device, name in again)
+
+
+def _load(
+    checkpoint: Checkpoint, given: nn.Module | None, device: torch.device | None, fuse: bool | None, fast_accum: bool
+) -> nn.Module:
+    model = given
+    if model is None:
+        model = huggingface.build(checkpoint.config, len(checkpoint.specs), checkpoint.dtype, checkpoint.folder)
+    match = Match(checkpoint, unwrapped(model))
+    if given is not None and (again := _tied_twice(match)) and checkpoint.manifest:
+        raise CheckpointError(f"the checkpoint has {some(again)}, which the model ties to another tensor.")
+    homes = {name: _home(next(iter(matrices_of(one).values())), device) for name, one in match.frozen.items()}
     for home in set(homes.values()):
         extension.backend(home)  # raises for a device without FP8
     if given is None:
@@ -57,18 +87,20 @@ def _load(checkpoint: Checkpoint, given: nn.Module | None, device: torch.device 
         raise CheckpointError(
             f"no checkpoint holds the buffers {some(unsaved)}; build them on a real device, not meta."
         )
+    if match.decoded:
+        message = f"{some(match.decoded)} cannot run in FP8 as the checkpoint has them, and are loaded dequantised."
+        warnings.warn(message, FP8Warning, stacklevel=3)
 
-    def read_layer(name: str) -> Encoded:
-        names = [layout.dotted(name, field) for field in Encoded._fields]
-        parts: list[Any] = [checkpoint.read(one, homes[name]) if one in checkpoint.specs else None for one in names]
-        return Encoded(*parts)
+    def read(name: str, attribute: str) -> Encoded:
+        return match.encoded(layout.dotted(name, attribute), homes[name])
 
-    fuse = should_fuse(model, fuse if fuse is not None or checkpoint.fuse else False)
-    fusions = plan_fusions(model, set(layers.values()), frozen=True) if fuse else None
+    fuse = should_fuse(model, False if fuse is None and checkpoint.manifest.get("fuse") is False else fuse)
+    layers = {one for one in match.frozen.values() if is_linear(one)}
+    fusions = plan_fusions(model, layers, frozen=True) if fuse else None
     with bookkeeping():
-        for name, tied in tensors.items():
-            _fill(checkpoint, name, tied, device)
-    install(model, layers, read_layer, fusions)
+        _fill_all(match, unwrapped(model), bool(checkpoint.manifest), device)
+    install(model, match.frozen, read, fusions, fast_accum)
+    checkpoint.shards.close()
     return model if device is None else model.to(device)
 
 
@@ -78,18 +110,21 @@ def load(
     *,
     device: torch.device | str | int | None = None,
     fuse: bool | None = None,
+    fast_accum: bool = True,
 ) -> Any:
-    """Loads what `export` wrote onto frozen FP8 layers, and returns the model.
+    """Loads an FP8 checkpoint onto frozen FP8 layers, and returns the model.
 
-    A Hugging Face model is built from its config, in eval mode. For any other, pass the unquantised `model`, which may
-    be on the meta device; it is filled in place, after every check has passed. Nothing is unpickled and no remote
-    code runs. `fuse` defaults to what the exported model was converted with.
+    It reads what `export` wrote, and other tools' compressed-tensors and block `fp8` checkpoints. A model of
+    transformers or diffusers is built from its config, in eval mode. For any other, pass the unquantised `model`, which
+    may be on the meta device; it is filled in place, after every check has passed. Nothing is unpickled and no remote
+    code runs. `fuse` defaults to what the exported model was converted with. `fast_accum=False` sums more exactly.
     """
+    check_fast_accum(fast_accum)
     if not isinstance(folder, (str, os.PathLike)):
         raise CheckpointError(f"folder is a {type(folder).__name__}; call load(folder) or load(folder, model).")
     where = _as_device(device)
     try:
-        return _load(Checkpoint(Path(folder)), model, where, fuse)
+        return _load(Checkpoint(Path(folder)), model, where, fuse, fast_accum is not False)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {folder}: {error}") from error.__cause__
     except OSError as error:

@@ -1,69 +1,35 @@
-"""Opens an exported folder, trusting nothing in it."""
+"""Opens an FP8 checkpoint, trusting nothing in it."""
 
 from __future__ import annotations
 
-import contextlib
-import json
+import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..conversion.selection import is_linear
 from ..errors import FP8Warning
-from ..inference.encoding import SCHEMES
-from ..nn.layers import named_modules
+from ..formats import E4M3
+from ..inference.encoding import SCHEMES, STATIC, Encoded
 from ..text import some
-from . import layout
-from .layout import CheckpointError, Spec
+from . import dialects, layout
+from .layout import CheckpointError
+from .shards import Shards, read_json
 
-MAX_JSON_BYTES = 32 << 20
 _MANIFEST_FIELDS = {"scheme": str, "layers": list, "kept": dict, "cache_scales": list, "checksums": dict}
+_NEWER_FIELDS = {"rowwise": list, "unused": list, "dtype": str, "names": str}  # that 0.1.1 did not write
+CACHE_SCALE = re.compile(r"(^|\.)(q|k|v|kv)_(scale|zero_point)$")
 
 
-def require_safetensors() -> Any:
-    try:
-        import safetensors
-    except ImportError as error:
-        raise CheckpointError("Checkpoints need safetensors; run `pip install 'fp8autocast[export]'`.") from error
-    return safetensors
-
-
-def _existing(path: Path) -> Path:
-    if not path.is_file():
-        raise CheckpointError(f"{path.name} is missing; copy the whole folder.")
-    return path
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if (size := _existing(path).stat().st_size) > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path.name} has {size} bytes; the limit is {MAX_JSON_BYTES}.")
-    try:
-        contents = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path.name} is damaged or cut short ({error}).") from None
-    if not isinstance(contents, dict):
-        raise CheckpointError(f"{path.name} holds a {type(contents).__name__}, not a JSON object.")
-    return contents
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not folder.is_dir():
-        raise CheckpointError("it is not a folder. Pass one that fp8autocast.export wrote.")
-    if not (folder / layout.MANIFEST).exists():
-        raise CheckpointError(
-            f"it has no {layout.MANIFEST}, so fp8autocast.export did not write it. "
-            "Load other checkpoints with their own library; quantize_model_fp8 takes an unquantised model."
-        )
-    manifest = read_json(folder / layout.MANIFEST)
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = {name: kind() for name, kind in _NEWER_FIELDS.items()} | read_json(path)
     if (version := manifest.get("format_version")) != layout.FORMAT_VERSION:
         raise CheckpointError(
             f"its format version is {version!r}, and this release reads {layout.FORMAT_VERSION}; upgrade fp8autocast."
         )
-    for name, kind in _MANIFEST_FIELDS.items():
+    for name, kind in (_MANIFEST_FIELDS | _NEWER_FIELDS).items():
         value = manifest.get(name)
         if not isinstance(value, kind) or not all(isinstance(item, str) for item in value):  # type: ignore[attr-defined]
             raise CheckpointError(f"{layout.MANIFEST} is damaged: {name!r} is missing or of the wrong type.")
@@ -72,99 +38,96 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _shard_names(folder: Path) -> list[str]:
-    if not (folder / layout.INDEX).exists():
-        return [layout.SINGLE_SHARD]
-    homes = read_json(folder / layout.INDEX).get("weight_map")
-    if not isinstance(homes, dict):
-        raise CheckpointError(f"{layout.INDEX} has no weight_map.")
-    for name in homes.values():
-        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-            raise CheckpointError(f"{layout.INDEX} names {name!r}, which is not a .safetensors file in the folder.")
-    return sorted(set(homes.values()))
-
-
 class Checkpoint:
-    """Once built, every tensor has been read and found as it was written."""
+    """If `export` wrote it, there is a manifest, and every tensor has been read and found as it was written."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = _read_manifest(folder)
+        if not folder.is_dir():
+            raise CheckpointError(
+                "it is not a folder. Fetch a model from the hub with huggingface_hub.snapshot_download."
+            )
+        self.manifest = _read_manifest(folder / layout.MANIFEST) if (folder / layout.MANIFEST).exists() else {}
         self.folder, self.config = folder, read_json(folder / layout.CONFIG)
-        self.scheme: str = manifest["scheme"]
-        self.layers: list[str] = manifest["layers"]
-        self.kept: dict[str, str] = manifest["kept"]
-        self.cache_scales: list[str] = manifest["cache_scales"]
-        self.fuse = manifest.get("fuse") is not False
-        self._check_config(manifest.get("config_checksum"))
-        self._homes: dict[str, Path] = {}
-        for shard in _shard_names(folder):
-            with self._open(_existing(folder / shard)) as file:
-                self._homes |= dict.fromkeys(file.keys(), folder / shard)
-        if strays := self._homes.keys() ^ manifest["checksums"].keys():
+        if self.manifest:
+            self._check_config()
+        self.dialect = dialects.read_dialect(self.config)
+        self.shards = Shards(folder)
+        self.specs = self.shards.specs
+        if self.manifest:
+            self._check_tensors(self.manifest["checksums"])
+        fp8 = [name for name, spec in self.specs.items() if layout.is_fp8(spec.dtype)]
+        self.scaled = {name for name in fp8 if name + self.dialect.suffix in self.specs}
+
+    def _check_config(self) -> None:
+        scheme, kept, cached, rowwise = (self.manifest[key] for key in ("scheme", "kept", "cache_scales", "rowwise"))
+        found = self.config.get("quantization_config")
+        for key, value in dialects.quantization_config(scheme, kept, bool(cached), rowwise).items():
+            if not isinstance(found, dict) or found.get(key) != value:
+                raise CheckpointError(f"quantization_config.{key} in {layout.CONFIG} does not describe its tensors.")
+        if layout.config_checksum(self.config) != self.manifest.get("config_checksum"):
+            warnings.warn(f"{self.folder / layout.CONFIG} has changed since it was exported.", FP8Warning, stacklevel=4)
+
+    def _check_tensors(self, checksums: dict[str, Any]) -> None:
+        if strays := self.specs.keys() ^ checksums.keys():
             raise CheckpointError(
                 f"its shards and {layout.MANIFEST} disagree on whether it holds {some(sorted(strays))}."
             )
-        self.specs = {name: self._verified(name, expected) for name, expected in manifest["checksums"].items()}
+        for name, home in self.shards.homes.items():
+            if layout.checksum(self.shards.view(name)) != checksums[name]:
+                raise CheckpointError(f"{name!r} in {home.name} fails its checksum; copy or export it again.")
 
-    def _check_config(self, checksum: object) -> None:
-        expected = layout.quantization_config(self.scheme, self.kept, bool(self.cache_scales))
-        found = self.config.get("quantization_config")
-        for key, value in expected.items():
-            if not isinstance(found, dict) or found.get(key) != value:
-                raise CheckpointError(f"quantization_config.{key} in {layout.CONFIG} does not describe its tensors.")
-        if layout.config_checksum(self.config) != checksum:
-            warnings.warn(f"{self.folder / layout.CONFIG} has changed since it was exported.", FP8Warning, stacklevel=4)
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights that are not in FP8."""
+        named = getattr(torch, self.manifest.get("dtype", ""), None)
+        return named if isinstance(named, torch.dtype) else layout.main_dtype(self.specs)
 
-    @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
-        safetensors = require_safetensors()
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                yield file
-        except (safetensors.SafetensorError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-            raise CheckpointError(f"{path.name} is damaged or cut short ({error}).") from None
+    def companions(self, weight: str) -> list[str]:
+        """The tensors that only describe a weight that has a scale."""
+        input_scale = layout.input_scale_name(weight)
+        names = (
+            weight + self.dialect.suffix,
+            input_scale,
+            f"{weight}_zero_point",
+            input_scale.removesuffix("scale") + "zero_point",
+        )
+        return [name for name in names if name in self.specs]
 
-    def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
-        # A copy, and a mapping that ends at once: the file may change later, and its pages are not held.
-        with self._open(self._homes[name]) as file:
-            tensor = file.get_tensor(name)
-        return tensor.to(device, copy=True)
+    def _scale(self, name: str) -> Tensor:
+        scale = self.shards.view(name)
+        if scale.dtype == torch.uint8 and dialects.settings_in(self.config).get("scale_fmt") == "ue8m0":
+            scale = scale.view(torch.float8_e8m0fnu)
+        if not (layout.is_wide_float(scale.dtype) or scale.dtype == torch.float8_e8m0fnu):
+            raise CheckpointError(f"{name!r} is {self.specs[name]}, which is no type for a scale.")
+        return scale.to(torch.float32, copy=True)
 
-    def _verified(self, name: str, checksum: object) -> Spec:
-        tensor = self.read(name)
-        if layout.checksum(tensor) != checksum:
-            raise CheckpointError(f"{name!r} in {self._homes[name].name} fails its checksum; copy or export it again.")
-        return Spec.of(tensor)
-
-    def match(self, model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, layout.Tied]]:
-        """The model's layers to freeze and its other tensors, by their names here. All of both sides must pair up."""
-        modules = dict(named_modules(model))
-        if absent := [name for name in self.layers if name not in modules or not is_linear(modules[name])]:
-            raise CheckpointError(f"the model has no linear layer {some(absent)}.")
-        layers = {name: modules[name] for name in self.layers}
-        exact = dict.fromkeys(self.cache_scales, layout.ONE_SCALE)
-        for name, layer in layers.items():
-            exact |= layout.layer_specs(name, layer, self.scheme)
-        tensors = {
-            next((name for name in tied.places if name in self.specs), next(iter(tied.places))): tied
-            for tied in layout.plain_tensors(model, layers.values())
-        }
-        expected = exact | {name: Spec.of(tied.tensor) for name, tied in tensors.items()}
-        if missing := [name for name in expected if name not in self.specs]:
-            raise CheckpointError(f"the model has {some(missing)}, which the checkpoint lacks.")
-        if extra := [name for name in self.specs if name not in expected]:
-            raise CheckpointError(f"the checkpoint has {some(extra)}, which the model lacks or ties to another tensor.")
-        for name, spec in expected.items():
-            found = self.specs[name]
-            castable = name not in exact and all(_is_wide_float(one.dtype) for one in (spec, found))
-            if found.shape != spec.shape or not (found.dtype == spec.dtype or castable):
-                raise CheckpointError(f"{name!r} is {found}, but the model needs {spec}.")
-        for name in [name for name, spec in exact.items() if spec.dtype == torch.float32]:
-            scale = self.read(name)
+    def checked_scheme(self, weight: str, transposed: bool) -> str:
+        """Of a weight that has a scale, once all that goes with it has been found usable."""
+        spec, found = self.specs[weight], self.companions(weight)
+        if spec.dtype != E4M3.dtype or len(spec.shape) < 2:
+            raise CheckpointError(f"{weight!r} is {spec}; an FP8 weight is a matrix in float8_e4m3fn.")
+        for name in [name for name in found if name.endswith("zero_point")]:
+            if self.shards.view(name).float().any():
+                raise CheckpointError(f"{name!r} is not zero; load reads only symmetric quantisation.")
+        scales = {name: self._scale(name) for name in found if not name.endswith("zero_point")}
+        for name, scale in scales.items():
             if not (usable := scale.isfinite() & (scale >= torch.finfo(scale.dtype).tiny)).all():
                 raise CheckpointError(f"{name!r} holds {scale[~usable][0].item()}; a scale is finite and positive.")
-        return layers, tensors
+        for scheme in self.dialect.schemes:
+            _, *needed = layout.encoded_specs(weight, spec.shape, scheme, self.dialect.suffix, transposed).items()
+            # One scale may be stored with any number of dimensions.
+            shapes = {name: (one.numel(),) if scheme == STATIC else one.shape for name, one in scales.items()}
+            if shapes == {name: one.shape for name, one in needed}:
+                return scheme
+        has, needs = (
+            ", ".join(f"{name!r} {list(one.shape)}" for name, one in both) for both in (scales.items(), needed)
+        )
+        raise CheckpointError(f"it has {has}, but a {scheme} weight of {list(spec.shape)} needs {needs}.")
 
-
-def _is_wide_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
+    def encoded(self, weight: str, scheme: str, transposed: bool) -> Encoded:
+        """As [..., out, in]. The weight lies on the file's pages."""
+        scale = self._scale(weight + self.dialect.suffix)
+        if scheme != STATIC:
+            return layout.flipped(Encoded(self.shards.view(weight), scale, None), transposed)
+        data = self.shards.view(weight).mT if transposed else self.shards.view(weight)
+        return Encoded(data, scale.view(1), self._scale(layout.input_scale_name(weight)).view(1))

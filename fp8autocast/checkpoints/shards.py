@@ -1,23 +1,29 @@
-"""Writes safetensors shards a layer at a time. The library's own writer wants a whole shard in memory."""
+"""Reads and writes safetensors shards a tensor at a time. The library's own writer wants a whole shard in memory."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .layout import INDEX, SINGLE_SHARD, CheckpointError, Spec, as_bytes, checksum
 
+MAX_JSON_BYTES = 32 << 20
+MAPPED_BYTES = 16 << 20  # read through one mapping, whose pages stay in memory until it ends
+_DIFFUSERS_SHARD = "diffusion_pytorch_model.safetensors"
 _TYPE_NAMES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64", torch.bool: "BOOL"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.float8_e8m0fnu: "F8_E8M0"},
 }
+_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 
 
 class Entry(NamedTuple):
@@ -29,6 +35,93 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs.values())
+
+
+def require_safetensors() -> Any:
+    try:
+        import safetensors
+    except ImportError as error:
+        raise CheckpointError("Checkpoints need safetensors; run `pip install 'fp8autocast[export]'`.") from error
+    return safetensors
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise CheckpointError(f"{path.name} is missing; copy the whole folder.")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if (size := _existing(path).stat().st_size) > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path.name} has {size} bytes; the limit is {MAX_JSON_BYTES}.")
+    try:
+        contents = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path.name} is damaged or cut short ({error}).") from None
+    if not isinstance(contents, dict):
+        raise CheckpointError(f"{path.name} holds a {type(contents).__name__}, not a JSON object.")
+    return contents
+
+
+def _shard_names(folder: Path) -> list[str]:
+    for single in (SINGLE_SHARD, _DIFFUSERS_SHARD):
+        if (index := folder / f"{single}.index.json").exists():
+            homes = read_json(index).get("weight_map")
+            if not isinstance(homes, dict):
+                raise CheckpointError(f"{index.name} has no weight_map.")
+            for name in homes.values():
+                if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
+                    raise CheckpointError(
+                        f"{index.name} names {name!r}, which is not a .safetensors file in the folder."
+                    )
+            return sorted(set(homes.values()))
+        if (folder / single).exists():
+            return [single]
+    raise CheckpointError(
+        f"it has no safetensors weights: {SINGLE_SHARD} or {INDEX} is missing; copy the whole folder."
+    )
+
+
+class Shards:
+    """A folder's tensors. Opening a shard parses its whole header, so one stays open for many reads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.specs: dict[str, Spec] = {}
+        self.homes: dict[str, Path] = {}
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_read = 0
+        for path in [_existing(folder / name) for name in _shard_names(folder)]:
+            with self._reading(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    if self.homes.setdefault(name, path) != path:
+                        raise CheckpointError(f"{name!r} is in both {self.homes[name].name} and {path.name}.")
+                    part = file.get_slice(name)
+                    if part.get_dtype() not in _TYPES:
+                        raise CheckpointError(f"{name!r} has the type {part.get_dtype()}, which is not supported.")
+                    self.specs[name] = Spec(_TYPES[part.get_dtype()], tuple(part.get_shape()))
+        self.close()
+
+    @contextlib.contextmanager
+    def _reading(self, path: Path) -> Iterator[Any]:
+        safetensors = require_safetensors()
+        try:
+            if self._open is None or self._open[0] != path or self._bytes_read > MAPPED_BYTES:
+                self.close()
+                self._open = path, safetensors.safe_open(path, "pt")
+            yield self._open[1]
+        except CheckpointError:
+            raise
+        except (safetensors.SafetensorError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            raise CheckpointError(f"{path.name} is damaged or cut short ({error}).") from None
+
+    def view(self, name: str) -> Tensor:
+        """On the file's own pages. Copy what is to last, since the file may change."""
+        with self._reading(self.homes[name]) as file:
+            self._bytes_read += self.specs[name].nbytes
+            return file.get_tensor(name)
+
+    def close(self) -> None:
+        self._open, self._bytes_read = None, 0
 
 
 def write_json(path: Path, contents: Any) -> None:
@@ -52,15 +145,20 @@ def _header(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
     return header, {name: len(header) + ends[at] for at, (name, _) in enumerate(specs)}
 
 
+def _write_entry(file: BinaryIO, entry: Entry, offsets: dict[str, int]) -> dict[str, int]:
+    tensors = dict(zip(entry.specs, [one.cpu() for one in entry.make() if one is not None], strict=True))
+    for name, tensor in tensors.items():
+        file.seek(offsets[name])
+        file.write(as_bytes(tensor))
+    return {name: checksum(tensor) for name, tensor in tensors.items()}
+
+
 def _write_shard(path: Path, entries: list[Entry]) -> dict[str, int]:
-    (header, offsets), checksums = _header(entries), {}
+    (header, offsets), checksums = _header(entries), dict[str, int]()
     with path.open("xb") as file:
         file.write(header)
         for entry in entries:
-            for name, tensor in zip(entry.specs, [one.cpu() for one in entry.make() if one is not None], strict=True):
-                file.seek(offsets[name])
-                file.write(as_bytes(tensor))
-                checksums[name] = checksum(tensor)
+            checksums |= _write_entry(file, entry, offsets)
     return checksums
 
 

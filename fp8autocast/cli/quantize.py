@@ -1,4 +1,4 @@
-"""`fp8autocast quantize`: from a Hugging Face causal language model and some text to an FP8 checkpoint."""
+"""`fp8autocast quantize`: from a Hugging Face model, and perhaps some text, to an FP8 checkpoint."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..calibration import calibrate, rank_sensitivity
 from ..calibration.corpus import first_tokens, read_pieces
 from ..calibration.observers import MAX, OBSERVERS
-from ..checkpoints import export, huggingface, load
+from ..checkpoints import huggingface, load
+from ..checkpoints.exporting import MAX_SHARD_BYTES, ModelWeights, cache_scales, contents_of
 from ..checkpoints.folder import require_vacant
-from ..checkpoints.layout import CheckpointError, plain_tensors
+from ..checkpoints.layout import CheckpointError
+from ..checkpoints.shards import Shards
+from ..checkpoints.source import Source, StoredWeights, fetch, read_config
+from ..checkpoints.writing import write
 from ..errors import HardwareError
 from ..hardware import is_fp8_available
-from ..inference.encoding import ROWWISE, SCHEMES, STATIC
+from ..inference.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
 from ..inference.plan import CalibrationError, make_plan
 from ..inference.quantize import LayerCount
 from ..kernels import extension
@@ -44,15 +48,21 @@ def _between(kind: type, low: float, high: float) -> Callable[[str], Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name or a local folder, with safetensors weights")
-    add("--text", metavar="FILE", type=Path, required=True, help="plain text or JSON Lines")
+    add("--text", metavar="FILE", type=Path, help="plain text or JSON Lines, to calibrate and to measure perplexity")
     add("--out", metavar="FOLDER", required=True, help="a new or empty folder")
-    add("--field", metavar="NAME", help="the field of JSON Lines that holds the text (default: text)")
-    add("--scheme", choices=SCHEMES, default=STATIC, help="default: static")
+    add(
+        "--field",
+        metavar="NAME",
+        help="the field of JSON Lines that holds text or chat messages (default: text, messages)",
+    )
+    add("--encoding", metavar="NAME", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
+    add("--scheme", choices=SCHEMES, help="default: static with --text, otherwise rowwise")
     add("--observer", choices=OBSERVERS, default=MAX, help="how static input scales are chosen (default: max)")
     add("--tokens", type=_between(int, FEWEST_TOKENS, MOST_TOKENS), default=16384,
         help="how many to read; the last quarter is held out (default: 16384)")  # fmt: skip
     add("--length", type=_between(int, 8, MOST_TOKENS), default=512, help="tokens in one sequence (default: 512)")
     add("--skip", metavar="PATTERN", action="append", default=[], help="layers to leave alone; repeatable")
+    add("--blocks-only", action="store_true", help="leave the layers outside the numbered blocks alone")
     add("--keep", metavar="SHARE", type=_between(float, 0, 1), default=0.0,
         help="leave the most sensitive layers alone, up to this share of the weights, such as 0.15")  # fmt: skip
     add("--kv-cache", action="store_true", help="add scales for an FP8 KV cache")
@@ -70,65 +80,57 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _pretrained(kind: str, name: str, **options: Any) -> Any:
+@contextlib.contextmanager
+def _opening(name: str) -> Iterator[None]:
     try:
-        import transformers
-    except ImportError as error:
-        raise CheckpointError("This command needs transformers; run `pip install 'fp8autocast[hf]'`.") from error
+        yield
+    except (CheckpointError, OSError) as error:
+        raise CheckpointError(f"Cannot quantise {name}: {error}") from error
+
+
+def _pretrained(kind: Any, folder: Path, **options: Any) -> Any:
     try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub client, tokenizers and safetensors each have their own
-        raise CheckpointError(
-            f"{kind} cannot open {name} ({' '.join(str(error).split())[:400]}). "
-            "It must be a causal language model with a tokenizer and safetensors weights, and need no remote code."
-        ) from error
+        return kind.from_pretrained(folder, trust_remote_code=False, **options)
+    except Exception as error:  # tokenizers and safetensors each have their own
+        raise CheckpointError(f"{kind.__name__} cannot open it ({' '.join(str(error).split())[:400]}).") from error
 
 
-def _config(name: str) -> Any:
-    config = _pretrained("AutoConfig", name)
-    if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{name} is already quantised; start from the unquantised original.")
-    config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
-    return config
-
-
-def _tokenizer(name: str) -> Any:
-    tokenizer = _pretrained("AutoTokenizer", name)
+def _tokenizer(folder: Path) -> Any:
+    tokenizer = _pretrained(huggingface.library("transformers", "--text").AutoTokenizer, folder)
     # Where its files are missing, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise CheckpointError(f"{name} has no tokenizer files; save them there with tokenizer.save_pretrained.")
+        raise CheckpointError("it has no tokenizer files; save them there with tokenizer.save_pretrained.")
     return tokenizer
 
 
-def _model(name: str, config: Any) -> Any:
-    model, info = _pretrained(
-        "AutoModelForCausalLM", name, config=config, use_safetensors=True, output_loading_info=True
-    )
-    if info["missing_keys"]:
-        raise CheckpointError(f"{name} has no weights for {some(sorted(info['missing_keys']))}; they would be random.")
-    return model
-
-
-def _sequences(args: argparse.Namespace, tokenizer: Any, config: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """Those to calibrate on, and those held out."""
-
+def _tokens(args: argparse.Namespace, tokenizer: Any) -> list[int]:
     def tokenize(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    tokens = first_tokens(read_pieces(args.text, args.field), tokenize, args.tokens)
+    tokens = first_tokens(read_pieces(args.text, args.field, args.encoding, tokenizer), tokenize, args.tokens)
     if len(tokens) < FEWEST_TOKENS:
         found = f"is too short: it has {len(tokens)} tokens" if tokens else "is empty"
         raise CalibrationError(
             f"{args.text} {found}. It needs {FEWEST_TOKENS} tokens at least, and thousands are better."
         )
-    settings = config.get_text_config()
+    return tokens
+
+
+def _sequences(tokens: list[int], length: int, tokenizer: Any, model: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Those to calibrate on, and those held out."""
+    if not huggingface.is_pretrained(model) or not model.can_generate() or model.config.is_encoder_decoder:
+        raise CheckpointError(
+            f"--text serves causal language models, and this is a {type(model).__name__}; drop it, or use Python."
+        )
+    settings = model.config.get_text_config()
     if max(tokens) >= getattr(settings, "vocab_size", sys.maxsize):
         raise CheckpointError(f"The tokenizer gives token {max(tokens)}, but the model has {settings.vocab_size}.")
     start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    step = min(args.length, getattr(settings, "max_position_embeddings", None) or args.length) - len(start)
+    step = min(length, getattr(settings, "max_position_embeddings", None) or length) - len(start)
 
     def cut(part: list[int]) -> list[Tensor]:
-        return [torch.tensor([start + part[at : at + step]]) for at in range(0, len(part) - 1, step)]
+        pieces = [part[at : at + step] for at in range(0, len(part) - 1, step)]
+        return [torch.tensor([one if one[:1] == start else start + one]) for one in pieces]  # a chat has its own start
 
     split = len(tokens) - len(tokens) // HELD_OUT
     return cut(tokens[:split]), cut(tokens[split:])
@@ -138,7 +140,7 @@ def perplexity(model: Any, sequences: list[Tensor]) -> float:
     total = torch.zeros((), dtype=torch.float64)
     with torch.no_grad():
         for ids in sequences:
-            logits = model(ids.to(model.device), use_cache=False).logits[0, :-1].float()
+            logits = model(input_ids=ids.to(model.device), use_cache=False).logits[0, :-1].float()
             total += F.cross_entropy(logits, ids[0, 1:].to(logits.device), reduction="sum").cpu()
     return (total / sum(ids.shape[1] - 1 for ids in sequences)).exp().item()
 
@@ -154,47 +156,87 @@ def _at_full_speed(model: Any) -> Iterator[None]:
         parameter.data = parameter.data.to(dtype)
 
 
-def _megabytes(model: nn.Module) -> float:
-    return sum(tied.tensor.nbytes for tied in plain_tensors(model, ())) / 1e6
+def _megabytes(shards: Shards) -> float:
+    return sum(spec.nbytes for spec in shards.specs.values()) / 1e6
 
 
-def _quantize(args: argparse.Namespace, model: Any, tokenizer: Any, batches: list[Tensor]) -> LayerCount:
-    skip = list(args.skip)
+def _perplexity_of(model: Any, held_out: list[Tensor]) -> float:
+    with _at_full_speed(model):
+        return perplexity(model, held_out)
+
+
+def _from_memory(args: argparse.Namespace, source: Source, model: Any, sequences: list[Tensor]) -> LayerCount:
+    skip, batches = list(args.skip), [{"input_ids": ids} for ids in sequences]
     with _at_full_speed(model):
         if args.scheme == STATIC or args.kv_cache:
             calibrate(model, batches, observer=args.observer, kv_cache=args.kv_cache)
         if args.keep:
             skip += rank_sensitivity(model, batches, args.scheme, skip=skip).worst(args.keep)
-    return export(model, args.out, args.scheme, skip=skip, kv_cache=args.kv_cache, tokenizer=tokenizer)
+    contents = contents_of(model, args.scheme, skip, None, args.blocks_only)
+    weights = ModelWeights(contents, make_plan(model, args.scheme, contents.choice))
+    return _write(args, source, contents, weights, cache_scales(contents) if args.kv_cache else {})
 
 
-def _measure(model: Any, held_out: list[Tensor]) -> tuple[float, float]:
-    size = _megabytes(model)
-    with _at_full_speed(model):
-        return size, perplexity(model, held_out)
+def _write(
+    args: argparse.Namespace, source: Source, contents: Any, weights: Any, scales: dict[str, Tensor]
+) -> LayerCount:
+    options: dict[str, Any] = {"cache_scales": scales, "unused": (source.shards, source.unused)}
+    return write(
+        require_vacant(args.out), contents, weights, source.copy_files, max_shard_bytes=MAX_SHARD_BYTES, **options
+    )
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    args.scheme = args.scheme or (ROWWISE if args.text is None else STATIC)
+    needs = {"--scheme static": args.scheme == STATIC, "--keep": args.keep, "--kv-cache": args.kv_cache}
+    needs |= {"--field": args.field, "--encoding": args.encoding, "--observer": args.observer != MAX}
+    if args.text is None and (option := next((name for name, given in needs.items() if given), None)):
+        raise CalibrationError(f"{option} needs text; pass --text FILE, or drop it.")
+    if args.kv_cache and args.scheme == BLOCKWISE:
+        raise CheckpointError(
+            "The layout for blocks has no KV-cache scales; drop --kv-cache, or pass --scheme rowwise."
+        )
+
+
+def _print(
+    args: argparse.Namespace, source: Source, count: LayerCount, figures: list[tuple[str, int, float, float]]
+) -> None:
+    print(f"Wrote {printable(args.out)}: {count} layers in FP8 ({args.scheme}), {len(count.kept)} kept.")
+    print(table(("kept", "why"), count.kept.items()), end="\n\n")
+    if source.unused:
+        print(
+            f"Copied as they are, since {type(source.model).__name__} has no place for them: {some(source.unused)}.\n"
+        )
+    rows = [
+        (label, f"{old:.{digits}f}", f"{new:.{digits}f}", f"{new / old - 1:+.2%}")
+        for label, digits, old, new in figures
+    ]
+    print(table(("", "before", "after", "change"), rows, right=(1, 2, 3)))
 
 
 def run(args: argparse.Namespace) -> int:
     # The quick checks come before the weights are fetched.
     require_vacant(args.out)
-    device = _device(args.device)
-    config, tokenizer = _config(args.model), _tokenizer(args.model)
-    batches, held_out = _sequences(args, tokenizer, config)
-    model = _model(args.model, config).to(device)
-    huggingface.require_expressible(model, make_plan(model, ROWWISE, args.skip, for_engines=True))
-    before, count = _measure(model, held_out), _quantize(args, model, tokenizer, batches)
-    del model
-    gc.collect()
-    after = _measure(load(args.out, device=device), held_out)
-
-    print(f"Wrote {printable(args.out)}: {count} layers in FP8 ({args.scheme}), {len(count.kept)} kept.")
-    print(table(("kept", "why"), count.kept.items()), end="\n\n")
-    tokens = sum(ids.shape[1] for ids in held_out)
-    rows = [
-        (label, f"{old:.{digits}f}", f"{new:.{digits}f}", f"{new / old - 1:+.2%}")
-        for label, old, new, digits in zip(
-            ("size (MB)", f"perplexity ({tokens} held-out tokens)"), before, after, (1, 3), strict=True
-        )
-    ]
-    print(table(("", "before", "after", "change"), rows, right=(1, 2, 3)))
+    _check_options(args)
+    device, folder = _device(args.device), fetch(args.model, weights=False)
+    with _opening(args.model):
+        read_config(folder)
+        tokenizer = None if args.text is None else _tokenizer(folder)
+        tokens = [] if args.text is None else _tokens(args, tokenizer)
+        source = Source(fetch(args.model, weights=True))
+    contents, figures = contents_of(source.model, args.scheme, args.skip, None, args.blocks_only), []
+    if args.text is None:
+        count = _write(args, source, contents, StoredWeights(source, contents, device), {})
+    else:
+        batches, held_out = _sequences(tokens, args.length, tokenizer, source.model)
+        with _opening(args.model):
+            model = _pretrained(type(source.model), folder, config=source.model.config, use_safetensors=True).to(device)
+        before, count = _perplexity_of(model, held_out), _from_memory(args, source, model, batches)
+        del model
+        gc.collect()
+        label = f"perplexity ({sum(ids.shape[1] for ids in held_out)} held-out tokens)"
+        figures.append((label, 3, before, _perplexity_of(load(args.out, device=device), held_out)))
+    _print(
+        args, source, count, [("size (MB)", 1, _megabytes(source.shards), _megabytes(Shards(Path(args.out)))), *figures]
+    )
     return 0

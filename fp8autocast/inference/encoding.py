@@ -12,8 +12,7 @@ from ..formats import E4M3, encode, scale_for
 from ..kernels import stored
 from ..kernels.enums import TILE, Granularity
 
-STATIC, ROWWISE = SCHEMES = "static", "rowwise"
-BLOCKWISE = "blockwise"
+STATIC, ROWWISE, BLOCKWISE = SCHEMES = "static", "rowwise", "blockwise"
 # The eight largest E4M3 numbers. On any of them a row's amax stays exact, while its other values round differently.
 # They span an octave, and smaller ones would repeat the same roundings.
 ROW_TARGETS = 448.0, 416.0, 384.0, 352.0, 320.0, 288.0, 256.0, 240.0
@@ -48,6 +47,12 @@ def stored_scale(amax: float, device: torch.device) -> Tensor:
     return tensor_scale(amax, device).reciprocal()
 
 
+def _chunks(weight: Tensor) -> tuple[Tensor, ...]:
+    """Whole blocks of rows, few enough for their float32 copies to be small beside the weight."""
+    values = VALUES_AT_ONCE // (16 if weight.is_cpu else 1)  # there, they then fit the cache
+    return weight.detach().split(max(1, values // weight.shape[1] // TILE) * TILE)
+
+
 def _best_scales(rows: Tensor) -> Tensor:
     amax, scales, errors = rows.abs().amax(1, keepdim=True), [], []
     for target in ROW_TARGETS:
@@ -60,22 +65,40 @@ def _best_scales(rows: Tensor) -> Tensor:
 
 def row_scales(weight: Tensor) -> Tensor:
     """[out, 1]: for each row, the one of ROW_TARGETS' scales that rounds it with the least squared error."""
-    chunks = weight.detach().split(max(1, VALUES_AT_ONCE // weight.shape[1]))
-    return torch.cat([_best_scales(chunk.float()) for chunk in chunks])
+    return torch.cat([_best_scales(chunk.float()) for chunk in _chunks(weight)])
+
+
+def _block_scales(weight: Tensor) -> Tensor:
+    amaxes = [F.max_pool2d(chunk.abs().float()[None], TILE, ceil_mode=True)[0] for chunk in _chunks(weight)]
+    return scale_for(torch.cat(amaxes), E4M3.max)
+
+
+def scales_for(weight: Tensor, scheme: str) -> Tensor:
+    """Of a matrix, for the schemes that need no calibration."""
+    return row_scales(weight) if scheme == ROWWISE else _block_scales(weight)
 
 
 def encode_weight(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> Encoded:
     """In plain torch, so that any device can export."""
-    return Encoded(encode(weight.detach().contiguous().float(), scale, E4M3), scale.reciprocal(), input_scale)
+    data, chunks = weight.new_empty(weight.shape, dtype=E4M3.dtype), _chunks(weight)
+    in_blocks = stored.stored_granularity(weight, scale) == Granularity.BLOCK_128X128
+    scales = (
+        [scale] * len(chunks) if scale.dim() == 1 else scale.split(-(-len(chunks[0]) // (TILE if in_blocks else 1)))
+    )
+    for chunk, part, its_scale in zip(chunks, _chunks(data), scales, strict=True):
+        part.copy_(encode(chunk.float(), stored.scale_of_each(chunk, its_scale), E4M3))
+    return Encoded(data, scale.reciprocal(), input_scale)
 
 
 def encode_as(weight: Tensor, scheme: str) -> Encoded:
     """For the schemes that need no calibration. The weight is [out, in], or a stack of such."""
-    if scheme == ROWWISE:
-        return encode_weight(weight, row_scales(weight.flatten(0, -2)).view(*weight.shape[:-1], 1), None)
-    scale = scale_for(F.max_pool2d(weight.detach().abs().float()[None], TILE, ceil_mode=True)[0], E4M3.max)
-    data = encode(weight.detach().contiguous().float(), stored.scale_of_each(weight, scale), E4M3)
-    return Encoded(data, scale.reciprocal(), None)
+    if weight.dim() == 2:
+        return encode_weight(weight, scales_for(weight, scheme), None)
+    data, scales = weight.new_empty(weight.shape, dtype=E4M3.dtype), []
+    for index, matrix in enumerate(weight.detach()):
+        data[index], scale, _ = encode_as(matrix, scheme)
+        scales.append(scale)
+    return Encoded(data, torch.stack(scales), None)
 
 
 def stats_for(input_scale: Tensor | None) -> Tensor | None:

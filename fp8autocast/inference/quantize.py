@@ -7,25 +7,31 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import FP8Warning, StateError
+from ..conversion.selection import FilterFn, is_linear
+from ..errors import ConversionError, FP8Warning, StateError
+from ..formats import E4M3
 from ..fusions.fused import Fused, join_stacks
-from ..fusions.planning import FusionPlan
+from ..fusions.planning import FusionPlan, plan_fusions
 from ..kernels import extension
+from ..nn.base import weight_of
 from ..nn.encoder import close_fast_paths
 from ..text import printable
 from ..torch_private import bookkeeping
+from .choice import choose, matrices_of
 from .encoding import ROWWISE, Encoded
-from .linear import FrozenLinear, freeze
-from .plan import make_plan
+from .experts import freeze_experts
+from .frozen import FrozenModule
+from .linear import freeze
+from .plan import make_plan, should_fuse
 from .thawing import thaw_on_load
 
 _log = logging.getLogger("fp8autocast")
 
 
 class LayerCount(int):
-    """How many layers went to FP8. `kept` gives the reason for each linear layer that did not."""
+    """How many linear layers and modules of experts went to FP8. `kept` gives the reason for each that did not."""
 
     kept: dict[str, str]
 
@@ -44,13 +50,41 @@ def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
     )
 
 
+def _freeze_what_was_frozen(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    """Before `load_state_dict`, which would copy FP8 values into a layer that is not frozen, and drop their scales."""
+    start, layers = {}, {}
+    for name, module in model.named_modules():
+        start[name] = f"{prefix}{name}." if name else prefix
+        if is_linear(module) and not isinstance(module, FrozenModule) and f"{start[name]}weight_scale" in state:
+            weight = state.get(f"{start[name]}weight")
+            if isinstance(weight, Tensor) and (weight.dtype, weight.shape) == (E4M3.dtype, weight_of(module).shape):
+                layers[name] = module
+
+    def copied(name: str, _: str) -> Encoded:
+        parts, device = [state.get(start[name] + field) for field in Encoded._fields], weight_of(layers[name]).device
+        return Encoded(*[one if one is None else one.to(device, copy=True) for one in parts])  # type: ignore[arg-type]
+
+    if layers:
+        fusions = plan_fusions(model, set(layers.values()), frozen=True) if should_fuse(model, None) else None
+        fast_accum = all(one.fast_accum for one in model.modules() if isinstance(one, FrozenModule))
+        install(model, layers, copied, fusions, fast_accum)
+
+
 def install(
-    model: nn.Module, layers: Mapping[str, nn.Module], encode: Callable[[str], Encoded], fusions: FusionPlan | None
+    model: nn.Module,
+    modules: Mapping[str, nn.Module],
+    encode: Callable[[str, str], Encoded],
+    fusions: FusionPlan | None,
+    fast_accum: bool,
 ) -> None:
-    """Freezes one layer at a time, so that each frees its old weight before the next is cast."""
+    """Freezes one module at a time, so that each frees its old weights before the next is cast."""
     with bookkeeping():
-        for name, layer in layers.items():
-            freeze(layer, encode(name), fusions is not None)
+        for name, module in modules.items():
+            encoded = {attribute: encode(name, attribute) for attribute in matrices_of(module)}
+            if is_linear(module):
+                freeze(module, encoded["weight"], fusions is not None, fast_accum)
+            else:
+                freeze_experts(module, encoded, fusions is not None, fast_accum)
         if fusions is not None:
             fusions.apply()
         for module in model.modules():
@@ -60,28 +94,51 @@ def install(
                     module.register_load_state_dict_post_hook(join_stacks)
     close_fast_paths(model)
     thaw_on_load(model)
+    if all(
+        getattr(one, "hook", None) is not _freeze_what_was_frozen for one in model._load_state_dict_pre_hooks.values()
+    ):
+        model.register_load_state_dict_pre_hook(_freeze_what_was_frozen)
     for module in model.modules():
         saves = hasattr(type(module), "save_pretrained") and not hasattr(module, "peft_config")
-        if saves and any(isinstance(below, FrozenLinear) for below in module.modules()):
+        if saves and any(isinstance(below, FrozenModule) for below in module.modules()):
             module.__dict__["save_pretrained"] = _refuse_save_pretrained
 
 
-def quantize_model_fp8(
-    model: nn.Module, scheme: str = ROWWISE, *, skip: str | Iterable[str] = (), fuse: bool | None = None
-) -> LayerCount:
-    """Turns the model's linear layers into frozen FP8 ones, in place, and returns how many.
+def check_fast_accum(fast_accum: object) -> None:
+    if fast_accum is not None and not isinstance(fast_accum, bool):
+        raise ConversionError(f"fast_accum={fast_accum!r} is not valid; pass True or False.")
 
-    "rowwise" scales each weight row, and each token as it comes. "static" has one scale per tensor, and needs
-    `calibrate` or FP8 training first. `skip` takes whole segments of dotted names, or globs. `fuse` defaults to what
-    `convert` was given. The result is an int, whose `kept` says why each other linear layer was left alone. On any
-    error the model is unchanged.
+
+def quantize_model_fp8(
+    model: nn.Module,
+    scheme: str = ROWWISE,
+    *,
+    skip: str | Iterable[str] = (),
+    filter_fn: FilterFn | None = None,
+    blocks_only: bool = False,
+    fuse: bool | None = None,
+    fast_accum: bool | None = None,
+) -> LayerCount:
+    """Turns the model's linear layers and experts into frozen FP8 ones, in place, and returns how many.
+
+    "rowwise" scales each weight row, and each token as it comes. "blockwise" scales 128 x 128 weights and 1 x 128
+    activations. "static" has one scale per tensor, and needs `calibrate` or FP8 training first. `skip` and `filter_fn`
+    are as for `convert`, and `fuse` defaults to what that was given. `blocks_only` leaves the layers outside the
+    numbered blocks, such as a diffusion transformer's conditioning and output. `fast_accum=False` sums more exactly,
+    also in layers that were frozen before. The result is an int, whose `kept` says why each other layer was left
+    alone. On any error the model is unchanged.
     """
-    plan = make_plan(model, scheme, skip, fuse=fuse)
-    new: dict[str, Any] = {name: layer for name, layer in plan.layers.items() if not isinstance(layer, FrozenLinear)}
-    for device in {layer.weight.device for layer in new.values()}:
+    check_fast_accum(fast_accum)
+    choice = choose(model, skip, filter_fn, blocks_only)
+    plan = make_plan(model, scheme, choice, fuse)
+    new = {name: module for name, module in plan.modules.items() if not isinstance(module, FrozenModule)}
+    for device in {weight.device for module in new.values() for weight in matrices_of(module).values()}:
         extension.backend(device)  # raises for a device without FP8
+    for module in plan.modules.values():
+        if isinstance(module, FrozenModule) and fast_accum is not None:
+            module.fast_accum = fast_accum
     if new:
-        install(model, new, plan.encode, plan.fusions)
-    elif not plan.layers:
+        install(model, new, plan.encode, plan.fusions, fast_accum is not False)
+    elif not plan.modules:
         warnings.warn("No layer was quantised; the result's `kept` says why.", FP8Warning, stacklevel=2)
-    return report(len(new), plan.kept)
+    return report(len(new), choice.kept)

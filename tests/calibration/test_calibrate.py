@@ -243,3 +243,38 @@ def test_batches_with_labels_get_the_remedy():
     with pytest.raises(TypeError, match="not callable"):  # the model's own fault stays its own
         model[0].forward = lambda x: x()
         fp8.calibrate(model, [pairs[0][0]], progress=False)
+
+
+def input_amaxes(model):
+    layers = {name: one for name, one in model.named_modules() if hasattr(one, "fp8_meta")}
+    return {name: state(one)["calibration_amax"][[0, 2]].tolist() for name, one in layers.items()}
+
+
+@pytest.mark.parametrize("options", [{"kv_cache": True}, {"observer": "percentile", "percentile": 90}])
+def test_padding_does_not_count_and_dataset_rows_are_batches(options):
+    model, ids = llama(), tokens()
+    model.model.embed_tokens.weight.data[0] = torch.eye(32)[3]  # the largest value that a norm can give
+    rows, mask = [ids[0], ids[1, :5]], torch.arange(24) < torch.tensor([[24], [5]])
+    expected = input_amaxes(calibrate(model, [row[None] for row in rows], **options))
+    for batches in (
+        [{"input_ids": ids * mask, "attention_mask": mask.long()}],
+        [{"input_ids": row.tolist(), "labels": row.tolist(), "text": "words", "id": 7} for row in rows],
+        [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in rows],
+        [{"input_ids": [row.tolist() for row in rows]}],
+    ):
+        torch.testing.assert_close(input_amaxes(calibrate(model, batches, **options)), expected, rtol=0.01, atol=0)
+    unmasked = input_amaxes(calibrate(model, [ids * mask], **options))
+    assert any(unmasked[name][0] != pytest.approx(one[0], rel=0.1) for name, one in expected.items())
+
+
+def test_padding_does_not_count_in_a_ranking():
+    model, mask = llama(), (torch.arange(24) < torch.tensor([[24], [5]])).long()
+    batches = [{"input_ids": tokens().where(mask > 0, pad), "attention_mask": mask} for pad in (0, 7)]
+    first, second = (fp8.rank_sensitivity(model, [batch], progress=False).rows for batch in batches)
+    assert [row.error for row in first] == pytest.approx([row.error for row in second], rel=1e-3)
+
+
+@pytest.mark.parametrize(("row", "message"), [({"text": "words"}, "tokenise"), ({"input_ids": []}, "no tokens")])
+def test_a_row_without_tokens_is_refused(row, message):
+    with pytest.raises(CalibrationError, match=message):
+        calibrate(llama(), [row])

@@ -1,5 +1,4 @@
 import copy
-import json
 import pickle
 import re
 import weakref
@@ -13,27 +12,16 @@ from fp8autocast.checkpoints import shards
 from fp8autocast.checkpoints.layout import CheckpointError
 from fp8autocast.inference import plan
 from fp8autocast.inference.plan import CalibrationError
+from tests.support.checkpoints import config_in, edit_config, tensors_in
 from tests.support.language_models import SCHEMES, chain, gpt2, in_transformers, llama, snapshot, tokens
 from tests.support.zoo import error
 
-safetensors = pytest.importorskip("safetensors.torch")
+pytest.importorskip("safetensors.torch")
 both_schemes = pytest.mark.parametrize("scheme", SCHEMES)
 
 
 def calibrated(model, batch=None, **options):
     return fp8.calibrate(model, [tokens() if batch is None else batch], progress=False, **options)
-
-
-def tensors_in(folder):
-    return {name: one for path in folder.glob("*.safetensors") for name, one in safetensors.load_file(path).items()}
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
 
 
 @both_schemes
@@ -107,15 +95,6 @@ def test_engines_are_told_that_stacked_experts_and_routers_are_not_in_fp8(tmp_pa
         assert all(ignored(f"{layer}.mlp.experts.0.{name}_proj") for name in ("gate", "up", "down"))
         assert ignored(f"{layer}.mlp.router") and not ignored(f"{layer}.self_attn.o_proj")
     assert error(in_transformers(tmp_path)(ids).logits, fp8.load(tmp_path)(ids).logits) < 0.01
-
-
-def test_an_export_that_transformers_cannot_load_says_so(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = dict(vocab_size=96, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_local_experts=2)
-    model = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes))
-    with pytest.warns(fp8.FP8Warning, match="Only fp8autocast.load.*Llama4TextExperts"):
-        fp8.export(model, tmp_path, "rowwise")
-    assert fp8.load(tmp_path).model.layers[0].self_attn.q_proj.encoded().weight.dtype == torch.float8_e4m3fn
 
 
 def test_weight_scales_come_from_the_present_weights_and_input_scales_from_training(tmp_path):
@@ -268,7 +247,6 @@ def half_frozen():
         (lambda: spoiled("model.layers.1.mlp.up_proj.weight"), r"up_proj' is not finite"),
         (lambda: spoiled("model.norm.weight"), r"'model.norm.weight' is not finite"),
         (lambda: calibrated(gpt2()), "cannot express Conv1D"),
-        (lambda: calibrated(llama("Mixtral", num_local_experts=2)), "renames or splits"),
         (with_lora, "merge_and_unload"),
         (resized, "would not load.*layers.1"),
         (rescaled, "would divide them again"),

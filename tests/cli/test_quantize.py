@@ -3,6 +3,8 @@ import math
 import re
 import runpy
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ import torch
 import fp8autocast as fp8
 from fp8autocast.calibration.corpus import first_tokens, read_pieces
 from fp8autocast.cli import main
-from tests.support.language_models import llama
+from tests.support.checkpoints import config_in, mixture, tensors_in, vision_language, wan
+from tests.support.language_models import gpt2, llama
 from tests.support.paths import FIXTURES, ROOT
 
 transformers = pytest.importorskip("transformers")
@@ -75,8 +78,10 @@ def test_a_long_file_is_read_only_as_far_as_needed(line, tmp_path):
         (b'{"body": "words"}', [], "Line 1 .* no field 'text', only 'body'"),
         (b'{"body": "words"}\n\n{"body": 3}', ["--field", "body"], "Line 3 .* int"),
         (b'{"text": "words"}\n{"text": "wo', [], "Line 2 .* not valid JSON"),
-        ("café ".encode("latin-1") * 50, [], "save it as UTF-8"),
-        (b"PAR1\x15\0\0\0" * 50, [], "not UTF-8"),
+        ("café ".encode("latin-1") * 50, ["--encoding", "utf-8"], "pass the right --encoding"),
+        (b'{"messages": [{"role": "user", "content": "words"}]}', [], "Line 1 .* no chat template"),
+        (b'{"messages": [{"from": "human"}]}', [], "Line 1 .* list in 'messages'"),
+        (b"PAR1\x15\0\0\0" * 50, [], "not plain text"),
         (None, [], "Cannot read"),
         (b"words " * 50, ["--skip", "nowhere"], "matches no linear layer"),
         (b"words " * 50, ["--device", "abacus"], "not a device"),
@@ -112,10 +117,10 @@ def test_unusable_models_are_refused(changes, message, source, tmp_path, capsys)
 
 def test_an_architecture_that_cannot_be_exported_is_refused_before_calibrating(source, tmp_path, capsys):
     folder = shutil.copytree(source, tmp_path / "model")
-    llama("Mixtral", num_local_experts=2).save_pretrained(folder)
+    gpt2().save_pretrained(folder)
     assert quantize(folder, TEXT, tmp_path / "out") == 1
     printed = capsys.readouterr().err
-    assert "renames or splits" in printed and "calibrating" not in printed
+    assert "Conv1D" in printed and "calibrating" not in printed
 
 
 @pytest.mark.parametrize("kind", ["Qwen2", "Gemma2"])
@@ -128,6 +133,109 @@ def test_a_folder_without_a_tokenizer_is_not_blamed_on_the_text(kind, tmp_path, 
 def test_a_full_output_folder_is_refused_before_any_work(source, capsys):
     assert quantize(source / "absent", TEXT, source) == 1
     assert "not an empty folder" in capsys.readouterr().err
+
+
+def test_chats_go_through_the_chat_template(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for one in messages %}<{{ one.role }}>{{ one.content }}{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "One plus seven?"}, {"role": "assistant", "content": "Eight."}]
+    (tmp_path / "chats").write_text((json.dumps({"messages": chat}) + "\n") * 20)
+    (tmp_path / "plain").write_text("<user>One plus seven?<assistant>Eight." * 20)
+    for name in ("chats", "plain"):
+        assert quantize(folder, tmp_path / name, tmp_path / f"{name}-fp8") == 0
+    assert len({(tmp_path / f"{name}-fp8/model.safetensors").read_bytes() for name in ("chats", "plain")}) == 1
+    assert (tmp_path / "chats-fp8/chat_template.jinja").exists()
+
+
+def test_text_that_is_not_unicode_is_read_with_a_warning(tmp_path):
+    (tmp_path / "text").write_bytes("café, ".encode("cp1252") + "thé".encode())
+    with pytest.warns(fp8.FP8Warning, match="Windows-1252"):
+        assert "".join(read_pieces(tmp_path / "text")) == "café, thé"
+
+
+@pytest.mark.parametrize(
+    ("make", "scheme", "saving"),
+    [
+        (lambda: mixture("Mixtral").bfloat16(), "blockwise", {"max_shard_size": 100_000}),
+        (mixture, "rowwise", {"save_original_format": False}),
+        (vision_language, "rowwise", {}),
+        (lambda: wan()[0], "rowwise", {}),
+    ],
+    ids=["sharded", "stacked", "vision", "diffusion"],
+)
+def test_without_text_it_writes_what_export_does(make, scheme, saving, device, tmp_path):
+    model = make()
+    model.save_pretrained(tmp_path / "model", **saving)
+    (tmp_path / "model/preprocessor_config.json").write_text("{}")
+    fp8.export(model.to(device), tmp_path / "expected", scheme)
+    arguments = [tmp_path / "model", "--out", tmp_path / "out", "--scheme", scheme, "--device", device]
+    assert main(["quantize", *map(str, arguments)]) == 0
+    torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "expected"), rtol=0, atol=0)
+    assert config_in(tmp_path / "out")["quantization_config"] == config_in(tmp_path / "expected")["quantization_config"]
+    assert type(fp8.load(tmp_path / "out")).__name__ == type(model).__name__
+    assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+def test_no_part_of_a_checkpoint_is_dropped(source, tmp_path, capsys):
+    from safetensors.torch import save_file
+
+    folder, extra = shutil.copytree(source, tmp_path / "model"), {"mtp.fc.weight": torch.randn(16, 16)}
+    vision_language().save_pretrained(folder)
+    save_file(
+        before := {name: one.clone() for name, one in (tensors_in(folder) | extra).items()},
+        folder / "model.safetensors",
+    )
+    assert quantize(folder, TEXT, tmp_path / "out") == 0
+    assert before.keys() <= tensors_in(tmp_path / "out").keys() and "mtp.fc.weight" in capsys.readouterr().out
+    assert "mtp.fc" in config_in(tmp_path / "out")["quantization_config"]["ignore"]
+
+
+def test_fp8_weights_are_not_taken_for_their_values(source, tmp_path, capsys):
+    from safetensors.torch import save_file
+
+    folder = shutil.copytree(source, tmp_path / "model")
+    save_file(
+        {name: one.to(torch.float8_e4m3fn) for name, one in tensors_in(source).items()}, folder / "model.safetensors"
+    )
+    assert quantize(folder, TEXT, tmp_path / "out") == 1 and "already quantised" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", [["--scheme", "static"], ["--keep", "0.1"], ["--kv-cache"]])
+def test_options_that_need_text_say_so(option, source, tmp_path, capsys):
+    assert main(["quantize", str(source), "--out", str(tmp_path), *option]) == 1
+    assert "needs text" in capsys.readouterr().err
+
+
+PEAK = """
+import re, sys, pathlib
+from fp8autocast.cli import main
+def megabytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1e3
+def quantize(name):
+    assert main(["quantize", name, "--out", name + "-fp8", "--scheme", "blockwise", "--device", "cpu"]) == 0
+quantize("small")  # imports all that it needs
+before = megabytes("VmRSS")
+quantize("large")
+print(megabytes("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+def test_without_text_it_needs_less_memory_than_two_shards(tmp_path):
+    mixture().save_pretrained(tmp_path / "small")
+    with torch.device("meta"):
+        large = mixture(hidden_size=1024, moe_intermediate_size=4096, num_hidden_layers=2).bfloat16()
+    for weight in large.to_empty(device="cpu").parameters():
+        weight.data.fill_(1)
+    large.save_pretrained(tmp_path / "large", max_shard_size="26MB")  # a layer's experts take three
+    code = f"import sys; sys.path[:0] = {[str(ROOT)]!r}\n{PEAK}"
+    child = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr[-2000:]
+    shards = [path.stat().st_size / 1e6 for path in (tmp_path / "large").glob("*.safetensors")]
+    print(peak := float(child.stdout.split()[-1]), shards)
+    assert peak < 2 * max(shards) < sum(shards) / 2
 
 
 def test_the_recipe_runs(source, tmp_path, monkeypatch, capsys):

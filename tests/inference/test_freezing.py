@@ -64,9 +64,9 @@ def dequantized_after_freezing(weight):
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
 def test_row_scales_round_better_than_the_amaxs_and_keep_it_exact(size, device, monkeypatch):
-    monkeypatch.setattr(encoding, "VALUES_AT_ONCE", 7 * 128)
-    weight = (torch.randn(96, 128, device=device) * size).double()
-    weight[:48, 5] *= 30
+    monkeypatch.setattr(encoding, "VALUES_AT_ONCE", 1)
+    weight = (torch.randn(288, 128, device=device) * size).double()
+    weight[:144, 5] *= 30
     amax, got = weight.abs().amax(1, keepdim=True), dequantized_after_freezing(weight)
     ours, plain = ((one - weight).square().sum(1) for one in (got, rounded(weight, amax)))
     assert (ours <= plain * 1.0001).all() and ours.sum() < 0.85 * plain.sum()
@@ -226,10 +226,10 @@ class ReadsIndirectly(nn.Module):
         return self.plain(x.to(self.plain.weight.device))
 
 
-def test_a_layer_read_for_its_type_or_through_another_variable_is_kept():
+def test_a_layer_read_for_its_type_or_through_another_variable_gives_its_values():
     model, x = ReadsIndirectly(), 1000 * torch.randn(8, 32)
     exact, count = model(x), fp8.quantize_model_fp8(model)
-    assert count == 3 and set(count.kept) == {"typed", "blocks.0.out", "blocks.1.out"}
+    assert count == 6
     assert 0 < error(model(x), exact) < 0.1
 
 
@@ -400,12 +400,12 @@ class ReadsWeights(nn.Module):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_layer_whose_weight_is_read_from_above_is_kept(scheme):
+def test_a_layer_that_calibration_finds_read_but_never_called_is_kept(scheme):
     model, x = ReadsWeights(), torch.randn(8, 32)
     exact = model(x)
     fp8.calibrate(model, [x], progress=False)
     count = fp8.quantize_model_fp8(model, scheme)
-    assert count == 1 and set(count.kept) == {"read", "inner.read"} and "ReadsWeights" in count.kept["read"]
+    assert count == 1 and set(count.kept) == {"read", "inner.read"} and "without calling" in count.kept["read"]
     assert 0 < error(model(x), exact) < 0.08
 
 

@@ -129,7 +129,12 @@ def test_recipe_learns_and_resumes(finetune, tiny_pretrained, tmp_path, lora):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"{", "line 1 is not JSON"), (b'\n{"text": 3}', "line 2 needs"), (b"PK\0", "not plain text"), (b"", "is empty")],
+    [
+        (b"{", "Line 1 .* not valid JSON"),
+        (b'\n{"text": 3}', "Line 2 .* needs"),
+        (b"PK\0", "not plain text"),
+        (b"", "is empty"),
+    ],
 )
 def test_recipe_names_bad_data(finetune, tiny_pretrained, tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
@@ -142,7 +147,7 @@ def test_recipe_names_bad_data(finetune, tiny_pretrained, tmp_path, content, mes
 @pytest.mark.parametrize(("name", "encoding"), [("a.jsonl", "utf-16"), ("a.ndjson", "cp1252"), ("a.json", "utf-8")])
 def test_recipe_reads_records_however_they_were_saved(finetune, tmp_path, name, encoding):
     (tmp_path / name).write_bytes('{"text": "café"}\r\n{"text": "thé"}\r\n'.encode(encoding))
-    assert finetune.read_examples(tmp_path / name, None) == ["café", "thé"]
+    assert finetune.read_data(tmp_path / name, None) == ["café", "thé"]
 
 
 @pytest.mark.hub

@@ -1,0 +1,164 @@
+"""How a model's tensors and a file's become each other.
+
+transformers renames, stacks and splits tensors as it loads, and undoes that as it saves. Its own tables do so here too.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from .layout import CheckpointError
+
+Tensors = dict[str, Tensor]
+Result = TypeVar("Result")
+
+
+class Link(NamedTuple):
+    """Tensors that are converted together. Both sides are on the meta device."""
+
+    sources: Tensors
+    targets: Tensors
+    conversion: Callable[[Tensors], Tensors] | None = None  # None for one tensor that at most changes its name
+    only_transposes: bool = False  # which transformers may decide by the shape, so that a stand-in cannot show it
+
+    def convert(self, values: Tensors) -> Tensors:
+        return (
+            dict(zip(self.targets, values.values(), strict=True))
+            if self.conversion is None
+            else self.conversion(values)
+        )
+
+
+class LastLink(Generic[Result]):
+    """Remembers a function's result for one link, whose targets are asked for in a row."""
+
+    def __init__(self, function: Callable[[Link], Result]) -> None:
+        self._function = function
+        self._last: tuple[Link, Result] | None = None
+
+    def __call__(self, link: Link) -> Result:
+        if self._last is None or self._last[0] is not link:
+            self.forget()  # before the next is made
+            self._last = link, self._function(link)
+        return self._last[1]
+
+    def forget(self) -> None:
+        self._last = None
+
+
+def same_names(tensors: Tensors) -> list[Link]:
+    return [Link({name: one}, {name: one}) for name, one in tensors.items()]
+
+
+def _converting(sources: Tensors, conversion: Callable[[Tensors], Tensors]) -> Link:
+    try:
+        return Link(sources, conversion(dict(sources)), conversion)
+    except Exception as error:  # each of transformers' operations has its own
+        raise CheckpointError(
+            f"transformers cannot convert {next(iter(sources))!r} and the tensors that go with it ({error!r}); "
+            "one may be missing, or have the wrong shape."
+        ) from error
+
+
+def _split_llama_4_experts(model: Any) -> list[Any]:
+    """In compressed-tensors, transformers and the engines expect each of them as three linear layers."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+
+    if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+        return []
+    gate, up, down = (f"feed_forward.experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter(
+            [gate, up], "feed_forward.experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), Transpose(1, 2)]
+        ),
+        WeightConverter(down, "feed_forward.experts.down_proj", [MergeModulelist(0), Transpose(1, 2)]),
+    ]
+
+
+def _by_kind(table: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Renamings, and converters."""
+    return [one for one in table if not hasattr(one, "operations")], [
+        one for one in table if hasattr(one, "operations")
+    ]
+
+
+def to_disk(model: Any, tensors: Tensors, split_experts: bool) -> list[Link]:
+    """By the family's own table, which engines follow, whatever files this Hugging Face model came from."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import rename_source_key, revert_weight_conversion
+
+    table = [
+        one for one in get_model_conversion_mapping(model, add_legacy=False) if type(one).__name__ != "PrefixChange"
+    ]
+    table += _split_llama_4_experts(model) if split_experts else []
+    if not table:
+        return same_names(tensors)
+    stand_in = copy.copy(model)
+    vars(stand_in)["_weight_conversions"] = table
+    revert = functools.partial(revert_weight_conversion, stand_in)
+    renamed = {id(one): name for name, one in _converting(tensors, revert).targets.items()}
+    converters = [one.reverse_transform() for one in _by_kind(table)[1][::-1]]
+    groups: dict[str, Tensors] = {}
+    for name, one in tensors.items():
+        groups.setdefault(name if id(one) in renamed else rename_source_key(name, [], converters)[0], {})[name] = one
+    return [
+        Link(group, {renamed[id(first)]: first})
+        if id(first := next(iter(group.values()))) in renamed
+        else _converting(group, revert)
+        for group in groups.values()
+    ]
+
+
+def _apply(converter: Any, target: str, patterns: Mapping[str, str], model: Any, values: Tensors) -> Tensors:
+    converter = copy.deepcopy(converter)
+    for name, pattern in patterns.items():
+        converter.add_tensor(target, name, pattern, values[name])
+    results = converter.convert(target, model=model, config=model.config)
+    return {name: one[0] if isinstance(one, list) else one for name, one in results.items()}
+
+
+def _require_counting_up(patterns: Mapping[str, str]) -> None:
+    """transformers stacks experts in the order that it finds them, whatever their numbers."""
+    counts = collections.Counter[str]()
+    for name, pattern in patterns.items():
+        if ".*." in pattern and str(counts[pattern]) != re.findall(r"\.(\d+)(?=\.)", f".0.{name}")[-1]:
+            raise CheckpointError(f"it has {name!r}, but not the one with the number {counts[pattern]}.")
+        counts[pattern] += 1
+
+
+def from_disk(model: Any, tensors: Tensors, wanted: Tensors) -> list[Link]:
+    """As `from_pretrained` would read them into a model that has the tensors `wanted`."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    renamings, converters = _by_kind(get_model_conversion_mapping(model) + _split_llama_4_experts(model))
+    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+    links, groups = list[Link](), dict[str, dict[str, str]]()
+    for name in sorted(tensors, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
+        if target not in wanted:
+            target, pattern = name, None
+        if pattern is None:
+            links.append(Link({name: tensors[name]}, {target: tensors[name]}))
+        else:
+            groups.setdefault(target, {})[name] = pattern
+    for target, patterns in groups.items():
+        _require_counting_up(patterns)
+        converter = by_pattern[next(iter(patterns.values()))]
+        link = _converting(
+            {name: tensors[name] for name in patterns}, functools.partial(_apply, converter, target, patterns, model)
+        )
+        is_stack = all(one.dim() == 3 for one in link.sources.values())
+        links.append(
+            link._replace(
+                only_transposes=is_stack and [type(one).__name__ for one in converter.operations] == ["Transpose"]
+            )
+        )
+    return links

@@ -1,0 +1,191 @@
+"""Pairs a checkpoint's tensors with a model's. All of both sides must pair up. Nothing is changed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..conversion.selection import is_linear, select_layers
+from ..inference.choice import is_freezable, is_transposed, matrices_of
+from ..inference.encoding import BLOCKWISE, Encoded, decode
+from ..inference.frozen import FrozenModule
+from ..text import some
+from . import huggingface, layout, links
+from .layout import CheckpointError, Spec, Tied
+from .links import LastLink, Link, Tensors
+from .reader import CACHE_SCALE, Checkpoint
+from .rows import Rows, keeps_blocks, trace_rows
+
+
+def pair(model: nn.Module, stored: dict[str, Spec], converted: bool) -> tuple[dict[str, Tied], list[Link], list[str]]:
+    """The model's tensors by each of their names, the links that lead to them, and the stored tensors left over."""
+    places = {name: tied for tied in layout.tensors_of(model) for name in tied.places}
+    # Conversions cannot run on every type.
+    tensors = {name: Spec(torch.float32, spec.shape).on_meta() for name, spec in stored.items()}
+    wanted = {name: tied.tensor for name, tied in places.items()}
+    found = links.from_disk(model, tensors, wanted) if converted else links.same_names(tensors)
+    unused = {name for link in found if not link.targets.keys() <= places.keys() for name in link.sources}
+    return places, [link for link in found if unused.isdisjoint(link.sources)], [one for one in stored if one in unused]
+
+
+def absent(places: dict[str, Tied], found: Iterable[Link]) -> list[str]:
+    filled = {id(places[name]) for link in found for name in link.targets}
+    return list({id(tied): name for name, tied in reversed(places.items()) if id(tied) not in filled}.values())[::-1]
+
+
+class _Stored(NamedTuple):
+    """A weight with scales."""
+
+    scheme: str
+    transposed: bool
+
+
+class Match:
+    def __init__(self, checkpoint: Checkpoint, model: nn.Module) -> None:
+        self._checkpoint = checkpoint
+        companions = {name for weight in checkpoint.scaled for name in checkpoint.companions(weight)}
+        stored = {name: spec for name, spec in checkpoint.specs.items() if name not in companions}
+        converted = huggingface.is_pretrained(model) and checkpoint.manifest.get("names") != ""
+        self.places, self._links, unused = pair(model, stored, converted)
+        self._require_all_paired(model, unused)
+        self._link_to = {name: link for link in self._links for name in link.targets}
+        self._stored: dict[str, _Stored] = {}
+        self._rows: Tensors = {}  # for the targets of links that regroup rows
+        self._links.sort(key=lambda link: checkpoint.scaled.isdisjoint(link.sources))  # their faults say the most
+        in_fp8 = {name for link in self._links if self._checked(link) for name in link.targets}
+        self.frozen = self._to_freeze(model, in_fp8)
+        frozen = {layout.dotted(name, one) for name, module in self.frozen.items() for one in matrices_of(module)}
+        self.plain = [name for name in self._link_to if name not in frozen]
+        self.decoded = [name for name in self.plain if not self._stored.keys().isdisjoint(self._sources_of(name))]
+        if already := [name for name in self.plain if self._is_frozen(name)]:
+            raise CheckpointError(
+                f"the model has frozen {some(already)}, and the checkpoint has not; pass an unquantised one."
+            )
+        self._gathered, self._converted = LastLink(self._gather), LastLink(self._convert)
+
+    def _sources_of(self, target: str) -> Collection[str]:
+        return self._link_to[target].sources
+
+    def _is_frozen(self, target: str) -> bool:
+        module, attribute = self.places[target].places[target]
+        return isinstance(module, FrozenModule) and attribute in module._frozen_names()
+
+    def _require_all_paired(self, model: nn.Module, unused: list[str]) -> None:
+        checkpoint = self._checkpoint
+        if layers := [
+            name.removesuffix(".weight")
+            for name in unused
+            if name in checkpoint.scaled and not self._may_be_unused(model, name)
+        ]:
+            raise CheckpointError(f"the model has no linear layer {some(layers)}.")
+        if missing := absent(self.places, self._links):
+            raise CheckpointError(f"the model has {some(missing)}, which the checkpoint lacks.")
+        if extra := [name for name in unused if not self._may_be_unused(model, name)]:
+            raise CheckpointError(f"the checkpoint has {some(extra)}, which the model lacks.")
+        targets = [name for link in self._links for name in link.targets]
+        if len(set(targets)) < len(targets):
+            raise CheckpointError(
+                f"the checkpoint has {max(targets, key=targets.count)!r} twice, under different names."
+            )
+
+    def _may_be_unused(self, model: nn.Module, name: str) -> bool:
+        """Scales for an engine's cache, and parts such as a module for speculative decoding that transformers lacks."""
+        return bool(CACHE_SCALE.search(name)) or name in self._unused_in_manifest or huggingface.ignores(model, name)
+
+    @functools.cached_property
+    def _unused_in_manifest(self) -> set[str]:
+        return set(self._checkpoint.manifest.get("unused", ()))
+
+    def _checked(self, link: Link) -> bool:
+        """Checks shapes, types and scales. Returns whether the link's targets can stay in FP8."""
+        checkpoint = self._checkpoint
+        holders = {name: self.places[name].places[name] for name in link.targets}
+        scaled = [name for name in link.sources if name in checkpoint.scaled]
+        for name, found in link.targets.items():
+            needed, module = Spec.of(self.places[name].tensor), holders[name][0]
+            shape = tuple(matrices_of(module)["weight"].shape) if scaled and is_linear(module) else needed.shape
+            for spec in [checkpoint.specs[one] for one in link.sources if one not in checkpoint.scaled]:
+                if layout.is_fp8(spec.dtype) and spec.dtype != needed.dtype:
+                    raise CheckpointError(f"{name!r} is {spec}, but has no '*{checkpoint.dialect.suffix}' beside it.")
+                if spec.dtype != needed.dtype and not all(layout.is_wide_float(one.dtype) for one in (spec, needed)):
+                    raise CheckpointError(f"{name!r} is {spec}, but the model needs {needed}.")
+            if found.shape != shape:
+                has = Spec(checkpoint.specs[next(iter(link.sources))].dtype, tuple(found.shape))
+                raise CheckpointError(f"{name!r} is {has}, but the model needs the shape {list(shape)}.")
+        flipped = {name for name, (module, _) in holders.items() if is_transposed(module)}
+        for name in scaled:
+            transposed = link.sources[name].dim() == 3 and self._is_stored_transposed(link, name, bool(flipped))
+            self._stored[name] = _Stored(checkpoint.checked_scheme(name, transposed), transposed)
+        schemes = {self._stored[name].scheme for name in scaled}
+        if len(scaled) < len(link.sources) or len(schemes) != 1:
+            return False
+        if self._is_whole(link):
+            return link.conversion is None or len(set(link.sources[scaled[0]].shape[1:])) > 1
+        rows = trace_rows(link, [name for name in scaled if self._stored[name].transposed], flipped)
+        shapes = [(one.mT if self._stored[name].transposed else one).shape for name, one in link.sources.items()]
+        if rows is None or (BLOCKWISE in schemes and not keeps_blocks(shapes, rows)):
+            return False
+        self._rows |= rows
+        return True
+
+    @staticmethod
+    def _is_whole(link: Link) -> bool:
+        """One matrix or stack, which is renamed or transposed."""
+        return link.conversion is None or link.only_transposes
+
+    @staticmethod
+    def _is_stored_transposed(link: Link, source: str, in_the_model: bool) -> bool:
+        return in_the_model != (
+            link.only_transposes and link.sources[source].shape != next(iter(link.targets.values())).shape
+        )
+
+    def _to_freeze(self, model: nn.Module, in_fp8: set[str]) -> dict[str, nn.Module]:
+        # With a filter, only what cannot run in FP8 gets a reason.
+        able = [
+            one
+            for one in select_layers(model, (), lambda *_: True, True)
+            if one.reason is None or isinstance(one.module, FrozenModule)
+        ]
+        return {
+            name: one.module
+            for one in able
+            for name in one.names
+            if is_freezable(one.module) and all(layout.dotted(name, own) in in_fp8 for own in matrices_of(one.module))
+        }
+
+    def _encoded_source(self, name: str) -> Encoded:
+        return self._checkpoint.encoded(name, *self._stored[name])
+
+    def _gather(self, link: Link) -> Rows:
+        return Rows([self._encoded_source(name) for name in link.sources])
+
+    def encoded(self, target: str, device: torch.device) -> Encoded:
+        link = self._link_to[target]
+        if target in self._rows:
+            parts = self._gathered(link).take(self._rows[target])
+        else:
+            parts = self._encoded_source(*link.sources)
+            if parts.weight.dim() == 3 and parts.input_scale is not None:
+                parts = Encoded(parts.weight, parts.weight_scale.expand(*parts.weight.shape[:2], 1), None)
+        copies = [
+            one if one is None else one.to(device, copy=target not in self._rows, memory_format=torch.contiguous_format)
+            for one in parts
+        ]
+        return Encoded(*copies)  # type: ignore[arg-type]
+
+    def _source(self, name: str) -> Tensor:
+        if name not in self._stored:
+            return self._checkpoint.shards.view(name)
+        values = decode(self._encoded_source(name))
+        return values.mT if self._stored[name].transposed else values
+
+    def _convert(self, link: Link) -> Tensors:
+        return link.convert({name: self._source(name) for name in link.sources})
+
+    def values(self, target: str) -> Tensor:
+        """They may lie on the file's pages."""
+        return self._converted(self._link_to[target])[target]

@@ -1,0 +1,126 @@
+"""Which linear layers and experts are frozen, and why the others are not."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..conversion.selection import Candidate, FilterFn, as_patterns, is_linear, require_usable_weight, select_layers
+from ..errors import ConversionError
+from ..nn.base import weight_of
+from ..nn.expert_forms import is_llama_4s, weight_names
+from ..nn.experts import Experts
+from ..nn.grouped import GroupedLayer
+from ..nn.layers import named_modules
+from ..text import some
+from .frozen import FrozenModule
+
+_IN_A_BLOCK = re.compile(r"(^|\.)(\w*blocks?|\w*layers?|h)\.\d+(\.|$)")
+_OTHER_MODALITY = re.compile(r"vision|visual|image|audio|speech|video|vq")
+
+
+class LayerName(str):
+    """In `skip`, exactly one layer. As a pattern, "0" would match "blocks.0.up" too."""
+
+
+@dataclass
+class Choice:
+    modules: dict[str, nn.Module]  # to be frozen, or frozen already
+    kept: dict[str, str]  # why the others are not
+
+    def keep(self, name: str, reason: str) -> None:
+        del self.modules[name]
+        self.kept[name] = reason
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile and data-parallel wrappers."""
+    return [module for name, module in named_modules(model) if not name][-1]
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether these are experts with weights of [experts, in, out]."""
+    return not is_linear(module) and (is_llama_4s(module) or getattr(module, "is_transposed", False))
+
+
+def matrices_of(module: nn.Module) -> dict[str, Tensor]:
+    """The weights that freezing replaces, by attribute, as [out, in] or [experts, out, in]."""
+    if is_linear(module):
+        return {"weight": weight_of(module)}
+    if isinstance(module, FrozenModule):
+        return {name: module._stored(name)[0] for name in module._frozen_names()}
+    weights = {name: getattr(module, name) for name in weight_names(module)}
+    return {name: one.mT if is_transposed(module) else one for name, one in weights.items()}
+
+
+def is_freezable(module: nn.Module) -> bool:
+    """Of what `select_layers` finds. A GroupedLinear and torchtitan's experts have no frozen form."""
+    return isinstance(module, Experts) or not isinstance(module, GroupedLayer)
+
+
+def _towers(model: nn.Module) -> set[nn.Module]:
+    """In a Hugging Face model that turns images or sound into text: all but the language model."""
+    root: Any = next((one for one in model.modules() if hasattr(type(one), "can_generate")), None)
+    if root is None or not any(_OTHER_MODALITY.search(name) for name in getattr(root.config, "sub_configs", ())):
+        return set()
+    text = root.config.get_text_config()
+    parts = [one for one in root.modules() if getattr(one, "config", None) is text and hasattr(one, "can_generate")]
+    if not (root.can_generate() or hasattr(root.base_model, "language_model")):  # CLIP's towers are all that it has
+        return set()
+    if text is not root.config and parts:
+        return set(root.modules()) - {one for part in parts for one in part.modules()}
+    return {one for name, one in root.named_modules() if _OTHER_MODALITY.search(name)}
+
+
+def _unfit_widths(candidate: Candidate) -> str | None:
+    if is_linear(candidate.module):
+        require_usable_weight(candidate)
+    for outputs, inputs in [one.shape[-2:] for one in matrices_of(candidate.module).values()]:
+        if outputs % 16 or inputs % 16 or not outputs * inputs:
+            return f"its widths, {inputs} and {outputs}, are not both multiples of 16"
+    return None
+
+
+def choose(
+    model: nn.Module, skip: str | Iterable[str] = (), filter_fn: FilterFn | None = None, blocks_only: bool = False
+) -> Choice:
+    """Changes nothing."""
+    if not isinstance(blocks_only, bool):
+        raise ConversionError(f"blocks_only={blocks_only!r} is not valid; pass True or False.")
+    patterns = as_patterns(skip)
+    exact = {pattern for pattern in patterns if isinstance(pattern, LayerName)}
+    candidates = select_layers(model, [one for one in patterns if one not in exact], filter_fn, experts=True)
+    if unknown := exact - {one.name for one in candidates}:
+        raise ConversionError(f"skip names {some(sorted(unknown))}, which this model lacks; rank this very model.")
+    # Hugging Face models cast activations to these layers' weight type.
+    in_float32 = set(getattr(unwrapped(model), "_keep_in_fp32_modules", None) or ())
+    towers = _towers(model)
+
+    def reason_to_keep(one: Candidate) -> str | None:
+        segments = one.name.split(".")
+        if one.reason is not None:
+            return one.reason
+        if one.name in exact:
+            return "ranked as sensitive"
+        if filter_fn is None or not is_linear(one.module):
+            if "_fp8_reason" in vars(one.module):
+                return vars(one.module)["_fp8_reason"]
+            if one.module in towers:
+                return "part of a vision or audio tower"
+        if any(part.startswith("lora_") for part in segments):
+            return "LoRA adapter"
+        if blocks_only and not _IN_A_BLOCK.search(one.name):
+            return "outside the numbered blocks (blocks_only)"
+        if not in_float32.isdisjoint(segments):
+            return "the model asks to keep it in float32"
+        return _unfit_widths(one) if is_freezable(one.module) else f"{type(one.module).__name__} has no frozen form"
+
+    choice = Choice({one.name: one.module for one in candidates}, {})
+    for one in candidates:
+        if not isinstance(one.module, FrozenModule) and (reason := reason_to_keep(one)):
+            choice.keep(one.name, reason)
+    return choice
