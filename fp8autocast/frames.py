@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -57,6 +57,7 @@ class _Local(threading.local):
         self.trusted_norms: list[nn.Module] | None = None
         self.rotated_norms: list[nn.Module] = []
         self.deferring_head = False
+        self.label_range: Callable[[], list[int]] | None = None
 
 
 local = _Local()

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from ..errors import InputError
 from ..formats import E5M2
+from ..frames import local
 from ..hardware import is_capturing
 from ..kernels import extension
 from ..kernels.enums import Granularity
@@ -52,19 +53,40 @@ class HeadPass(NamedTuple):
     want_bias: bool
 
 
-def _count_tokens(labels: Tensor, kept: Tensor, classes: int) -> Callable[[], int]:
-    """Starts to count the tokens that are not ignored. The device can work on other things until the host asks."""
-    if is_capturing() or labels.is_meta:
-        return lambda: len(labels)
-    wrong = kept & ((labels < 0) | (labels >= classes))
-    counts, done = torch.stack([kept, wrong]).sum(1).to("cpu", non_blocking=labels.is_cuda), None
-    if labels.is_cuda:
-        done = torch.cuda.current_stream(labels.device).record_event()
+def _fetch(numbers: Tensor) -> Callable[[], list[int]]:
+    """Starts a copy to the host, which waits for it only when it calls the result."""
+    copy = numbers.to("cpu", non_blocking=numbers.is_cuda)
+    done = torch.cuda.current_stream(numbers.device).record_event() if numbers.is_cuda else None
 
-    def result() -> int:
+    def result() -> list[int]:
         if done is not None:
             done.synchronize()
-        count, faults = counts.tolist()
+        return copy.tolist()
+
+    return result
+
+
+def fetch_range(labels: object) -> Callable[[], list[int]] | None:
+    """For `local.label_range`, before the model's first layer. A count at the head would wait for its last."""
+    usable = type(labels) is Tensor and labels.dtype == torch.int64 and labels.numel() and not labels.is_meta
+    return _fetch(torch.stack(torch.aminmax(labels))) if usable and not is_capturing() else None  # type: ignore[arg-type]
+
+
+def _all_are_classes(classes: int) -> bool:
+    """Of the labels that the model was given. Then only its shift ignores any, which are too few to leave out."""
+    low, high = (-1, 0) if local.label_range is None else local.label_range()
+    return low >= 0 and high < classes
+
+
+def _count_tokens(labels: Tensor, kept: Tensor, classes: int) -> Callable[[], int]:
+    """Starts to count the tokens that are not ignored. The device can work on other things until the host asks."""
+    if is_capturing() or labels.is_meta or _all_are_classes(classes):
+        return lambda: len(labels)
+    wrong = kept & ((labels < 0) | (labels >= classes))
+    counts = _fetch(torch.stack([kept, wrong]).sum(1))
+
+    def result() -> int:
+        count, faults = counts()
         if faults:
             raise InputError(
                 f"The label {int(labels[wrong][0])} is not one of the head's {classes} classes; "

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..errors import ConversionError
 from ..frames import local
+from ..functional.head import fetch_range
 from ..functional.loss import Shaping, head_loss
 from ..functional.plan import autocast_dtype
 from ..nn.class_swap import Mixin, hides_forward, mix_in, original_class
@@ -96,11 +97,12 @@ class FusedLoss(Mixin):
         if not is_dynamo_compiling():
             _require_servable(head)
             mix_in(head, Head)  # it may have been replaced, as when the vocabulary is resized
+            local.label_range = fetch_range(labels)
         before, local.deferring_head = local.deferring_head, True
         try:
             return _without_logits(own_forward(*args, **kwargs))
         finally:
-            local.deferring_head = before
+            local.deferring_head, local.label_range = before, None
 
 
 def _check_what_follows(model: nn.Module, head: nn.Module) -> None:
