@@ -49,12 +49,17 @@ def _gemm(*args: Any) -> Tensor:
     _require_what_cublas_does(a.data, b.data)
     device, granularity = a.data.device, a.granularity
     on_fp8_gpu = extension.backend(device).name != extension.REFERENCE and a.data.numel() and b.data.numel()
-    if on_fp8_gpu and (granularity == Granularity.TENSOR or (granularity, dtype) == (Granularity.ROW, torch.bfloat16)):
-        operands = a.data.contiguous(), b.data.contiguous().t(), inverse_scales(a), inverse_scales(b).t()
-        return torch._scaled_mm(*operands, bias, out_dtype=dtype, use_fast_accum=fast_accum)
-    if on_fp8_gpu:
+    if on_fp8_gpu and granularity in _BLOCK_SCALED:
         _say_emulated(device, granularity)
-    if on_fp8_gpu and granularity == b.granularity == Granularity.MX:
+    if on_fp8_gpu and granularity not in _BLOCK_SCALED:
+        data, scales = (a.data.contiguous(), b.data.contiguous().t()), (inverse_scales(a), inverse_scales(b).t())
+        if granularity == Granularity.TENSOR or dtype == torch.bfloat16:
+            return torch._scaled_mm(*data, *scales, bias, out_dtype=dtype, use_fast_accum=fast_accum)
+        # torch's product with row scales writes only bfloat16, so they are applied after one without.
+        one = a.scale.new_ones(())
+        out = torch._scaled_mm(*data, one, one, out_dtype=torch.float32, use_fast_accum=fast_accum)
+        out.mul_(scales[0]).mul_(scales[1])
+    elif on_fp8_gpu and granularity == b.granularity == Granularity.MX:
         out = torch.mm(mx_in_bfloat16(a), mx_in_bfloat16(b).t(), torch.float32)
     else:
         out = (a.data.float() * inverse_scales(a)) @ (b.data.float() * inverse_scales(b)).t()

@@ -31,6 +31,19 @@ def test_mx_values_fit_bfloat16_exactly(device, encoding):
     assert torch.equal(mx_in_bfloat16(operand).double(), exact)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*emulated")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_row_scales_stay_on_fp8_tensor_cores_where_cublaslt_has_none(dtype, monkeypatch):
+    calls, product = [], torch._scaled_mm
+    monkeypatch.setattr("fp8autocast.kernels.gemm._cublas_has", lambda *_: False)
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **options: calls.append(1) or product(*args, **options))
+    (a, a64), (b, b64) = (quantized(heavy_tailed(n, 256, dtype).cuda(), Granularity.ROW, 0) for n in (33, 64))
+    bias = torch.randn(64, device="cuda", dtype=dtype)
+    got, exact = gemm(a, b, dtype, False, bias), a64 @ b64.t() + bias
+    assert calls == [1] and got.dtype == dtype and (got - exact).norm() < 4e-3 * exact.norm()
+
+
 PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]
 
 
