@@ -88,7 +88,8 @@ class BuildKernels(build_ext):
     def _compile(self, source: str) -> Path:
         """Objects are named by all that they depend on, so any folder can keep them between builds."""
         flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-DTORCH_TARGET_VERSION={TORCH_ABI}"]
-        flags += [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ARCHS]
+        # The grouped product needs instructions that only Hopper has.
+        flags += ["-gencode=arch=compute_{0},code=sm_{0}".format("90a" if arch == "90" else arch) for arch in ARCHS]
         inputs = [Path(path).read_bytes() for path in (source, *HEADERS, TOOLCHAIN.torch / "version.py")]
         key = hashlib.sha256(repr((inputs, flags, TOOLCHAIN.version)).encode()).hexdigest()[:16]
         target = Path(os.environ.get("FP8AUTOCAST_BUILD_CACHE") or self.build_temp, f"{Path(source).name}.{key}.o")

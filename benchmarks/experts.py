@@ -1,7 +1,8 @@
-"""Forward + backward of one layer of experts, against transformers' compiled `grouped_mm` in bf16. Needs a GPU.
+"""One layer of experts, against transformers' compiled `grouped_mm` in bf16. Needs a GPU.
 
     python benchmarks/experts.py [WORKLOAD ...] [--kernels]
 
+Training is forward + backward. The other workloads are frozen, and decode in a CUDA graph.
 The routing is uneven: the busiest expert gets several times the median's tokens.
 """
 
@@ -31,6 +32,7 @@ WORKLOADS = {
     "qwen3_30b_short": (128, 2048, 768, 8, 4096),
     "mixtral": (8, 4096, 14336, 2, 8192),
 }
+FROZEN = {name: (128, 2048, 768, 8, tokens) for name, tokens in dict(prefill=8192, decode_1=1, decode_32=32).items()}
 DEVICE = torch.device("cuda")
 
 
@@ -45,7 +47,8 @@ def step_of(module: Any, inputs: tuple[Tensor, ...], block: Callable[[], Any]) -
     return step
 
 
-def contenders(count: int, width: int, hidden: int, choices: int, tokens: int) -> dict[str, Callable[[], None]]:
+def layer(count: int, width: int, hidden: int, choices: int, tokens: int) -> tuple[Any, tuple[Tensor, ...]]:
+    torch.manual_seed(0)
     config = Qwen3MoeConfig(hidden_size=width, moe_intermediate_size=hidden, num_experts=count)
     config._experts_implementation = "grouped_mm"
     with DEVICE:
@@ -54,6 +57,29 @@ def contenders(count: int, width: int, hidden: int, choices: int, tokens: int) -
         inputs = torch.randn(tokens, width).bfloat16().requires_grad_(), indices, weights.bfloat16().requires_grad_()
     for weight in plain.parameters():
         torch.nn.init.normal_(weight, std=0.02)
+    return plain, inputs
+
+
+def forward_of(module: Any, inputs: tuple[Tensor, ...]) -> Callable[[], Any]:
+    step = torch.no_grad()(functools.partial(module, *inputs))
+    if len(inputs[0]) > 1024:
+        return step
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return lambda held=step: graph.replay()  # type: ignore[misc]
+
+
+def frozen_contenders(plain: Any, inputs: tuple[Tensor, ...]) -> dict[str, Callable[[], Any]]:
+    steps = {"bf16, compiled": forward_of(torch.compile(plain, dynamic=False), inputs)}
+    for scheme in ("rowwise", "blockwise"):
+        fp8.quantize_model_fp8(frozen := copy.deepcopy(plain), scheme)
+        share = sum(one.nbytes for one in frozen.buffers()) / sum(one.nbytes for one in plain.parameters())
+        steps[f"`{scheme}`, eager, {share:.3f}x the weights' memory"] = forward_of(frozen, inputs)
+    return steps
+
+
+def contenders(plain: Any, inputs: tuple[Tensor, ...]) -> dict[str, Callable[[], Any]]:
     ours, kept = fp8.convert(copy.deepcopy(plain)), functools.partial(fp8.fp8_autocast, is_first_microbatch=False)
     return {
         "bf16, compiled": step_of(torch.compile(plain, dynamic=False), inputs, contextlib.nullcontext),
@@ -65,20 +91,22 @@ def contenders(count: int, width: int, hidden: int, choices: int, tokens: int) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS, []])
+    parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS, *FROZEN, []])
     parser.add_argument("--kernels", action="store_true", help="print the kernels of our eager step")
-    args, results, traces = parser.parse_args(), {}, []
-    for name in args.workloads or WORKLOADS:
-        torch.manual_seed(0)
-        steps: dict[str, Any] = contenders(*WORKLOADS[name])
-        timers = {title: functools.partial(timing.time_steps, step, DEVICE) for title, step in steps.items()}
-        results[name] = {title: row["ms"] for title, row in timing.race(timers, 5, 0.2).items()}
-        traces += [steps["fp8autocast, eager"]] * args.kernels
-    body = [
-        [title, *(f"{times[title]:.2f} ({times['bf16, compiled'] / times[title]:.2f}x)" for times in results.values())]
-        for title in steps
-    ]
-    print(torch.cuda.get_device_name(), table(["Milliseconds", *(f"`{name}`" for name in results)], body), sep="\n\n")
+    args, traces = parser.parse_args(), []
+    print(torch.cuda.get_device_name())
+    for workloads, make in ((WORKLOADS, contenders), (FROZEN, frozen_contenders)):
+        results = {}
+        for name in [name for name in workloads if name in (args.workloads or workloads)]:
+            steps: dict[str, Any] = make(*layer(*workloads[name]))
+            timers = {title: functools.partial(timing.time_steps, step, DEVICE) for title, step in steps.items()}
+            results[name] = {title: row["ms"] for title, row in timing.race(timers, 5, 0.2).items()}
+            traces += list(steps.values())[1:2] * args.kernels
+        body = [
+            [title, *(f"{ms[title]:.3g} ({ms['bf16, compiled'] / ms[title]:.2f}x)" for ms in results.values())]
+            for title in next(iter(results.values()), ())
+        ]
+        print(f"\n{table(['Milliseconds', *(f'`{name}`' for name in results)], body)}" if results else "")
     for step in traces:  # last, because launches stay slower after tracing
         print(kernel_table(breakdown(tracing.record(step, DEVICE, 3), 3, True, 2)["kernels"], 16))
 

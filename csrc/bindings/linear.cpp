@@ -111,13 +111,14 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> linear_backward(
 
 // The arguments from `x_tensors` on are linear_backward's, for the first layer. `hidden_stats` asks for down's
 // gradient.
-std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor> feed_forward_backward(
-    Tensor grad, Tensor pre, OptionalTensor pre_stats, int64_t activation, OptionalTensor hidden_stats,
-    Tensors down_tensors, int64_t down_producer, int64_t down_variant, bool want_down_bias, OptionalTensor down_total,
-    Tensor down_rows, ScalarType down_dtype, Tensors x_tensors, int64_t x_producer, int64_t x_variant,
-    Tensors weight_tensors, int64_t weight_producer, int64_t weight_variant, bool want_bias, OptionalTensor total,
-    Tensor rows, Tensor table, bool record, int64_t encoding, int64_t policy, double target, bool fast_dgrad,
-    bool fast_wgrad, ScalarType input_dtype, ScalarType weight_dtype) {
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>
+feed_forward_backward(Tensor grad, Tensor pre, OptionalTensor pre_stats, int64_t activation,
+                      OptionalTensor hidden_stats, Tensors down_tensors, int64_t down_producer, int64_t down_variant,
+                      bool want_down_bias, OptionalTensor down_total, Tensor down_rows, ScalarType down_dtype,
+                      bool leaves_dw, Tensors x_tensors, int64_t x_producer, int64_t x_variant, Tensors weight_tensors,
+                      int64_t weight_producer, int64_t weight_variant, bool want_bias, OptionalTensor total,
+                      Tensor rows, Tensor table, bool record, int64_t encoding, int64_t policy, double target,
+                      bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype, ScalarType weight_dtype) {
   Call call(grad);
   Backward pass{call, table, record, encoding, policy, target, fast_dgrad, fast_wgrad};
   const Saved x{x_tensors, x_producer, x_variant}, weight{weight_tensors, weight_producer, weight_variant};
@@ -136,7 +137,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, Optio
   const OptionalTensor d_down = pass.weight_grad(dy, {inputs, kReady, 0}, down_total, down_dtype);
   inputs.clear();
   const OptionalTensor dx = pass.input_grad(d_pre, weight, grad, input_dtype);
-  return {dx, pass.weight_grad(d_pre, x, total, weight_dtype), d_pre.sums, d_down, dy.sums};
+  if (leaves_dw) return {dx, d_pre.data_t, d_pre.sums, d_down, dy.sums, d_pre.stats};
+  return {dx, pass.weight_grad(d_pre, x, total, weight_dtype), d_pre.sums, d_down, dy.sums, std::nullopt};
 }
 
 }  // namespace

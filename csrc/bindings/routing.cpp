@@ -18,6 +18,14 @@ Tensor combine_op(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType
   return out;
 }
 
+Tensor take_op(Tensor values, Tensor places) {
+  Call call(values);
+  const Tensor out = call.empty(places.sizes(), Element::FP32);
+  take(call.read(values), element_of(values.scalar_type()), values.numel(),
+       numbers<int32_t>(call, places, places.numel()), places.numel(), pointer<float>(out), call.stream);
+  return out;
+}
+
 std::tuple<Tensor, Tensor> cast_hidden_op(std::vector<Tensor> inputs, int64_t producer, int64_t variant) {
   Call call(inputs.at(0));
   const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
@@ -58,6 +66,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> route_op(Tensor chosen, int64
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("combine", TORCH_BOX(&combine_op));
+  m.impl("take", TORCH_BOX(&take_op));
   m.impl("cast_hidden", TORCH_BOX(&cast_hidden_op));
   m.impl("gather_bytes", TORCH_BOX(&gather_bytes_op));
   m.impl("route", TORCH_BOX(&route_op));

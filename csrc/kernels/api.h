@@ -16,6 +16,7 @@ enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gat
 enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
+enum class Stacking : int { BByRows, BByColumns, SummedRows };
 enum class Status : int { Skipped, Clean, First, Overflow, Underflow, NonFinite };
 enum class Role : int { Input, Weight, Output, GradOutput = 0, WeightedGrad = 1 };
 
@@ -203,6 +204,36 @@ struct Gemm {
   bool accumulate;  // adds to what `out` holds
 };
 
+// out[m, n] = a[m, k] @ b[n, k].T for each of `count` experts; see Stacking in fp8autocast/kernels/enums.py.
+struct GroupedGemm {
+  Operand a, b;  // with one scale, that is the cast's Stats
+  int m, n, k, b_rows, b_cols, count;
+  const int32_t *experts, *starts;
+  Stacking stacking;
+  void* out;
+  Element element;
+  bool fast_accum;
+};
+
+// out = factor * (part * mask) @ thin, or with that transposed. The part has `cols` columns of `data`, from `start` on.
+struct ThinGemm {
+  const uint8_t* data;
+  Encoding encoding;
+  int64_t rows, cols, start, stride;
+  const float* scale;
+  int64_t row_stride, step_stride;  // to the scale of the next row, and of the next 128 columns
+  const uint8_t* mask;
+  int64_t mask_stride;
+  const void* thin;
+  Element thin_element;
+  int64_t rank, thin_strides[2];
+  bool transposed;
+  float factor;
+  float* partials;
+  void* out;
+  Element element;
+};
+
 __host__ __device__ constexpr bool is_activation_grad(Producer producer) {
   return producer == Producer::ActivationGrad || producer == Producer::RoutedGrad;
 }
@@ -237,6 +268,8 @@ void softmax_grad(const Logits&, const float* normalizers, const float* weights,
 void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
 
 void combine(const Combine&, cudaStream_t);
+// out[i] = values[places[i]], or zero for a place outside them.
+void take(const void* values, Element, int64_t size, const int32_t* places, int64_t count, float* out, cudaStream_t);
 void route(const Route&, cudaStream_t);
 // Rows of FP8 bytes in another order, or their transpose. A place that is no row gives zeros.
 void gather_bytes(const Source&, const Target&, cudaStream_t);
@@ -245,5 +278,7 @@ void update_scales(const Update&, cudaStream_t);
 
 // `workspace` is asked for that many bytes of scratch memory.
 void gemm(const Gemm&, int device, const std::function<void*(size_t)>& workspace, cudaStream_t);
+void grouped_gemm(const GroupedGemm&, bool in_blocks, cudaStream_t);
+void thin_gemm(ThinGemm, const std::function<float*(int64_t)>& scratch, cudaStream_t);
 
 }  // namespace fp8

@@ -126,6 +126,19 @@ struct Amax {
     }
   }
 
+  __device__ void add_if_finite(const Vec<T>& values) {
+    const Vec<T> v = values.without_infinities();
+#pragma unroll
+    for (int i = 0; i < Vec<T>::kWords; ++i) {
+      if constexpr (std::is_same_v<T, float>)
+        asm("max.xorsign.abs.f32 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      else if constexpr (std::is_same_v<T, __half>)
+        asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+      else
+        asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(v.word(i)));
+    }
+  }
+
   // As float32 bits, which order like unsigned integers, NaN last.
   __device__ uint32_t bits() const {
     if constexpr (std::is_same_v<T, float>) return word & 0x7fffffffu;

@@ -9,13 +9,15 @@ namespace fp8 {
 struct Measure {
   uint32_t amax_bits;
   float subnormal, nonzero;
+  uint32_t finite_bits;  // the amax of the finite values
 };
 
 // No magnitude has these bits. They tell the guard that a kept weight was reused.
 constexpr uint32_t kSkippedBits = 0xffffffffu;
 
 __device__ inline Measure merge(Measure a, Measure b) {
-  return {max(a.amax_bits, b.amax_bits), a.subnormal + b.subnormal, a.nonzero + b.nonzero};
+  return {max(a.amax_bits, b.amax_bits), a.subnormal + b.subnormal, a.nonzero + b.nonzero,
+          max(a.finite_bits, b.finite_bits)};
 }
 
 __device__ inline Slot& slot_at(const SlotSet& set, int i) {
@@ -39,12 +41,12 @@ __device__ inline StoredScale stored_scale(const SlotSet& set, float target) {
   return stored;
 }
 
+// By the finite values, so that they are cast as well as ever beside any others.
 __device__ inline Status judge(Measure seen, StoredScale stored, float right, Encoding encoding) {
   if (seen.amax_bits == kSkippedBits) return Status::Skipped;
-  if (seen.amax_bits >= kInfinityBits) return Status::NonFinite;
-  if (seen.amax_bits == 0) return Status::Clean;
+  if (seen.finite_bits == 0) return Status::Clean;
   if (!stored.is_set) return Status::First;
-  if (__uint_as_float(seen.amax_bits) * stored.value > 17.f / 16.f * fp8_max(encoding)) return Status::Overflow;
+  if (__uint_as_float(seen.finite_bits) * stored.value > 17.f / 16.f * fp8_max(encoding)) return Status::Overflow;
   if (right > 1.25f * stored.value && 8.f * seen.subnormal > seen.nonzero) return Status::Underflow;
   return Status::Clean;
 }

@@ -7,12 +7,12 @@
 
 namespace fp8 {
 
-template <class T>
-__device__ inline Vec<T> dequantized(uint2 e4m3, float scale_inv) {
+template <class T, __nv_fp8_interpretation_t kKind = __NV_E4M3>
+__device__ inline Vec<T> dequantized(uint2 bytes, float scale_inv) {
   float v[8];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2((i < 2 ? e4m3.x : e4m3.y) >> i % 2 * 16, __NV_E4M3));
+    const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2((i < 2 ? bytes.x : bytes.y) >> i % 2 * 16, kKind));
     v[2 * i] = pair.x * scale_inv, v[2 * i + 1] = pair.y * scale_inv;
   }
   return Vec<T>::pack(v);

@@ -34,6 +34,12 @@ __global__ void __launch_bounds__(kThreads) fp8_combine(const Combine c) {
   Vec<To>::pack(total).store(c.out, token * c.cols + col);
 }
 
+template <class T>
+__global__ void fp8_take(const T* values, int64_t size, const int32_t* places, int64_t count, float* out) {
+  const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x, place = at < count ? places[at] : -1;
+  if (at < count) out[at] = place >= 0 && place < size ? static_cast<float>(values[place]) : 0.f;
+}
+
 // A block serves one expert, and each of its warps one run of the slots. The block after the experts' serves the
 // slots that are skipped. Calls visit(slot, ballot, mine) for each 32 slots.
 template <class Visit>
@@ -116,6 +122,16 @@ void combine(const Combine& c, cudaStream_t stream) {
       const auto kernel = fp8_combine<decltype(from), decltype(to)>;
       kernel<<<static_cast<unsigned>(ceil_div(c.tokens * (c.cols / 8), kThreads)), kThreads, 0, stream>>>(c);
     });
+  });
+  check(cudaGetLastError());
+}
+
+void take(const void* values, Element element, int64_t size, const int32_t* places, int64_t count, float* out,
+          cudaStream_t stream) {
+  if (!count) return;
+  with_element(element, [&](auto zero) {
+    fp8_take<<<static_cast<unsigned>(ceil_div(count, kThreads)), kThreads, 0, stream>>>(
+        static_cast<const decltype(zero)*>(values), size, places, count, out);
   });
   check(cudaGetLastError());
 }

@@ -21,16 +21,17 @@ __device__ float run_guard(const TensorCast& cast, Encoding encoding, int partia
 #pragma unroll 4
   for (int i = threadIdx.x; i < partials; i += kTileThreads) {
     const uint4 part = cast.partials[i];
-    seen = merge(seen, {part.x, __uint_as_float(part.y), __uint_as_float(part.z)});
+    seen = merge(seen, {part.x, __uint_as_float(part.y), __uint_as_float(part.z), part.w});
   }
   seen = block_reduce(seen, merge);
 
-  const float right = scale_for(seen.amax_bits, cast.target, cast.policy == Policy::CurrentPow2);
-  const Status status = judge(seen, stored, right, encoding);
+  const float right = scale_for(seen.finite_bits, cast.target, cast.policy == Policy::CurrentPow2);
+  Status status = judge(seen, stored, right, encoding);
   const bool stale = status == Status::First || status == Status::Overflow || status == Status::Underflow;
   const bool again =
       status != Status::Skipped && (cast.policy == Policy::Guarded ? stale : cast.policy != Policy::Unguarded);
   if (blockIdx.x == 0 && threadIdx.x == 0) {
+    if (status != Status::Skipped && seen.amax_bits >= kInfinityBits) status = Status::NonFinite;
     const float scale = again ? right : stored.value, amax = __uint_as_float(seen.amax_bits);
     if (status == Status::Skipped)
       cast.stats->status = static_cast<float>(status);
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   const float hidden_scale = cast.hidden_stats ? cast.hidden_stats->scale : 1.f;
   const float min_normal = fp8_min_normal(out.main.encoding);
 
-  Amax<typename P::Value> amax;
+  Amax<typename P::Value> amax, finite;
   Measure seen{};
   Collector<P::kOutputs> collector(s, out, !is_guard, memory);
   // Backwards, because what the previous kernel touched last is still in the cache.
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
         if (!produces(s, out, o)) continue;
         const Target& target = target_of(out, o);
         if (o < 2) {
-          amax.add(values[o]);
+          amax.add(values[o]), finite.add_if_finite(values[o]);
           float v[8];
           values[o].unpack(v);
 #pragma unroll
@@ -101,10 +102,11 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   }
 
   if (is_guard || cast.policy == Policy::Fixed) return;
-  seen.amax_bits = amax.bits();
+  seen.amax_bits = amax.bits(), seen.finite_bits = finite.bits();
   seen = block_reduce(seen, merge);
   if (threadIdx.x == 0)
-    cast.partials[blockIdx.x] = {seen.amax_bits, __float_as_uint(seen.subnormal), __float_as_uint(seen.nonzero), 0};
+    cast.partials[blockIdx.x] = {seen.amax_bits, __float_as_uint(seen.subnormal), __float_as_uint(seen.nonzero),
+                                 seen.finite_bits};
 }
 
 __global__ void fp8_record(const __grid_constant__ Reports reports) {

@@ -104,7 +104,8 @@ def convert(
         fusions.apply(low_memory, recast)
         for layer in scaled_weights(model).values():
             layer._fp8.scales.model.from_convert = True
-            layer._fp8.scales.recast_in_backward |= recast
+            layer._fp8.scales.recast_in_backward |= low_memory or (recast and cost.is_cheap_to_recast(layer))
+            layer._fp8.scales.recast_if_sharded |= recast
             layer._fp8.fuse &= fuse or layer not in new
     if fuse:
         fuse_around_frozen(model, low_memory)

@@ -37,3 +37,8 @@ def is_small(stack: Sequence[nn.Module]) -> bool:
 
 def should_recompute(layers: Iterable[Any]) -> bool:
     return sum(layer.weight.numel() for layer in layers) >= RECOMPUTE_FROM_WEIGHTS
+
+
+def is_cheap_to_recast(layer: Any) -> bool:
+    """Not float32 weights, which have twice the bytes to read; nor experts, each of which serves few of the tokens."""
+    return layer.weight.dim() == 2 and layer.weight.itemsize < 4

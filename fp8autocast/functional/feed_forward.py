@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..kernels.enums import ProducerKind, Role
+from ..kernels.enums import Granularity, ProducerKind, Role
 from ..kernels.linear import feed_forward_backward_op
 from ..kernels.producers import Activation, Producer, activation_grad, activation_of
-from ..kernels.quantized import CastOutputs
+from ..kernels.quantized import CastOutputs, Quantized
 from ..quantizers.current import CurrentQuantizer
 from ..torch_private import inputs_awaited, version
 from .accumulation import accumulating, running_total
@@ -91,11 +91,14 @@ class _FeedForward(torch.autograd.Function):
             _, d_down, d_down_bias = linear_backward([dy], *wanted, down_total, down, down_scales, down_adapters)
             dx = d_up = d_up_bias = None
         elif up.native and down.native and awaited is None:
-            dx, d_up, d_up_bias, d_down, d_down_bias = feed_forward_backward_op(
+            # Compiled code frees an op's inputs only after it, and memory peaks with the last product.
+            apart = is_dynamo_compiling() and up.grads.weight
+            dx, d_up, d_up_bias, d_down, d_down_bias, stats = feed_forward_backward_op(
                 dy, pre, pre_stats, ctx.activation.variant(), hidden_stats, *down_t, down.grads.bias, down_total,
-                down_scales.rows, down.weight_dtype,
+                down_scales.rows, down.weight_dtype, apart,
                 *backward_arguments(x_t, up_t, up.grads.bias, up_total, up, up_scales),
             )  # fmt: skip
+            d_up = weight_grad(Quantized(d_up, stats, Granularity.TENSOR), x_t, up, None) if apart else d_up
         else:
             d_hidden, dy_t, d_down_bias = _last_layer_backward(ctx, dy, down_t, down_adapters, down_wanted)
             d_pre, sums, hidden_t = up.quantizers.grad.quantize(

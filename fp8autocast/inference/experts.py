@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..errors import ConversionError
 from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
 from ..functional.weights import FrozenWeight
+from ..kernels.enums import TILE
 from ..kernels.stored import stored_granularity
 from ..nn.class_swap import mix_in, original_class, set_class
 from ..nn.expert_forms import is_llama_4s
@@ -18,7 +20,7 @@ from ..nn.experts import Experts
 from ..nn.grouped import Projection
 from ..quantizers.frozen import frozen_quantizers
 from ..runtime.flop_counting import register_flop_formulas
-from .encoding import Encoded, scheme_of
+from .encoding import BLOCKWISE, Encoded, scheme_of
 from .frozen import FrozenModule
 
 
@@ -75,6 +77,12 @@ class FrozenExperts(Experts, FrozenModule):
 
 def freeze_experts(module: nn.Module, encoded: Mapping[str, Encoded], fuse: bool, fast_accum: bool = True) -> None:
     """`encoded` has the first projection, and then the last. An input scale is only kept, for an export."""
+    for name, one in encoded.items():
+        if scheme_of(one) == BLOCKWISE and one.weight.shape[1] % TILE:
+            raise ConversionError(
+                f"Each expert's {name} has {one.weight.shape[1]} outputs, and block scales need a multiple of {TILE}; "
+                "use the row-wise scheme, or skip the experts."
+            )
     dtype = getattr(module, "down_proj").dtype  # noqa: B009
     set_class(module, original_class(module))
     register_flop_formulas()

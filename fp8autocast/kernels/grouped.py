@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ..errors import FP8Warning, StateError
 from ..hardware import is_capturing
+from ..torch_private.dynamo import run_while_tracing
 from . import extension
-from .enums import TILE, Granularity, Stacking
+from .enums import TILE, Granularity, Stacking, Stat
 from .gemm import gemm
 from .library import define
 from .quantized import Quantized, inverse_scales
 from .routing import Routing
-from .triton_support import has_triton
 
 
 class GroupedProduct(NamedTuple):
@@ -46,11 +46,15 @@ class GroupedProduct(NamedTuple):
 @functools.cache
 def why_one_by_one(device: torch.device) -> str | None:
     """Why the device multiplies one expert at a time, if it does."""
-    if extension.backend(device).name == extension.REFERENCE:
-        return "it runs the reference"
-    if torch.cuda.get_device_capability(device)[0] != 9:
-        return "the grouped kernel is for Hopper GPUs"
-    return None if has_triton(device) else "Triton is not installed"
+    if not extension.serves(device):
+        return "the CUDA extension does not serve it"
+    has_kernel = torch.cuda.get_device_capability(device) == (9, 0) and 90 in (extension.build_facts() or {})["archs"]
+    return None if has_kernel else "the grouped kernel is for Hopper GPUs"
+
+
+@run_while_tracing
+def _has_kernel(device: torch.device) -> bool:
+    return why_one_by_one(device) is None
 
 
 @functools.cache
@@ -61,7 +65,9 @@ def _say_one_by_one(reason: str) -> None:
 
 def _sliceable(matrix: Quantized, on_gpu: bool) -> Quantized:
     """Blocks are multiplied as their values. bfloat16 holds those exactly if their scales are powers of two."""
-    if matrix.granularity in (Granularity.TENSOR, Granularity.ROW, Granularity.NONE):
+    if matrix.granularity == Granularity.TENSOR:  # see `grouped_gemm`
+        return matrix._replace(scale=matrix.scale[Stat.SCALE : Stat.SCALE + 1].reciprocal())
+    if matrix.granularity in (Granularity.ROW, Granularity.NONE):
         return matrix
     values = matrix.data.float() * inverse_scales(matrix)
     return Quantized(values.bfloat16() if on_gpu else values, matrix.scale, Granularity.NONE)
@@ -93,13 +99,7 @@ def _one_by_one(call: GroupedProduct) -> Tensor:
 
 def _grouped_gemm(*args: Any) -> Tensor:
     call = GroupedProduct(*args)
-    reason = why_one_by_one(call.a.device)
-    if reason is None and call.a_granularity in (Granularity.MX, Granularity.NONE):
-        reason = "the grouped kernel does not have this recipe's product"
-    if reason is None:
-        from .grouped_triton import launch
-
-        return launch(call)
+    reason = why_one_by_one(call.a.device) or "the grouped kernel does not have this recipe's product"
     if call.a.is_cuda and is_capturing():
         raise StateError(f"A CUDA graph cannot capture these experts, since {reason}; convert with skip=['experts'].")
     if call.a.is_cuda:
@@ -113,17 +113,26 @@ def grouped_flops(a: torch.Size, a_scale: object, granularity: int, b: torch.Siz
     return 2 * a[0] * a[1] * b[0] // (starts[0] - 1 if stacking == Stacking.B_BY_ROWS else 1)
 
 
-grouped_gemm_op = define(
-    "grouped_gemm(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity,"
-    " Tensor experts, Tensor starts, int stacking, ScalarType dtype, bool fast_accum) -> Tensor",
-    _grouped_gemm,
-    lambda *args: args[0].new_empty(GroupedProduct(*args).result_shape(), dtype=GroupedProduct(*args).dtype),
-    has_kernel=False,
+def _fake_grouped_gemm(*args: Any) -> Tensor:
+    call = GroupedProduct(*args)
+    return call.a.new_empty(call.result_shape(), dtype=call.dtype)
+
+
+_GROUPED_GEMM = (
+    "(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity,"
+    " Tensor experts, Tensor starts, int stacking, ScalarType dtype, bool fast_accum) -> Tensor"
 )
+grouped_gemm_op = define(f"grouped_gemm{_GROUPED_GEMM}", _grouped_gemm, _fake_grouped_gemm)
+# Serves the devices and the granularities that the kernel does not.
+one_by_one_op = define(f"gemm_one_by_one{_GROUPED_GEMM}", _grouped_gemm, _fake_grouped_gemm, has_kernel=False)
 
 
 def grouped_gemm(
     a: Quantized, b: Quantized, routing: Routing, stacking: int, dtype: torch.dtype, fast_accum: bool
 ) -> Tensor:
-    """Rows of no expert, and the sum of an expert without rows, come out as zeros. Widths are multiples of 16."""
-    return grouped_gemm_op(*a[:3], *b[:3], routing.experts, routing.starts, stacking, dtype, fast_accum)
+    """Rows of no expert, and the sum of an expert without rows, come out as zeros. Widths are multiples of 16.
+
+    A cast's inverse scale is NaN if any value was. This inverts the scale itself, so that such a token spoils no other.
+    """
+    op = grouped_gemm_op if a.granularity < Granularity.MX and _has_kernel(a.data.device) else one_by_one_op
+    return op(*a[:3], *b[:3], routing.experts, routing.starts, stacking, dtype, fast_accum)

@@ -34,9 +34,10 @@ def _underflows(magnitudes: Tensor, scale: Tensor, encoding: Encoding) -> Tensor
 
 
 def judge(values: Tensor, encoding: Encoding, policy: int, target: float, slots: Tensor | None) -> Tensor:
-    """The cast's stats, with the scale to use."""
+    """The cast's stats, with the scale to use. That suits the finite values, whatever the others are."""
     magnitudes = values.abs()
-    amax = magnitudes.max() if values.numel() else values.new_zeros(())
+    seen = magnitudes.max() if values.numel() else values.new_zeros(())
+    amax = magnitudes.nan_to_num(0, 0).max() if values.numel() else seen
     right = scale_for(amax, target, policy == Policy.CURRENT_POW2)
     stored, status = torch.ones_like(amax), torch.full_like(amax, Status.FIRST)
     if slots is not None:
@@ -45,12 +46,12 @@ def judge(values: Tensor, encoding: Encoding, policy: int, target: float, slots:
         clipped = amax * stored > 17 / 16 * encoding.max
         verdict = torch.where(clipped, Status.OVERFLOW, torch.where(too_low, Status.UNDERFLOW, Status.CLEAN))
         status = torch.where(is_set, verdict, status)
-    status = torch.where(amax.isfinite(), torch.where(amax == 0, Status.CLEAN, status), Status.NON_FINITE)
+    status = torch.where(amax == 0, Status.CLEAN, status)
     if policy == Policy.GUARDED:
-        scale = torch.where((status == Status.CLEAN) | (status == Status.NON_FINITE), stored, right)
+        scale = torch.where(status == Status.CLEAN, stored, right)
     else:
         scale = stored if policy == Policy.UNGUARDED else right
-    return torch.stack([inverse_for(amax, scale), scale, amax, status])
+    return torch.stack([inverse_for(seen, scale), scale, seen, status.where(seen.isfinite(), Status.NON_FINITE)])
 
 
 def record(table: Tensor, rows: Tensor, role: int, stats: Tensor) -> None:

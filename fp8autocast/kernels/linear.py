@@ -14,11 +14,11 @@ from torch import Tensor
 from .cast import PRODUCER
 from .enums import READY
 from .gemm import add_gemm_flops, add_gemm_op, gemm_flops, gemm_op, portable_gemm_op
-from .grouped import grouped_flops, grouped_gemm_op
+from .grouped import grouped_flops, grouped_gemm_op, one_by_one_op
 from .library import define
 from .low_rank import gemm_with_terms_flops, gemm_with_terms_op, thin_flops, thin_gemm_op
 from .producers import Producer, side_by_side
-from .quantized import empty_data
+from .quantized import empty_data, matrix_shape
 
 MAX_OUTPUTS = 3
 
@@ -102,12 +102,16 @@ def _fake_backward(dys: list[Tensor], *rest: Any) -> tuple[Tensor | None, ...]:
 
 
 def _fake_feed_forward_backward(dy: Tensor, pre: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    _, _, hidden_stats, *down, want_bias, total, _, dtype = args[:10]
-    returns_dw = hidden_stats is not None and total is None
+    _, _, hidden_stats, *down, want_bias, total, _, dtype, leaves_dw = args[:11]
+    returns_dw, call = hidden_stats is not None and total is None, BackwardCall(*args[11:])
+    (dx, dw, db), (rows, cols) = _fake_grads(dy, pre.shape[-1], call), matrix_shape(pre)
     return (
-        *_fake_grads(dy, pre.shape[-1], BackwardCall(*args[10:])),
+        dx,
+        empty_data(dy, True, cols, rows, call.encoding) if leaves_dw else dw,
+        db,
         dy.new_empty(dy.shape[-1], saved_width(*down), dtype=dtype) if returns_dw else None,
         dy.new_empty(dy.shape[-1]) if want_bias else None,
+        dy.new_empty(4, dtype=torch.float32) if leaves_dw else None,
     )
 
 
@@ -123,7 +127,8 @@ def _backward_flops(dys: list[torch.Size], *rest: Any, **_: object) -> int:
 
 def _feed_forward_backward_flops(dy: torch.Size, pre: torch.Size, *rest: Any, **_: object) -> int:
     _, _, hidden_stats, *down = rest[:6]
-    return 2 * dy.numel() * saved_width(*down) * (1 if hidden_stats is None else 2) + _backward_flops([pre], *rest[10:])
+    first = _backward_flops([pre], [] if rest[10] else rest[11], *rest[12:])
+    return 2 * dy.numel() * saved_width(*down) * (1 if hidden_stats is None else 2) + first
 
 
 forward_op = define(
@@ -143,19 +148,21 @@ backward_op = define(
     f"linear_backward(Tensor[] dy, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db)", None, _fake_backward
 )
 # The last layer, the activation, and the first layer. `hidden_stats` asks for the last layer's weight gradient.
+# With `leaves_dw`, dw's place holds that product's first operand, which has `d_pre_stats`.
 feed_forward_backward_op = define(
     "feed_forward_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor? hidden_stats,"
     " Tensor[] down, int down_producer, int down_variant, bool want_down_bias, Tensor? down_total, Tensor down_rows,"
-    f" ScalarType down_dtype, {_BACKWARD})"
-    " -> (Tensor? dx, Tensor? dw, Tensor? db, Tensor? d_down, Tensor? d_down_bias)",
+    f" ScalarType down_dtype, bool leaves_dw, {_BACKWARD})"
+    " -> (Tensor? dx, Tensor? dw, Tensor? db, Tensor? d_down, Tensor? d_down_bias, Tensor? d_pre_stats)",
     None,
     _fake_feed_forward_backward,
 )
 
 # What a selective checkpointing policy saves so as not to recompute products.
-PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op, gemm_with_terms_op})
+PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op, one_by_one_op, gemm_with_terms_op})
 FLOP_FORMULAS: dict[Any, Any] = {
     grouped_gemm_op: grouped_flops,
+    one_by_one_op: grouped_flops,
     gemm_op: gemm_flops,
     gemm_with_terms_op: gemm_with_terms_flops,
     thin_gemm_op: thin_flops,

@@ -11,7 +11,6 @@ from torch import Tensor
 from .gemm import gemm, gemm_flops
 from .library import define
 from .quantized import Quantized, inverse_scales
-from .triton_support import has_triton
 
 
 class ThinProduct(NamedTuple):
@@ -34,10 +33,6 @@ class ThinProduct(NamedTuple):
 
 def _thin_gemm(*args: Any) -> Tensor:
     call = ThinProduct(*args)
-    if has_triton(call.data.device):
-        from .low_rank_triton import launch
-
-        return launch(call)
     values = (call.data.float() * inverse_scales(Quantized(*call[:3])))[:, call.start : call.stop]
     values = values if call.mask is None else values * call.mask
     return ((values.t() if call.transposed else values) @ call.thin.bfloat16().float() * call.factor).to(call.dtype)
@@ -53,7 +48,6 @@ thin_gemm_op = define(
     " Tensor thin, float factor, ScalarType dtype) -> Tensor",
     _thin_gemm,
     lambda *args: args[0].new_empty(ThinProduct(*args).result_shape(), dtype=ThinProduct(*args).dtype),
-    has_kernel=False,
 )
 
 

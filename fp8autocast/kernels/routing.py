@@ -36,11 +36,11 @@ class Routing(NamedTuple):
 
     def per_row(self, of_slots: Tensor) -> Tensor:
         """A float32 for each slot, by rows."""
-        return torch.constant_pad_nd(of_slots.flatten(), (0, 1))[self.slots]
+        return take_op(of_slots, self.slots)
 
     def per_choice(self, of_rows: Tensor) -> Tensor:
-        """A number for each row, by slots. The last row, which a skipped slot reads, is never in use."""
-        return of_rows[self.rows]
+        """A float32 for each row, by slots."""
+        return take_op(of_rows, self.rows)
 
 
 def _tiles(slots: int, experts: int) -> int:
@@ -77,6 +77,10 @@ def _combine(matrix: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.
     return total.to(dtype)
 
 
+def _take(values: Tensor, places: Tensor) -> Tensor:
+    return gathered(values.reshape(-1, 1), places.flatten()).reference()[0].view(places.shape)
+
+
 def _cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor]:
     values, _ = Producer(inputs, producer, variant).reference()
     data, scale = cast_values(values, E4M3, Granularity.ROW, False)
@@ -109,6 +113,12 @@ combine_op = define(
     "combine(Tensor matrix, Tensor rows, Tensor? weights, ScalarType dtype) -> Tensor",
     _combine,
     lambda matrix, rows, weights, dtype: matrix.new_empty(rows.shape[0], matrix.shape[1], dtype=dtype),
+)
+# `values.flatten()[places]` in float32, with zeros for places outside them.
+take_op = define(
+    "take(Tensor values, Tensor places) -> Tensor",
+    _take,
+    lambda values, places: values.new_empty(places.shape, dtype=torch.float32),
 )
 # E4M3 with an inverse scale for each row. That of a row of zeros is zero, so that it can also serve as a weight.
 cast_hidden_op = define(f"cast_hidden({PRODUCER}) -> (Tensor data, Tensor scale)", _cast_hidden, _fake_cast_hidden)

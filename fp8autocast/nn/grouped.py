@@ -109,7 +109,7 @@ class ExpertWeight(ScaledWeight, Projection):
         cast, scales, grad_scales = self._enter((self,), x.device, module.training)
         source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
         checkpointed = under_checkpoint()
-        recast = state.scales.recast_in_backward and not checkpointed
+        recast = not checkpointed and state.recasts(module, weight)
         plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed)
         return GroupedCall(plan, source, scales, grad_scales, transposed)
 

@@ -20,6 +20,7 @@ from ..runtime.flop_counting import register_flop_formulas
 from ..runtime.noting import CacheAccess, cache_access, note_run
 from ..scaling.tables import LayerScales, SharedCast
 from ..tensor.weights import GatheredWeight, WeightGatherer
+from ..torch_private import is_sharded
 from .adapted import watch_wrappers
 from .base import weight_shape
 
@@ -75,6 +76,10 @@ class LayerState:
 
     def quantizers(self) -> LinearQuantizers:
         return local.frame.quantizers if self.scales.quantizers is None else self.scales.quantizers
+
+    def recasts(self, module: nn.Module, weight: Tensor) -> bool:
+        """Whether backward casts the operands again, where it could have kept them."""
+        return self.scales.recast_in_backward or (self.scales.recast_if_sharded and is_sharded(module, weight))
 
     def weight_source(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
         first = parameters[0]

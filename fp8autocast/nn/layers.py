@@ -79,6 +79,7 @@ def assign_scale_rows(layers: dict[str, Any]) -> None:
             old, layer._fp8.scales = layer._fp8.scales, scales
             scales.take_state(old.tables, old.row)
             scales.quantizers, scales.recast_in_backward = old.quantizers, old.recast_in_backward
+            scales.recast_if_sharded = old.recast_if_sharded
             if old.stack is not None:
                 stacks.setdefault(old.stack, {})[old.position] = layer
         else:

@@ -61,7 +61,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         has_extension = plain and not sharded and extension.serves(x.device)
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
         checkpointed = under_checkpoint()
-        recast = after is not None and not compiling if checkpointed else state.scales.recast_in_backward
+        recast = after is not None and not compiling if checkpointed else state.recasts(self, parameters[0])
         plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, has_extension)
         return LinearCall(plan, source, scales, grad_scales)
 

@@ -162,6 +162,8 @@ class SharedCast:
 class LayerScales:
     """Where one layer's state lies, and how the layer was converted."""
 
+    recast_if_sharded = False  # or else its FP8 transpose would be held whole
+
     def __init__(self, model: ModelScales, row: int, device: torch.device) -> None:
         self.model, self.row, self.tables = model, row, model.on(_real(device))
         self.tables.residents += 1

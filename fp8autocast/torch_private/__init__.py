@@ -151,6 +151,11 @@ def is_watched(leaf: Tensor, node: Any) -> bool:
     return bool(hooks)
 
 
+def is_sharded(module: nn.Module, weight: Tensor) -> bool:
+    """Whether FSDP or ZeRO-3 gathers the module's weight for each pass."""
+    return "_is_fsdp_managed_module" in module.__dict__ or hasattr(weight, "ds_id")
+
+
 def on_default_stream(tensor: Tensor) -> bool:
     return not tensor.is_cuda or torch._C._cuda_getCurrentRawStream(tensor.get_device()) == 0
 

@@ -11,8 +11,9 @@ from fp8autocast.functional.head import head_pass_op
 from fp8autocast.kernels import cast, enums, linear, rotary, routing, softmax
 from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Status
 from fp8autocast.kernels.gemm import add_gemm_op, gemm_op, portable_gemm_op
-from fp8autocast.kernels.grouped import grouped_gemm_op
+from fp8autocast.kernels.grouped import grouped_gemm_op, one_by_one_op
 from fp8autocast.kernels.line_cast import cast_lines_op
+from fp8autocast.kernels.low_rank import gemm_with_terms_op, thin_gemm_op
 from fp8autocast.kernels.norm import norm_backward_op, norm_op, norm_stats
 from fp8autocast.kernels.producers import (
     Activation,
@@ -43,7 +44,7 @@ def test_the_enums_are_those_of_the_kernels():
         for name, body in re.findall(r"enum class (\w+) : int {(.*?)}", header, re.S)
     }
     kinds = {"Producer": ProducerKind, "Activation": ActivationKind, "Role": enums.Role}
-    for name, kind in (kinds | {one.__name__: one for one in (Policy, Granularity, Status)}).items():
+    for name, kind in (kinds | {one.__name__: one for one in (Policy, Granularity, Status, enums.Stacking)}).items():
         ours = {
             key.replace("_", "").lower(): value for key, value in vars(kind).items() if key.isupper() and key != "NONE"
         }
@@ -103,6 +104,7 @@ def samples(device):
             None,
             Activation(ActivationKind.SILU, True).variant(),
             *down,
+            True,
             *backward,
         ),
         norm_op: (x, x, x[0], None, 1e-5, True, False),
@@ -145,6 +147,10 @@ def samples(device):
         routing.cast_hidden_op: (*Producer([x]),),
         routing.gather_bytes_op: (x8, rows, True, None),
         grouped_gemm_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
+        one_by_one_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
+        routing.take_op: (stats, rows),
+        thin_gemm_op: (*operands[:3], 0, 32, x > 0, False, w.t(), 2.0, bf16),
+        gemm_with_terms_op: (*operands, bias, bf16, False, [x], [w.t()], [0], [None]),
         update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
     }
 

@@ -94,11 +94,17 @@ def test_weights_of_zero_get_a_gradient_and_tokens_of_zeros_do_no_harm(device, f
     assert_close(outcome(module, inputs := (x, indices, weights)), exact(module, inputs))
 
 
-def test_a_nan_is_never_hidden(device):
-    module, inputs = fp8.convert(experts(device=device)), routed(device=device)
-    inputs[0][5, 7] = torch.nan
-    got = outcome(module, inputs)
-    assert got["y"][5].isnan().all() and got["down_proj"][inputs[1][5]].isnan().any()
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise", "rowwise"])
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_a_nan_spoils_what_it_does_in_high_precision_and_no_more(device, family, recipe):
+    module, inputs = fp8.convert(experts(family, device=device)), routed(device=device)
+    inputs[0].mul_(1e-3)[5, 7] = torch.nan  # so small that a scale of one would lose the others
+    got, expected = outcome(module, inputs, recipe), exact(module, inputs)
+    assert got["y"][5].isnan().all()
+    for name in ("y", "x", "weights", "gate_up_proj", "down_proj"):
+        sound = expected[name].flatten(1).isfinite().all(1)  # tokens, or experts
+        assert torch.equal(got[name].flatten(1).isfinite().all(1), sound), name
+        assert error(got[name][sound], expected[name][sound]) < 0.13, name
     assert_close(outcome(module, inputs := routed(device=device)), exact(module, inputs))
 
 
@@ -204,6 +210,20 @@ def test_only_the_pre_activations_wait_for_backward(low_memory, bytes_per_value)
     with fp8.fp8_autocast():
         kept = saved_bytes(lambda: module(x.requires_grad_(), indices, weights), [x, *module.parameters()])
     assert 1 < (kept - x.numel()) / (8192 * 256 * bytes_per_value) < 1.2  # beside x in FP8
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_large_model_keeps_its_experts_transposes_unless_it_is_sharded(sharded, monkeypatch):
+    monkeypatch.setattr("fp8autocast.conversion.cost.RECOMPUTE_FROM_WEIGHTS", 0)
+    module, (x, indices, weights) = (
+        fp8.convert(experts(count=2, width=1024, dtype=BF16)),
+        routed(4, 2, 1, 1024, dtype=BF16),
+    )
+    if sharded:
+        module._is_fsdp_managed_module = True
+    with fp8.fp8_autocast():
+        kept = saved_bytes(lambda: module(x.requires_grad_(), indices, weights), [x, *module.parameters()])
+    assert (kept > sum(one.numel() for one in module.parameters())) != sharded
 
 
 def test_a_changed_or_watched_activation_is_obeyed():

@@ -54,9 +54,9 @@ def backward(dys, *args):
 
 
 def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
-    (*down_t, want_bias, total, rows, dtype), call, want_down = (
-        args[:7],
-        BackwardCall(*args[7:]),
+    (*down_t, want_bias, total, rows, dtype, leaves_dw), call, want_down = (
+        args[:8],
+        BackwardCall(*args[8:]),
         hidden_stats is not None,
     )
     down, down_scales = backward_setting(call, dy.dtype, dtype, rows)
@@ -70,12 +70,14 @@ def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
     ]
     outputs = CastOutputs(bool(call.weight), bool(call.x), call.want_bias, want_down)
     d_pre, db, hidden_t = cast(Producer(inputs, ProducerKind.ACTIVATION_GRAD, activation), outputs, scales)
+    dw = linear.weight_grad(d_pre.t(), Saved(*call[:3]), up, call.total) if call.x and not leaves_dw else None
     return (
         linear.input_grad(d_pre, Saved(*call[3:6]), up, dy) if call.weight else None,
-        linear.weight_grad(d_pre.t(), Saved(*call[:3]), up, call.total) if call.x else None,
+        d_pre.data_t if leaves_dw else dw,
         db.to(dy.dtype) if call.want_bias else None,
         linear.weight_grad(dy8.t(), ready(hidden_t), down, total) if want_down else None,
         d_down_bias.to(dy.dtype) if want_bias else None,
+        d_pre.scale if leaves_dw else None,
     )
 
 

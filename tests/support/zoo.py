@@ -62,8 +62,9 @@ class Net(nn.Module):
 
 
 def as_if_large(large=True):
-    """Makes `convert` choose as it does for a large model: backward casts again what it can."""
-    return mock.patch("fp8autocast.conversion.cost.RECOMPUTE_FROM_WEIGHTS", 0 if large else 2**29)
+    """Makes `convert` choose as it does for a large model in bfloat16: backward casts again what it can."""
+    settings = {"RECOMPUTE_FROM_WEIGHTS": 0 if large else 2**29, "is_cheap_to_recast": lambda layer: True}
+    return mock.patch.multiple("fp8autocast.conversion.cost", **settings)
 
 
 def net(device, call=None, layers=2, bias=False, dtype=torch.float32, large=False, **options):
