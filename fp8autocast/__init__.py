@@ -1,7 +1,7 @@
 """FP8 training and inference for PyTorch, with guarded delayed scaling."""
 
 from . import _legacy_pickles  # noqa: F401  (lets pickle find what earlier releases wrote)
-from .autocast import fp8_autocast
+from .autocast import autocast, fp8_autocast  # the class takes its module's place as an attribute
 from .calibration import calibrate, rank_sensitivity
 from .checkpoints import export, load
 from .checkpoints.layout import CheckpointError
@@ -68,6 +68,7 @@ __all__ = [
     "TensorwiseScaling",
     "always_fp8",
     "amax_and_scale_update",
+    "autocast",
     "calibrate",
     "convert",
     "export",

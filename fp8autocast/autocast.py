@@ -36,6 +36,14 @@ class _Entry:
     earlier_amaxes: dict[DeviceScales, Tensor]  # to go back to after an exception
 
 
+@dataclass
+class _Tally:
+    training_blocks: int = 0  # outermost ones that were entered with gradients on, and have ended
+
+
+tally = _Tally()
+
+
 def _one_of(**spellings: Any) -> Any:
     given = {name: value for name, value in spellings.items() if value is not None}
     if len(given) > 1:
@@ -160,6 +168,18 @@ class fp8_autocast(contextlib.ContextDecorator):
             invalidate(missed, first if isinstance(first, Tensor) else None)
         if updates:
             entry.update.apply()
+            tally.training_blocks += entry.update.recording
             if entry.update.expected_fp8 and not entry.update.ran and not entry.update.recorded:
                 message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
                 warnings.warn(message, FP8Warning, stacklevel=3)
+
+
+class autocast(fp8_autocast):
+    """The same block, with the arguments and defaults of Transformer Engine's `autocast`, in its order."""
+
+    @never_traced
+    def __init__(
+        self, enabled: bool = True, calibrating: bool = False, recipe: Any = None, amax_reduction_group: Any = None
+    ) -> None:
+        enabled = _flag("enabled", enabled, "pass True or False, and a recipe as recipe=")
+        super().__init__(recipe, enabled=enabled, calibrating=calibrating, group=amax_reduction_group)

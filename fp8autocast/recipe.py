@@ -214,17 +214,39 @@ _NEUTRAL = {
     "enable_2d_quantization": False,
     "margin": 0,
 }
+# The same for each of their `fp8_quant_*`.
+_NEUTRAL_CAST = {
+    "amax_epsilon": 0.0,
+    "random_hadamard_transform": False,
+    "stochastic_rounding": False,
+    "fp4_2d_quantization": False,
+}
+
+
+def _require_neutral(theirs: object, options: dict[str, Any], prefix: str = "") -> None:
+    for name, neutral in options.items():
+        value = getattr(theirs, name, neutral)
+        if value != neutral:
+            raise RecipeError(
+                f"{prefix}{name}={value!r} is not valid; fp8autocast has no such option, so leave it at {neutral!r}."
+            )
 
 
 def _from_transformer_engine(theirs: Any, ours: type[Recipe]) -> Recipe:
     names = [field.name for field in dataclasses.fields(ours)]
-    for name, neutral in _NEUTRAL.items():
-        value = neutral if name in names else getattr(theirs, name, neutral)
-        _require(value == neutral, name, value, f"fp8autocast has no such option, so leave it at {neutral!r}")
+    _require_neutral(theirs, {name: neutral for name, neutral in _NEUTRAL.items() if name not in names})
+    for cast in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
+        if hasattr(theirs, cast):
+            neutral = _NEUTRAL_CAST | {"power_2_scale": ours in (BlockwiseScaling, MXFP8Scaling)}
+            _require_neutral(getattr(theirs, cast), neutral, f"{cast}.")
     fields = {name: getattr(theirs, name) for name in names if hasattr(theirs, name)}
     for product in ("fprop", "dgrad", "wgrad"):
-        if f"fast_accum_{product}" in names and hasattr(theirs, f"fp8_gemm_{product}"):
-            fields[f"fast_accum_{product}"] = not getattr(theirs, f"fp8_gemm_{product}").use_split_accumulator
+        if (gemm := getattr(theirs, f"fp8_gemm_{product}", None)) is None:
+            continue
+        if f"fast_accum_{product}" in names:
+            fields[f"fast_accum_{product}"] = not gemm.use_split_accumulator
+        else:
+            _require_neutral(gemm, {"use_split_accumulator": True}, f"fp8_gemm_{product}.")
     fields["fp8_format"] = Format.__members__.get(theirs.fp8_format.name, theirs.fp8_format)
     return ours(**fields)
 

@@ -6,6 +6,7 @@ import enum
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -89,6 +90,21 @@ def test_transformer_engines_recipes_are_translated():
         assert STATE.get_fp8_recipe() == fp8.TensorwiseScaling()
 
 
+def casting(name, **settings):
+    return transformer_engine_recipe(name, fp8_quant_fwd_weight=SimpleNamespace(**settings))
+
+
+def test_transformer_engines_present_spelling_has_its_order_and_defaults():
+    with fp8.autocast(enabled=True, recipe=casting("Float8BlockScaling", power_2_scale=True, amax_epsilon=0.0)):
+        assert STATE.is_fp8_enabled() and STATE.get_fp8_recipe() == fp8.BlockwiseScaling()
+        with fp8.autocast(False, True, RECIPE):
+            assert not STATE.is_fp8_enabled() and STATE.is_fp8_calibration() and STATE.get_fp8_recipe() == RECIPE
+        with fp8.autocast(calibrating=True):
+            assert STATE.is_fp8_enabled()
+    with pytest.raises(fp8.RecipeError, match="recipe="):
+        fp8.autocast(RECIPE)
+
+
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [
@@ -103,6 +119,9 @@ def test_transformer_engines_recipes_are_translated():
         ((), {"group": 1, "fp8_group": 2}, "group and fp8_group"),
         ((), {"is_first_microbatch": torch.ones(2)}, "is_first_microbatch"),
         ((transformer_engine_recipe(fp8_dpa=True),), {}, "fp8_dpa=True"),
+        ((casting("Float8CurrentScaling", amax_epsilon=1e-6),), {}, "fp8_quant_fwd_weight.amax_epsilon=1e-06"),
+        ((casting("Float8CurrentScaling", power_2_scale=True),), {}, "power_2_scale=True"),
+        ((casting("Float8BlockScaling", power_2_scale=False),), {}, "power_2_scale=False"),
         ((transformer_engine_recipe(fp8_format="E5M2"),), {}, "fp8_format"),
     ],
 )

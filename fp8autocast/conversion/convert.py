@@ -10,15 +10,18 @@ from torch import nn
 from ..errors import ConversionError, RecipeError
 from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, fuse_around_frozen, plan_fusions
+from ..nn.base import LinearLayer
 from ..nn.encoder import close_fast_paths
-from ..nn.experts import convert_experts
+from ..nn.experts import Experts, convert_experts
 from ..nn.grouped import ExpertWeight, GroupedLayer
-from ..nn.layers import assign_scale_rows, scaled_weights, stack
+from ..nn.layers import assign_scale_rows, named_modules, scaled_weights, stack
 from ..nn.linear import FP8Layer
 from ..process import require_movable
 from ..recipe import as_recipe
 from . import cost
 from .selection import Candidate, FilterFn, as_patterns, is_linear, matching, require_usable_weight, select_layers
+from .unused import expect_blocks
+from .whole import whole_shapes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,6 +62,22 @@ def convert(
             raise ConversionError(f"{name}={value!r} is not valid; pass True or False.")
     if low_memory and not fuse:
         raise ConversionError("low_memory=True acts on fused feed-forward blocks; drop it, or leave fuse=True.")
+    with whole_shapes(model):
+        _convert(model, skip, filter_fn, skip_small, fuse, low_memory, fuse_loss)
+    if scaled_weights(model):
+        expect_blocks(model)
+    return model
+
+
+def _convert(
+    model: nn.Module,
+    skip: str | Iterable[str],
+    filter_fn: FilterFn | None,
+    skip_small: bool,
+    fuse: bool,
+    low_memory: bool,
+    fuse_loss: bool,
+) -> None:
     everything = select_layers(model, skip, filter_fn, experts=True)
     candidates = [one for one in everything if is_linear(one.module)]
     apply_fused_loss = plan_fused_loss(model) if fuse_loss else None
@@ -112,7 +131,6 @@ def convert(
     close_fast_paths(model)
     if apply_fused_loss is not None:
         apply_fused_loss()
-    return model
 
 
 def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
@@ -134,6 +152,15 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
     return model
 
 
+def has_fp8_layers(model: nn.Module) -> bool:
+    """Converted or frozen ones."""
+    return any(isinstance(module, (LinearLayer, GroupedLayer, Experts)) for _, module in named_modules(model))
+
+
 def ensure_converted(model: nn.Module) -> bool:
     """Converts a model that has no FP8 layer yet. Returns whether it has any now."""
-    return bool(scaled_weights(model) or scaled_weights(convert(model)))
+    if not has_fp8_layers(model):
+        convert(model)
+    elif scaled_weights(model):
+        expect_blocks(model)
+    return has_fp8_layers(model)

@@ -13,17 +13,22 @@ from torch import Tensor, nn
 
 from ..fusions.base import layers_of
 from ..fusions.fused import Fused
-from ..fusions.loss import Head
+from ..fusions.loss import FusedLoss, Head
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
 from ..nn.expert_forms import experts_obstacle, holders_of_forward, is_experts, weight_names
+from ..nn.experts import Experts
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer
 from ..text import printable, table
 from . import cost
 from .selection import Candidate, select_layers
+from .whole import whole_shapes
+
+# Packages that put kernels of their own in place of a module's forward.
+_KERNEL_PACKAGES = {"liger_kernel": "Liger"}
 
 
 class LayerSummary(NamedTuple):
@@ -41,6 +46,7 @@ class Summary:
     coverage: float  # the share of matrix weights, embeddings aside, that run in FP8
     not_fused: dict[str, str] = field(default_factory=dict)  # why, for each module that looks as if it could be
     flop_share: float = 0.0  # of a token's products with those weights, forward and backward
+    patched: dict[str, str] = field(default_factory=dict)  # the library whose kernel runs a module, such as Liger
 
     def __repr__(self) -> str:
         count = sum(layer.fp8 for layer in self.layers)
@@ -50,6 +56,8 @@ class Summary:
         parts = [head, table(("layer", "weight", "runs in"), _folded(rows))]
         if self.fused:
             parts.append(table(("fused module", "as"), _folded(list(self.fused.items()))))
+        if self.patched:
+            parts.append(table(("patched module", "runs the kernel of"), _folded(list(self.patched.items()))))
         if self.not_fused:
             reasons = [(name, printable(reason)) for name, reason in self.not_fused.items()]
             parts.append(table(("not fused", "because"), _folded(reasons)))
@@ -87,6 +95,13 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     for name, module in modules:
         if isinstance(module, Head):
             found[name] = "head and loss, with both backward products in FP8", None
+    for name, module in modules:
+        if isinstance(module, Fused) and _is_bypassed(module):
+            found[name] = None, "its forward was replaced"
+        if isinstance(module, FusedLoss) and _patched_by(module):  # whose loss reads the head's weight
+            found |= {
+                name: (None, "the model's forward was replaced") for name, one in modules if isinstance(one, Head)
+            }
     ordered = [(name, *found[name]) for name, _ in modules if name in found]
     return {name: how for name, how, _ in ordered if how}, {name: why for name, _, why in ordered if why}
 
@@ -101,6 +116,17 @@ def _is_bypassed(layer: nn.Module) -> bool:
         return False
     forward = inspect.unwrap(layer.forward, stop=inspect.ismethod)
     return getattr(forward, "__func__", None) is not type(layer).forward
+
+
+def _patched_by(module: nn.Module) -> str | None:
+    # By where the code was written, since a patch may pass itself off as what it wraps.
+    forward: Any = module.forward
+    while forward is not None:
+        package = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0]
+        if package in _KERNEL_PACKAGES:
+            return _KERNEL_PACKAGES[package]
+        forward = getattr(forward, "__wrapped__", None)
+    return None
 
 
 def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> LayerSummary:
@@ -121,6 +147,13 @@ def _matrices_of(layer: nn.Module) -> list[Tensor]:
     """A frozen weight is a buffer, and a parametrized one is computed from parameters."""
     stored = [layer._buffers.get("weight"), *layer.parameters()]
     return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() == 2]
+
+
+def _own_weights(module: nn.Module, path: str) -> list[tuple[str, Tensor]]:
+    """Embeddings multiply nothing. Frozen experts keep their weights in buffers, beside the scales."""
+    frozen = weight_names(module) if isinstance(module, Experts) else ()
+    buffers = [(name, one) for name, one in module.named_buffers(path, False) if name.rpartition(".")[2] in frozen]
+    return [] if isinstance(module, nn.Embedding) else [*buffers, *module.named_parameters(path, recurse=False)]
 
 
 class _Matrix(NamedTuple):
@@ -153,32 +186,39 @@ def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
     """For a parameter that is no linear layer's."""
     if not (is_experts(module) and name in weight_names(module)):
         return f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
-    if isinstance(module, GroupedLayer):
+    if isinstance(module, (GroupedLayer, Experts)):
         return "its forward was replaced" if _is_bypassed(module) and not holders_of_forward(module) else None
     return module.__dict__.get("_fp8_reason") or experts_obstacle(module) or "not converted"
 
 
 def summary(model: nn.Module) -> Summary:
-    """Print it, or read `.layers`, `.fused`, `.not_fused`, `.coverage` and `.flop_share`."""
+    """Print it, or read `.layers`, `.fused`, `.not_fused`, `.patched`, `.coverage` and `.flop_share`."""
+    with whole_shapes(model):
+        return _summary(model)
+
+
+def _summary(model: nn.Module) -> Summary:
     candidates, modules = select_layers(model), named_modules(model)
     stacks: dict[Any, list[nn.Module]] = {}
     for one in candidates:
         if isinstance(one.module, FP8Layer) and one.module._fp8.scales.stack is not None:
             stacks.setdefault(one.module._fp8.scales.stack, []).append(one.module)
     layers = [_describe(one, stacks) for one in candidates]
+    fused, not_fused = _fusions(modules)
     matrices: dict[int, _Matrix] = {}
     for one, layer in zip(candidates, layers, strict=True):
-        backward_in_fp8 = (layer.fp8 and not _is_frozen(one.module)) or isinstance(one.module, Head)
+        backward_in_fp8 = layer.fp8 or one.name in fused
         for weight in _matrices_of(one.module):
             matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, layer.fp8, backward_in_fp8)
     for path, module in modules:
-        for name, weight in () if isinstance(module, nn.Embedding) else module.named_parameters(path, recurse=False):
+        for name, weight in _own_weights(module, path):
             is_bias = name.endswith("bias") and is_experts(module)
             if id(weight) not in matrices and not (nn.parameter.is_lazy(weight) or is_bias) and weight.dim() > 1:
                 used = _routed_share(model, path, weight)
                 reason = _why_not(module, name.rpartition(".")[2], weight)
                 matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, not reason, not reason, used)
                 layers.append(LayerSummary(name, tuple(weight.shape), not reason, reason, False))
-    fused, not_fused = _fusions(modules)
     coverage = _share([(one.size, one.forward_in_fp8) for one in matrices.values()])
-    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()))
+    patched = {name: library for name, module in modules if (library := _patched_by(module))}
+    not_fused = {name: why for name, why in not_fused.items() if name not in patched}
+    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()), patched)

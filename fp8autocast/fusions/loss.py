@@ -29,6 +29,8 @@ from .logits import RESHAPINGS, SCALINGS, Logits, refuse
 from .tracing.graph import CALL, Node
 from .tracing.tracer import PLAIN_VALUE, Settings, Signature, trace_forward
 
+_GATHERERS = "torch.distributed.fsdp", "deepspeed."  # whose hooks only fetch and free the weight
+
 
 class Head(Mixin):
     """Runs its hooks around the loss, since that is when its weight is needed: FSDP2 gathers it in one."""
@@ -65,7 +67,7 @@ def _require_servable(head: Any) -> None:
         )
     _, after = forward_hooks(head)
     owners = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in after]
-    if has_backward_hooks(head) or not all([owner.startswith("torch.distributed.fsdp") for owner in owners]):
+    if has_backward_hooks(head) or not all([owner.startswith(_GATHERERS) for owner in owners]):
         raise ConversionError(
             "fuse_loss=True computes no logits, but the head has a hook or a parallel style that reads them. "
             "Remove it, or convert without fuse_loss."

@@ -75,6 +75,14 @@ def _norms_on_stream(trace: Trace) -> list[Path]:
     return norms if len(stream) > 1 else []
 
 
+def _norms_are_ours(module: nn.Module, match: ResidualMatch) -> bool:
+    for path in match.norms:
+        norm = child_at(module, path)
+        if not getattr(vars(norm).get("_fp8"), "is_norm", False) or has_hooks(norm) or norm._compiled_call_impl:
+            return False
+    return True
+
+
 class Residual(Fusion):
     name = "residual"
     inlines = False
@@ -93,13 +101,11 @@ class Residual(Fusion):
         return local.frame.enabled and not local.frame.calibrating and type(x) is Tensor
 
     def forward(self, module: nn.Module, match: ResidualMatch, call: ModuleCall) -> Any:
-        for path in match.norms:
-            norm = child_at(module, path)
-            if not getattr(vars(norm).get("_fp8"), "is_norm", False) or has_hooks(norm) or norm._compiled_call_impl:
-                return call.own_forward(*call.args, **call.kwargs)
+        if not _norms_are_ours(module, match):
+            return call.own_forward(*call.args, **call.kwargs)
         args, kwargs = call.with_input(Stream(call.x))
         result = call.own_forward(*args, **kwargs)
         return tuple([value_of(one) for one in result]) if type(result) is tuple else value_of(result)
 
-    def describe(self, module: nn.Module, match: ResidualMatch) -> str:
-        return f"residual additions in {dotted(match.norms)}"
+    def describe(self, module: nn.Module, match: ResidualMatch) -> str | None:
+        return f"residual additions in {dotted(match.norms)}" if _norms_are_ours(module, match) else None

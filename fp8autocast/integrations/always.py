@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from ..autocast import fp8_autocast
-from ..conversion.convert import ensure_converted
-from ..errors import ConversionError
+from ..conversion.convert import ensure_converted, has_fp8_layers
+from ..errors import ConversionError, FP8Warning
 from ..frames import local
 from ..recipe import Recipe, recipe_or_default
 from ..torch_private.dynamo import never_traced
 from .keeping import WeightKeeping
+from .references import calling_trainer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,8 +41,22 @@ def outermost_block(
     return _QuietBlock(recipe, group=group, is_first_microbatch=keeping.flag(models))
 
 
+@never_traced
+def _warn_of_plain_reference() -> None:
+    reference = getattr(calling_trainer(), "ref_model", None)
+    if isinstance(reference, nn.Module) and not has_fp8_layers(reference):
+        warnings.warn(
+            "The policy runs in FP8 and the trainer's reference model does not, so their log-probabilities differ by "
+            "rounding. Pass callbacks=[FP8Callback()], which prepares both.",
+            FP8Warning,
+            stacklevel=2,
+        )
+
+
 class _Forward:
     """Stands in for one module's `forward`. Not a closure, so that a copy of the model gets its own."""
+
+    has_trained = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -55,6 +71,14 @@ class _Forward:
         return type(self.module).forward.__get__(self.module) if self.inner is None else self.inner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Before 1.16, Accelerate's `unwrap_model` binds this object to the module, as if it were a function.
+        if args and args[0] is self.module:
+            args = args[1:]
+        if local.frame.depth:
+            return self.__wrapped__(*args, **kwargs)
+        if not self.has_trained and self.module.training:
+            self.has_trained = True
+            _warn_of_plain_reference()
         with outermost_block(self.recipe, self.group, self.keeping, (self.module,)):
             return self.__wrapped__(*args, **kwargs)
 
@@ -66,19 +90,26 @@ class _Forward:
         self.__dict__.update({"keeping": WeightKeeping()} | state)
 
 
+def _entry_points(model: nn.Module) -> list[nn.Module]:
+    """The model, and the Hugging Face models within it, which trainers and PEFT call directly."""
+    inner = [one for one in model.modules() if any(kind.__name__ == "PreTrainedModel" for kind in type(one).__mro__)]
+    return [model, *(one for one in inner if one is not model and has_fp8_layers(one))]
+
+
 def always_fp8(model: Model, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> Model:
     """Runs every call of the model in an `fp8_autocast(recipe, group=group)` block. In place; returns the model.
 
-    A model with no FP8 layer is converted first. A block that is already open decides instead, so
-    `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the settings.
+    So does every Hugging Face model within it. A model with no FP8 layer is converted first. A block that is already
+    open decides instead, so `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the settings.
     `keep_weights` keeps FP8 weights across micro-batches; by default, where that is expected to pay.
     """
     recipe, keeping = recipe_or_default(recipe), WeightKeeping(keep_weights)
     fp8_autocast(recipe, group=group)  # checks the group before the model changes
     if not ensure_converted(model):
         raise ConversionError("No layer of the model can run in FP8; print(fp8autocast.summary(model)) says why.")
-    forward = inspect.unwrap(model.forward, stop=lambda one: isinstance(one, _Forward))
-    if not (isinstance(forward, _Forward) and forward.module is model):
-        forward = model.__dict__["forward"] = _Forward(model)
-    forward.recipe, forward.group, forward.keeping = recipe, group, keeping
+    for module in _entry_points(model):
+        forward = inspect.unwrap(module.forward, stop=lambda one: isinstance(one, _Forward))
+        if not (isinstance(forward, _Forward) and forward.module is module):
+            forward = module.__dict__["forward"] = _Forward(module)
+        forward.recipe, forward.group, forward.keeping = recipe, group, keeping
     return model

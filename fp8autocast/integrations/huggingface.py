@@ -1,4 +1,4 @@
-"""The callback for Hugging Face's Trainer."""
+"""The callback for Hugging Face's Trainer, and for TRL's trainers."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..autocast import fp8_autocast
+from ..autocast import fp8_autocast, tally
+from ..conversion.unused import no_block_since, warn_of_high_precision
 from ..errors import FP8Warning, StateError
-from ..frames import FP8State
-from ..recipe import recipe_or_default
+from ..nn.layers import scaled_weights
+from ..recipe import RowwiseScaling, recipe_or_default
 from .always import always_fp8
 from .keeping import WeightKeeping
-from .resuming import StateFiles, warn_of_fresh_state
+from .references import calling_trainer, compares_log_probs, convert_like, on_new_reference
+from .resuming import StateFiles, has_state, warn_of_fresh_state
 
 __all__ = ["FP8Callback"]
 
@@ -39,21 +41,56 @@ def _is_checkpoint_of(folder: Path, note: dict[str, str], step: int) -> bool:
 
 
 class FP8Callback(TrainerCallback):
-    """Trains and evaluates in FP8, as `always_fp8` does, and keeps the scaling state in the Trainer's checkpoints."""
+    """Trains and evaluates in FP8, as `always_fp8` does, and keeps the scaling state in the Trainer's checkpoints.
+
+    Under TRL's preference and RL trainers the default recipe is row-wise, and the reference model runs under it too.
+    """
 
     def __init__(self, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> None:
         self._files = StateFiles(recipe_or_default(recipe), group)
         fp8_autocast(self._files.recipe, group=group)  # checks the group
         self._keep_weights = WeightKeeping(keep_weights).keeps
-        self._blocks_at_start: int | None = None
+        self._recipe_was_given = recipe is not None
+        self._blocks_at_start = 0
+        self._served = 0  # the id of the trainer whose reference is taken care of
 
-    def _enable(self, args: Any, model: Any) -> None:
+    def _enable(self, args: Any, model: Any, is_built: bool) -> None:
         if args.n_gpu > 1 and not getattr(model, "hf_device_map", None):
             raise StateError(
                 f"One process sees {args.n_gpu} GPUs, so the Trainer would use nn.DataParallel, which cannot run FP8. "
                 "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
             )
+        if not self._recipe_was_given:
+            self._files.recipe = RowwiseScaling() if compares_log_probs(args) else recipe_or_default(None)
         always_fp8(model, self._files.recipe, group=self._files.group, keep_weights=self._keep_weights)
+        if compares_log_probs(args):
+            self._enable_reference(model, is_built)
+
+    def _enable_reference(self, policy: Any, is_built: bool) -> None:
+        recipe, trainer = self._files.recipe, calling_trainer()
+        if trainer is None or (is_built and id(trainer) == self._served):
+            return
+        if is_built and getattr(trainer.args, "precompute_ref_log_probs", False):
+            raise StateError(
+                "precompute_ref_log_probs=True has run the reference without FP8, before FP8Callback was added. "
+                "Pass callbacks=[FP8Callback()] when you make the trainer."
+            )
+        if recipe.quantizers.input.per_tensor:
+            message = (
+                f"Under {type(recipe).__name__} a token's log-probability depends on the rest of its batch, which adds "
+                'noise to this trainer\'s loss. Use FP8Callback("rowwise"), its default.'
+            )
+            warnings.warn(message, FP8Warning, stacklevel=2)
+
+        def prepare(reference: Any) -> None:
+            convert_like(reference, policy)
+            always_fp8(reference, recipe, keep_weights=False)
+
+        if getattr(trainer, "ref_model", None) is not None:
+            prepare(trainer.ref_model)
+        elif not is_built:
+            on_new_reference(trainer, prepare, precision=f"{recipe} {list(scaled_weights(policy))}")
+        self._served = id(trainer)
 
     def _resume(self, args: Any, state: Any, model: Any) -> None:
         note, step = state.stateful_callbacks.get(_NOTE), state.global_step
@@ -71,26 +108,25 @@ class FP8Callback(TrainerCallback):
         )
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        self._enable(args, model)
+        self._enable(args, model, is_built=False)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         # Again, for a callback that was added late or a model that `model_init` has rebuilt.
-        self._enable(args, model)
-        if state.global_step and self._files.recipe.delayed is not None:
+        self._enable(args, model, is_built=True)
+        if state.global_step and has_state(model, self._files.recipe):
             self._resume(args, state, model)
         state.stateful_callbacks[_NOTE] = {
             "run": secrets.token_hex(8),
             "output_dir": str(Path(args.output_dir).resolve()),
         }
-        self._blocks_at_start = FP8State.get_autocast_id()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._blocks_at_start == FP8State.get_autocast_id() and not FP8State().depth:
-            message = (
-                "The step did not call the model's forward, so it ran without FP8; call always_fp8 on what it calls."
-            )
-            warnings.warn(message, FP8Warning, stacklevel=2)
-        self._blocks_at_start = None
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._blocks_at_start = tally.training_blocks
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        # Needed where the optimizer holds copies of the weights, as DeepSpeed's does, and so says nothing of the model.
+        if no_block_since(self._blocks_at_start) and scaled_weights(model):
+            warn_of_high_precision(model)
 
     def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         # A search's trials save in folders that callbacks are not told.

@@ -19,7 +19,7 @@ from ..recipe import recipe_or_default
 from ..saving import as_tensors, install_meta, meta_of
 from .always import outermost_block
 from .keeping import WeightKeeping
-from .resuming import from_tensors, synchronize, warn_of_fresh_state, world_size
+from .resuming import from_tensors, has_state, synchronize, warn_of_fresh_state, world_size
 
 __all__ = ["FP8FabricPrecision", "FP8Precision"]
 
@@ -79,26 +79,29 @@ class _FP8Plugin:
         with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._keeping, self._modules):
             yield
 
+    def _with_state(self) -> list[nn.Module]:
+        return [module for module in self._modules if has_state(module, self.recipe)]
+
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it, as Lightning's own saving does."""
-        if self.recipe.delayed is None:
-            return {}
-        for module in self._modules:
+        modules = self._with_state()
+        for module in modules:
             synchronize(module, self.recipe, self._group)
-        return {str(index): as_tensors(meta_of(module)) for index, module in enumerate(self._modules)}
+        return {str(index): as_tensors(meta_of(module)) for index, module in enumerate(modules)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.recipe.delayed is None:
+        modules = self._with_state()
+        if self.recipe.delayed is None or not (modules or state_dict):
             return
         if not state_dict:
             return warn_of_fresh_state("The checkpoint has no FP8 scaling state.")
-        if len(state_dict) != len(self._modules):
+        if len(state_dict) != len(modules):
             raise MetaError(
-                f"The checkpoint has scaling state for {len(state_dict)} models, and {len(self._modules)} are set up; "
+                f"The checkpoint has scaling state for {len(state_dict)} models, and {len(modules)} are set up; "
                 "set up the same models in the same order before loading."
             )
-        checked = [from_tensors(module, state_dict.get(str(index))) for index, module in enumerate(self._modules)]
-        for module, contents in zip(self._modules, checked, strict=True):
+        checked = [from_tensors(module, state_dict.get(str(index))) for index, module in enumerate(modules)]
+        for module, contents in zip(modules, checked, strict=True):
             install_meta(module, contents)
 
 

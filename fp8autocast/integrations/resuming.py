@@ -14,6 +14,7 @@ from ..autocast import as_process_group
 from ..distributed import sync_meta
 from ..errors import FP8Warning, MetaError
 from ..files import PathLike
+from ..nn.layers import scaled_weights
 from ..recipe import Recipe
 from ..saving import converted_layers, expected_in, load_meta, save_meta
 from ..scaling.archive import DIRECTIONS, Contents
@@ -22,6 +23,11 @@ from ..scaling.meta import validated
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def has_state(model: nn.Module, recipe: Recipe) -> bool:
+    """Frozen layers have none."""
+    return recipe.delayed is not None and bool(scaled_weights(model))
 
 
 def warn_of_fresh_state(why: str) -> None:
@@ -50,7 +56,7 @@ class StateFiles:
         return first, Path(folder, f"{self.stem}_rank{rank}.npz") if rank else first
 
     def save(self, model: nn.Module, folder: PathLike, *, writes_shared: bool) -> None:
-        if self.recipe.delayed is None:
+        if not has_state(model, self.recipe):
             return
         first, own = self._paths(folder)
         shared = synchronize(model, self.recipe, self.group)
@@ -61,7 +67,7 @@ class StateFiles:
             save_meta(model, first if shared else own)
 
     def load(self, model: nn.Module, folder: PathLike) -> None:
-        if self.recipe.delayed is None:
+        if not has_state(model, self.recipe):
             return
         first, own = self._paths(folder)
         if own.exists() or first.exists():

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import fp8autocast as fp8
+from tests.inference.test_stored_weights import frozen_experts
+from tests.support.experts import experts
 from tests.support.layer_steps import assert_same, input_history, peaked, state_of, step
 from tests.support.zoo import Gated, error
 
@@ -301,6 +303,18 @@ def test_layers_frozen_for_inference_count_as_fp8():
     model = Stack(3)
     fp8.quantize_model_fp8(model, skip="out_proj")
     assert set(reasons(model)) == {"out_proj"} and fp8.summary(model).coverage == 0.75
+
+
+def test_frozen_experts_count_and_so_does_the_input_gradient_of_frozen_layers():
+    model = nn.ModuleDict({"wide": nn.Linear(32, 96, bias=False)})
+    fp8.quantize_model_fp8(model)
+    model["experts"] = frozen_experts(experts(count=2, width=32, hidden=16), "rowwise")
+    model["adapter"] = nn.Linear(32, 64, bias=False)
+    found = fp8.summary(model)
+    shapes = {"wide": (96, 32), "experts.gate_up_proj": (2, 32, 32), "experts.down_proj": (2, 32, 16)}
+    assert {layer.name: layer.shape for layer in found.layers if layer.fp8} == shapes
+    # 6,144 frozen weights have two products each, and the adapter's 2,048 have three.
+    assert found.coverage == 0.75 and found.flop_share == pytest.approx(2 / 3)
 
 
 def test_a_model_without_matrices_has_an_empty_summary():

@@ -3,6 +3,7 @@ import inspect
 import io
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -182,3 +183,29 @@ def test_a_small_model_keeps_no_weights():
     assert weight_casts(mlp(), 3)[0] == 9
     with pytest.raises(fp8.RecipeError, match="keep_weights='yes'"):
         always_fp8(mlp(), keep_weights="yes")
+
+
+def test_a_converted_model_that_trains_outside_any_block_is_told_once():
+    model, unrelated = fp8.convert(mlp()), fp8.convert(mlp())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(model, in_block(model), range(2))
+        train(model, fp8.fp8_autocast(enabled=False)(lambda x: model(x)), range(1))
+        train(teacher_taught := mlp(), lambda x: teacher_taught(x) - unrelated(x).detach(), range(1))
+        assert not caught
+        train(model, model, range(3))
+    assert len(caught) == 1 and "Sequential is converted, but a training step ran without FP8" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_holds_for_the_models_within_and_for_generation(lora):
+    pytest.importorskip("accelerate")
+    from tests.support.trainer import TOKENS, llama
+
+    model, seen = always_fp8(llama(lora)), []
+    causal = model.get_base_model() if lora else model
+    causal.model.layers[0].register_forward_pre_hook(lambda *_: seen.append(fp8.FP8State().depth))
+    for part in (model, causal, causal.model):
+        part(TOKENS)
+    model.generate(input_ids=TOKENS[:1], max_new_tokens=1)
+    assert seen == [1] * 4

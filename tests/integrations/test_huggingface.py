@@ -80,13 +80,36 @@ def test_the_best_model_comes_with_its_state(tmp_path):
     assert one.state.best_model_checkpoint.endswith("checkpoint-2") and casts(one.model) == 2
 
 
-def test_a_trainer_that_bypasses_the_forward_is_told(tmp_path):
-    class Bypassing(transformers.Trainer):
+def test_a_trainer_may_call_the_base_model(tmp_path):
+    class OnHiddenStates(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
             return model.model(inputs["input_ids"]).last_hidden_state.square().mean()
 
-    with pytest.warns(fp8.FP8Warning, match="without FP8"):
-        trained(tmp_path, kind=Bypassing, max_steps=1)
+    assert casts(trained(tmp_path, kind=OnHiddenStates, max_steps=2)) == 2
+
+
+def test_a_trainer_that_bypasses_every_model_is_told_once(tmp_path):
+    class Bypassing(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model.model.layers[0].mlp(model.model.embed_tokens(inputs["input_ids"])).square().mean()
+
+    with pytest.warns(fp8.FP8Warning, match="without FP8") as caught:
+        trained(tmp_path, kind=Bypassing, max_steps=3)
+    assert sum(one.category is fp8.FP8Warning for one in caught) == 1
+
+
+def test_adapters_on_a_frozen_base_train_and_resume(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def run(resume=None):
+        fp8.quantize_model_fp8(base := llama())
+        model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        return trained(tmp_path, resume, model=model)
+
+    whole = run()
+    assert all(weight.any() for name, weight in whole.named_parameters() if "lora_B" in name)
+    assert not list(tmp_path.rglob("*.npz"))
+    assert same_weights(run(tmp_path / "checkpoint-2"), whole)
 
 
 @pytest.fixture

@@ -1,0 +1,83 @@
+"""Warns when a converted model takes a training step in high precision because no block was open.
+
+It looks once for each optimizer step, so that a layer's call pays nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from ..autocast import tally
+from ..errors import FP8Warning
+from ..frames import local
+from ..process import process
+
+
+@dataclass
+class _LastStep:
+    blocks: int = 0
+    unrelated: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)  # models that it does not train
+
+
+_blocks_at_conversion: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_last_steps: weakref.WeakKeyDictionary[Optimizer, _LastStep] = weakref.WeakKeyDictionary()
+
+
+def no_block_since(blocks: int) -> bool:
+    """`blocks` is an earlier `tally.training_blocks`. A CUDA graph replays its blocks without opening them."""
+    return blocks == tally.training_blocks and not local.frame.depth and not process.pinned
+
+
+def warn_of_high_precision(model: nn.Module) -> None:
+    if model in _warned:
+        return
+    _warned.update(model.modules())
+    warnings.warn(
+        f"This {type(model).__name__} is converted, but a training step ran without FP8, since no block was open. "
+        "Run the forward pass in `with fp8_autocast():`, or call always_fp8 on the module that the step calls. "
+        "If high precision is meant, use `fp8_autocast(enabled=False)`.",
+        FP8Warning,
+        stacklevel=2,
+    )
+
+
+def _check_models(optimizer: Optimizer, last: _LastStep) -> None:
+    # Outer models come last, and one warning then covers the converted parts within them.
+    for model, blocks in reversed(list(_blocks_at_conversion.items())):
+        if model in _warned or model in last.unrelated or not no_block_since(max(blocks, last.blocks)):
+            continue
+        held = {id(one) for group in optimizer.param_groups for one in group["params"]}
+        trained = [one for one in model.parameters() if id(one) in held]
+        if not trained:
+            last.unrelated.add(model)
+        elif any(one.grad is not None for one in trained):
+            warn_of_high_precision(model)
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    last = _last_steps.get(optimizer)
+    if last is None:
+        last = _last_steps[optimizer] = _LastStep()
+    _check_models(optimizer, last)
+    last.blocks = tally.training_blocks
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def expect_blocks(model: nn.Module) -> None:
+    """From now on, the model's training steps should open a block."""
+    _hook_optimizers()
+    _blocks_at_conversion[model] = tally.training_blocks

@@ -1,0 +1,79 @@
+"""The reference model of TRL's preference and RL trainers, which must round as the policy does. Imports no trainer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..conversion.convert import convert, has_fp8_layers
+from ..conversion.selection import is_linear, select_layers
+from ..conversion.whole import whole_shapes
+from ..errors import ConversionError
+from ..nn.layers import scaled_weights
+
+
+def compares_log_probs(args: object) -> bool:
+    """Whether these are the arguments of DPO, GRPO or one of their kin, all of which have a `beta`."""
+    return hasattr(args, "beta") and any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
+
+
+def calling_trainer() -> Any:
+    """The innermost Trainer on the call stack, or None. Neither a callback nor a model is given its trainer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if any(kind.__module__ == "transformers.trainer" for kind in type(owner).__mro__):
+                return owner
+        frame = frame.f_back
+    return None
+
+
+def _without_adapters(name: str) -> str:
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+
+def convert_like(reference: nn.Module, policy: nn.Module) -> None:
+    """Repeats the policy's choice of layers, fusion and recipes, unless the user has prepared the reference."""
+    if has_fp8_layers(reference):
+        return
+    converted = {_without_adapters(name): one for name, one in scaled_weights(policy).items()}
+    if not converted:
+        raise ConversionError(
+            "The policy is frozen in FP8 and its reference model is not, so the two would round differently. "
+            "Freeze ref_model the same way, or leave it out, so that TRL uses the policy without its adapters."
+        )
+    with whole_shapes(policy), whole_shapes(reference):
+        originals, candidates = (select_layers(one, experts=True) for one in (policy, reference))
+    left = {_without_adapters(one.name) for one in originals if not has_fp8_layers(one.module)}
+    chosen = {one.name for one in candidates if one.name in converted or (one.reason is None and one.name not in left)}
+    convert(
+        reference,
+        skip=[one.name for one in candidates if not is_linear(one.module) and one.name in left],
+        filter_fn=lambda _, name: name in chosen,
+        fuse=any(one._fp8.fuse for one in converted.values()),
+    )
+    for name, one in scaled_weights(reference).items():
+        if name in converted:
+            one._fp8.scales.quantizers = converted[name]._fp8.scales.quantizers
+
+
+def on_new_reference(trainer: Any, prepare: Callable[[nn.Module], None], precision: str) -> None:
+    """Calls `prepare` on the reference model as soon as the trainer, which is still being built, has made it.
+
+    TRL makes it after the callbacks' `on_init_end`, and shards it and may run it before their next event.
+    """
+    base: Any = type(trainer)
+
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if name == "ref_model" and value is not None and vars(self).get(name) is None:
+            prepare(value)
+        # TRL caches precomputed log-probabilities on disk by this key, which knows only the weights.
+        if name == "_precompute_model_hash" and value is not None:
+            value = f"{value} {precision}"
+        base.__setattr__(self, name, value)
+
+    trainer.__class__ = type(base.__name__, (base,), {"__setattr__": set_attribute, "__module__": base.__module__})
