@@ -22,10 +22,12 @@ SOURCES = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in
 HEADERS = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in (".h", ".cuh"))
 WANTED = os.environ.get("FP8AUTOCAST_CUDA", "")
 ARCHS = re.findall(r"[^\s,;]+", os.environ.get("FP8AUTOCAST_ARCHS", "").replace(".", "")) or ["89", "90", "100", "120"]
+# For later generations. Not from Ada's code, whose guard does not wait for the cast, nor from Hopper's own.
+PTX = sorted(arch for arch in ARCHS if len(arch) > 2)[-1:]
 OLDEST_CUDA = (12, 9)  # the first with row and block scales in cuBLASLt
 OLDEST_TORCH = (2, 11)
 TORCH_ABI = "0x020b000000000000"  # the stable ABI of torch 2.11
-TORCH_FOR_HEADERS = "torch>=2.11,<2.15"  # these are known to compile as C++17
+TORCH_FOR_HEADERS = "torch>=2.11"  # as in pyproject.toml, so that pip fetches the same file for both
 # pip's build environment hides the installed packages from import. Their headers save a download of several GB.
 PACKAGE_ROOTS = [Path(folder) for folder in (*sys.path, sysconfig.get_path("platlib"))]
 
@@ -90,6 +92,7 @@ class BuildKernels(build_ext):
         flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-DTORCH_TARGET_VERSION={TORCH_ABI}"]
         # The grouped product needs instructions that only Hopper has.
         flags += ["-gencode=arch=compute_{0},code=sm_{0}".format("90a" if arch == "90" else arch) for arch in ARCHS]
+        flags += [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in PTX]
         inputs = [Path(path).read_bytes() for path in (source, *HEADERS, TOOLCHAIN.torch / "version.py")]
         key = hashlib.sha256(repr((inputs, flags, TOOLCHAIN.version)).encode()).hexdigest()[:16]
         target = Path(os.environ.get("FP8AUTOCAST_BUILD_CACHE") or self.build_temp, f"{Path(source).name}.{key}.o")
@@ -109,7 +112,7 @@ class BuildKernels(build_ext):
         facts, library = Path(self.build_temp, "facts.cpp"), Path(self.get_ext_fullpath(ext.name))
         for path in (facts, library):
             path.parent.mkdir(parents=True, exist_ok=True)
-        record = json.dumps({"cuda": TOOLCHAIN.version, "archs": [int(arch) for arch in ARCHS]})
+        record = json.dumps({"cuda": TOOLCHAIN.version, "archs": [*map(int, ARCHS)], "ptx": [*map(int, PTX)]})
         facts.write_text(f'extern "C" {{ const char* fp8autocast_facts = R"(FP8AUTOCAST_BUILD{record})"; }}\n')
         TOOLCHAIN.run("-shared", "-Xcompiler=-fPIC", facts, *objects, "-o", library)
         # Python started in the checkout imports the checkout, not what was installed, so it needs the library too.

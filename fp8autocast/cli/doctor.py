@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import importlib.metadata
 import platform
 import shutil
@@ -20,7 +21,10 @@ from ..kernels.grouped import why_one_by_one
 from ..nn.linear import Linear
 from ..text import printable
 
-OPTIONAL = "transformers", "accelerate", "safetensors", "peft", "lightning", "torchtitan", "transformer-engine"
+OPTIONAL = (
+    *("transformers", "accelerate", "safetensors", "peft", "trl", "lightning", "torchtitan", "deepspeed"),
+    *("liger-kernel", "torchao", "transformer-engine"),
+)
 # Rounding to FP8 alone costs 0.04 forward and 0.06 backward. Far less would mean that no FP8 ran.
 EXPECTED_ERROR = 0.01, 0.08
 
@@ -44,9 +48,43 @@ def _installed() -> Iterator[str]:
 def _extension() -> str:
     if (facts := extension.build_facts()) is not None:
         archs = ", ".join(f"sm_{arch}" for arch in facts["archs"])
+        archs += " and, as PTX, later generations" if facts.get("ptx") else ""
         return f"built with CUDA {'.'.join(map(str, facts['cuda']))} for {archs}"
     nvcc = shutil.which("nvcc")
-    return f"not built ({f'nvcc is {nvcc}' if nvcc else 'nvcc is not on PATH'}); {extension.HOW_TO_BUILD}"
+    return f"not built ({f'nvcc is {nvcc}' if nvcc else 'nvcc is not on PATH'}); {extension.how_to_build()}"
+
+
+def _cublas() -> tuple[int, ...] | None:
+    """Of the copy that torch has loaded, which is not always the one that it was built with."""
+    if not torch.version.cuda:
+        return None
+    try:
+        version = ctypes.CDLL(f"libcublasLt.so.{torch.version.cuda.partition('.')[0]}").cublasLtGetVersion()
+    except OSError:
+        return None
+    return version // 10000, version // 100 % 100, version % 100
+
+
+def _cudnn() -> tuple[int, ...] | None:
+    try:
+        version = torch.backends.cudnn.version()
+    except RuntimeError:  # torch refuses one that is older than its own
+        return None
+    return (version // 10000, version // 100 % 100, version % 100) if version else None
+
+
+def _libraries() -> str:
+    versions = {"cuBLAS": _cublas(), "cuDNN": _cudnn()}
+    return ", ".join(f"{name} {'.'.join(map(str, one)) if one else 'not loaded'}" for name, one in versions.items())
+
+
+def _known_fault(device: torch.device) -> str | None:
+    if device.type != "cuda" or (_cublas() or ())[:2] != (13, 1) or "GeForce" not in torch.cuda.get_device_name(device):
+        return None
+    return (
+        "cuBLAS 13.1 has known faults in FP8 products on GeForce cards, which the self-check may miss; "
+        "install a torch that brings a later cuBLAS"
+    )
 
 
 def _errors(device: torch.device) -> Iterator[float]:
@@ -104,6 +142,8 @@ def run(args: argparse.Namespace) -> int:
         "torch",
         f"{torch.__version__}, built {f'for CUDA {torch.version.cuda}' if torch.version.cuda else 'without CUDA'}",
     )
+    if torch.version.cuda:
+        _show("libraries", _libraries())
     _show("optional", ", ".join(_installed()) or "none")
     _show("extension", _extension())
     gpus = [
@@ -112,6 +152,8 @@ def run(args: argparse.Namespace) -> int:
     healthy, native = True, bool(gpus)
     for device in (torch.device("cpu"), *gpus):
         _show(str(device), _describe(device))
+        if fault := _known_fault(device):
+            _show("  note", fault)
         backend = _backend(device)
         healthy &= backend is None or _self_check(device)
         if device.type == "cuda" and backend is not None:

@@ -76,7 +76,11 @@ def wrap_checkpoints(new_call: Callable[[], Checkpointed]) -> None:
     hook: Any = getattr(checkpoint, "_checkpoint_hook", None)
     if hook is None or list(inspect.signature(hook.__init__).parameters) != ["self", "frame"]:
         raise StateError(f"fp8autocast does not know the checkpointing of torch {torch.__version__}; upgrade it.")
-    apply, init, enter, leave = reentrant.apply.__func__, hook.__init__, hook.__enter__, hook.__exit__
+    init, enter, leave = hook.__init__, hook.__enter__, hook.__exit__
+    unbound = inspect.getattr_static(reentrant, "apply")  # a class method, which later releases write in C
+
+    def apply(cls: type, *args: Any) -> Any:
+        return unbound.__get__(None, cls)(*args)
 
     def recomputed(call: Checkpointed, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:

@@ -1,6 +1,6 @@
 """`fp8autocast doctor`."""
 
-from types import SimpleNamespace
+import importlib.metadata
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import torch
 import fp8autocast as fp8
 from fp8autocast.cli import doctor, main
 from fp8autocast.kernels import extension
+from tests.support.gpus import pretend_gpus
 
 
 def test_it_shows_versions_the_back_end_and_a_self_check(capsys):
@@ -27,27 +28,43 @@ def test_it_names_the_card_and_its_back_end(capsys):
 def test_it_says_what_is_missing(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(extension, "LIBRARY", tmp_path / "absent.so")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert (main(["doctor"]), main(["doctor", "--require-cuda"])) == (0, 1)
     text = capsys.readouterr().out
     assert "not built (nvcc is not on PATH)" in text and "pip install" in text and "sees no GPU" in text
 
 
-def test_an_older_gpu_is_explained(capsys, monkeypatch):
-    card = SimpleNamespace(name="A100", major=8, minor=0, total_memory=40 << 30)
-    answers = {
-        "device_count": 1,
-        "get_device_properties": card,
-        "get_device_capability": (8, 0),
-        "get_device_name": "A100",
-    }
+def report_for(monkeypatch, capsys, name, capability):
     with monkeypatch.context() as patch:
-        for name, answer in (answers | {"is_available": True}).items():
-            patch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-        patch.setattr(extension, "backend", extension.backend.__wrapped__)
-        patch.setattr(doctor, "_self_check", lambda device: device.type == "cpu")
+        pretend_gpus(patch, [capability], name)
+        patch.setattr(doctor, "_self_check", lambda device: True)
+        patch.setattr(doctor, "why_one_by_one", lambda device: None)
         assert main(["doctor"]) == 0
-    assert "needs 8.9. Set FP8AUTOCAST_EMULATE=1" in capsys.readouterr().out
+    return capsys.readouterr().out
+
+
+def test_an_older_gpu_is_explained(capsys, monkeypatch):
+    assert "needs 8.9. Set FP8AUTOCAST_EMULATE=1" in report_for(monkeypatch, capsys, "A100", (8, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "cublas", "noted"),
+    [("GeForce RTX 4090", (13, 1, 0), True), ("GeForce RTX 4090", (13, 4, 3), False), ("L40S", (13, 1, 0), False)],
+)
+def test_it_notes_the_faults_of_cublas_13_1(capsys, monkeypatch, tmp_path, name, cublas, noted):
+    monkeypatch.setattr(extension, "LIBRARY", tmp_path / "absent.so")
+    monkeypatch.setattr(doctor, "_cublas", lambda: cublas)
+    assert ("known faults" in report_for(monkeypatch, capsys, name, (8, 9))) == noted
+
+
+@pytest.mark.skipif(not (torch.version.cuda or "").startswith("13"), reason="needs a torch for CUDA 13")
+def test_it_shows_the_libraries_that_torch_has_loaded(capsys):
+    main(["doctor"])
+    cublas, cudnn = (
+        importlib.metadata.version(name).rpartition(".")[0] for name in ("nvidia-cublas", "nvidia-cudnn-cu13")
+    )
+    assert f"cuBLAS {cublas}, cuDNN {cudnn}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
