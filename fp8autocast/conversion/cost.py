@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..nn.base import weight_of
+from ..nn.base import weight_shape
 
 # Fitted on an H100 by benchmarks/cost_model.py, for forward and backward at this many tokens.
 TOKENS = 8192
@@ -31,7 +31,7 @@ def expected_speedup(outputs: int, inputs: int) -> float:
 
 def is_small(stack: Sequence[nn.Module]) -> bool:
     """Whether layers that share one input are expected to be slower in FP8."""
-    shapes = [weight_of(layer).shape for layer in stack]
+    shapes = [weight_shape(layer) for layer in stack]
     return expected_speedup(sum(outputs for outputs, _ in shapes), shapes[0][1]) < 1
 
 

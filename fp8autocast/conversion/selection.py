@@ -28,6 +28,7 @@ class Candidate:
     module: nn.Module
     names: list[str]
     reason: str | None = None
+    by_default: str | None = None  # the reason that its role in the model gives, which a filter may overrule
 
     @property
     def name(self) -> str:
@@ -147,8 +148,9 @@ def select_layers(
             continue
         above = parents.get(candidate.module, [])
         candidate.reason = _obstacle(candidate.module, above) or candidate.reason
+        candidate.by_default = _default_reason(candidate, above[0] if above else None, heads)
         if candidate.reason is None and filter_fn is None:
-            candidate.reason = _default_reason(candidate, above[0] if above else None, heads)
+            candidate.reason = candidate.by_default
         elif candidate.reason is None and filter_fn and not filter_fn(candidate.module, candidate.name):
             candidate.reason = "filter_fn returned False"
     return candidates

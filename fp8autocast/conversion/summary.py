@@ -80,7 +80,8 @@ def _folded(rows: list[Any]) -> list[tuple[str, ...]]:
 
 def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict[str, str]]:
     """What is fused as the model is now, and why other likely modules are not."""
-    layers: set[nn.Module] = {module for _, module in modules if isinstance(module, LinearLayer)}
+    # No fusion knows torchtitan's stacked projections.
+    layers: set[nn.Module] = {one for _, one in modules if isinstance(one, LinearLayer) and weight_of(one).dim() == 2}
     training = [layer for layer in layers if isinstance(layer, FP8Layer)]
     found = {name: fusion_now(module) for name, module in modules if isinstance(module, Fused)}
     for _, module in modules:
@@ -114,8 +115,17 @@ def _is_bypassed(layer: nn.Module) -> bool:
     """Whether the instance was given a forward that is not known to wrap the class's."""
     if not hides_forward(layer):
         return False
-    forward = inspect.unwrap(layer.forward, stop=inspect.ismethod)
-    return getattr(forward, "__func__", None) is not type(layer).forward
+    return not _leads_to(layer.forward, type(layer).forward.__get__(layer))
+
+
+def _leads_to(wrapper: Any, method: Any, depth: int = 3) -> bool:
+    """torchtitan's wrappers do not say what they wrap, but hold it in their closures."""
+    wrapper = inspect.unwrap(wrapper, stop=inspect.ismethod)
+    if inspect.ismethod(wrapper):
+        return wrapper == method
+    is_titans = depth and inspect.isfunction(wrapper) and wrapper.__module__.startswith("torchtitan.")
+    held = inspect.getclosurevars(wrapper).nonlocals.values() if is_titans else ()
+    return any(_leads_to(one, method, depth - 1) for one in held if inspect.isroutine(one))
 
 
 def _patched_by(module: nn.Module) -> str | None:
@@ -146,7 +156,7 @@ def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> Layer
 def _matrices_of(layer: nn.Module) -> list[Tensor]:
     """A frozen weight is a buffer, and a parametrized one is computed from parameters."""
     stored = [layer._buffers.get("weight"), *layer.parameters()]
-    return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() == 2]
+    return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() >= 2]
 
 
 def _own_weights(module: nn.Module, path: str) -> list[tuple[str, Tensor]]:
@@ -185,6 +195,8 @@ def _routed_share(model: nn.Module, path: str, weight: Tensor) -> float:
 def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
     """For a parameter that is no linear layer's."""
     if not (is_experts(module) and name in weight_names(module)):
+        if reason := module.__dict__.get("_fp8_reason"):
+            return reason
         return f"a {weight.dim()}-D parameter of {type(module).__name__}, not of a linear layer"
     if isinstance(module, (GroupedLayer, Experts)):
         return "its forward was replaced" if _is_bypassed(module) and not holders_of_forward(module) else None

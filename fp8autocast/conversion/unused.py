@@ -11,13 +11,14 @@ import weakref
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..autocast import tally
 from ..errors import FP8Warning
 from ..frames import local
-from ..process import process
+from ..nn.tensors import local_part
+from ..process import is_pinned
 
 
 @dataclass
@@ -33,7 +34,7 @@ _last_steps: weakref.WeakKeyDictionary[Optimizer, _LastStep] = weakref.WeakKeyDi
 
 def no_block_since(blocks: int) -> bool:
     """`blocks` is an earlier `tally.training_blocks`. A CUDA graph replays its blocks without opening them."""
-    return blocks == tally.training_blocks and not local.frame.depth and not process.pinned
+    return blocks == tally.training_blocks and not local.frame.depth and not is_pinned()
 
 
 def warn_of_high_precision(model: nn.Module) -> None:
@@ -49,6 +50,11 @@ def warn_of_high_precision(model: nn.Module) -> None:
     )
 
 
+def _has_gradient(weight: Tensor) -> bool:
+    """Loading a distributed checkpoint steps once with zeros. This waits for the device, but only before a warning."""
+    return weight.grad is not None and not weight.is_meta and bool(local_part(weight.grad).any())
+
+
 def _check_models(optimizer: Optimizer, last: _LastStep) -> None:
     # Outer models come last, and one warning then covers the converted parts within them.
     for model, blocks in reversed(list(_blocks_at_conversion.items())):
@@ -58,7 +64,7 @@ def _check_models(optimizer: Optimizer, last: _LastStep) -> None:
         trained = [one for one in model.parameters() if id(one) in held]
         if not trained:
             last.unrelated.add(model)
-        elif any(one.grad is not None for one in trained):
+        elif any(map(_has_gradient, trained)):
             warn_of_high_precision(model)
 
 

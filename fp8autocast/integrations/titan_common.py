@@ -1,4 +1,4 @@
-"""What the converters for torchtitan 0.3 and for 0.2 share. Imports neither."""
+"""What the converters for the releases of torchtitan share. Imports none of them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from ..conversion.selection import select_layers
 from ..distributed import ScalingState
 from ..errors import ConversionError, FP8Warning
 from ..nn.grouped import GroupedLayer
-from ..nn.layers import fp8_layers, named_modules
+from ..nn.layers import fp8_layers, named_modules, scaled_weights
 
 SKIP_SMALL = "auto_filter_small_kn"  # not a name but a switch, which torchtitan takes among filter_fqns
-_HEADS = ("lm_head", "output")  # 0.3's name and 0.2's; 0.3 calls the head from its loss, outside the model's forward
+_HEADS = ("lm_head", "output")  # 0.2 has the second; later releases call the head from the loss, outside any block
 
 
 def checked_filters(filter_fqns: object) -> list[str]:
@@ -26,20 +26,26 @@ def checked_filters(filter_fqns: object) -> list[str]:
     return list(filter_fqns)
 
 
-def convert_filtered(model: nn.Module, filter_fqns: Sequence[str]) -> None:
-    """Converts as by default, but not the head, nor a layer whose name contains one of the filters."""
-    wanted = [
-        one
-        for one in select_layers(model)
-        if one.name not in _HEADS and not any(part in one.name for part in filter_fqns)
-    ]
-    chosen = {one.module for one in wanted if one.reason is None}
-    convert(model, filter_fn=lambda module, _: module in chosen, skip_small=SKIP_SMALL in filter_fqns)
-    if not fp8_layers(model):
+def left_out(name: str, filter_fqns: Sequence[str]) -> str | None:
+    if name in _HEADS:
+        return "language-model head"
+    return next((f"filter_fqns has {part!r}" for part in filter_fqns if part in name), None)
+
+
+def require_fp8_layers(model: nn.Module, filter_fqns: Sequence[str]) -> None:
+    if not scaled_weights(model):
         raise ConversionError(
             f"With filter_fqns={list(filter_fqns)}, no layer can run in FP8; "
             "print(fp8autocast.summary(model)) says why."
         )
+
+
+def convert_filtered(model: nn.Module, filter_fqns: Sequence[str]) -> None:
+    """Converts as by default, but not the head, nor a layer whose name contains one of the filters."""
+    wanted = [one for one in select_layers(model) if not left_out(one.name, filter_fqns)]
+    chosen = {one.module for one in wanted if one.reason is None}
+    convert(model, filter_fn=lambda module, _: module in chosen, skip_small=SKIP_SMALL in filter_fqns)
+    require_fp8_layers(model, filter_fqns)
     if stuck := [one for one in wanted if one.reason and one.reason.endswith("own forward")]:
         message = f"{len(stuck)} layers stay in high precision, such as {stuck[0].name!r}: {stuck[0].reason}."
         warnings.warn(f"{message} Add them to filter_fqns to silence this.", FP8Warning, stacklevel=2)

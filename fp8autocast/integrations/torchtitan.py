@@ -1,22 +1,36 @@
-"""The converter and the checkpoint manager for torchtitan 0.3."""
+"""The converter and the checkpoint manager for torchtitan 0.4 and 0.3."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from torchtitan.components.checkpointer.dcp import CheckpointManager
-from torchtitan.components.quantization import QuantizationConverter
-from torchtitan.models.common.dist_gemm import AllGatherFusedFeedForward, AllGatherFusedQKVLinear
 
 from ..errors import ConversionError
 from ..recipe import recipe_from_name
 from .always import always_fp8
-from .titan_common import checked_filters, convert_filtered, scaling_state
+from .titan_common import checked_filters, scaling_state
+
+if importlib.util.find_spec("torchtitan.config.transform"):  # from 0.4
+    from torchtitan.config.transform.quantization import QuantizationConverter
+
+    from .titan_layers import convert_filtered
+
+    _STATES = "extra_states"
+else:
+    from torchtitan.components.quantization import QuantizationConverter
+
+    from .titan_common import convert_filtered
+
+    _STATES = "states"
 
 __all__ = ["FP8CheckpointManager", "FP8Converter"]
+
+_DIST_GEMM = "torchtitan.models.common.dist_gemm"  # in 0.3
 
 
 class FP8Converter(QuantizationConverter):
@@ -35,7 +49,7 @@ class FP8Converter(QuantizationConverter):
         self._recipe, self._filters = recipe_from_name(config.recipe_name), checked_filters(config.filter_fqns)
 
     def _finish(self, model: nn.Module) -> nn.Module:
-        if any(isinstance(module, (AllGatherFusedFeedForward, AllGatherFusedQKVLinear)) for module in model.modules()):
+        if any(kind.__module__ == _DIST_GEMM for module in model.modules() for kind in type(module).__mro__):
             raise ConversionError('tp_gemm_backend="dist_gemm" multiplies weights without their layers; use "default".')
         convert_filtered(model, self._filters)
         return always_fp8(model, self._recipe)
@@ -58,5 +72,6 @@ class FP8CheckpointManager(CheckpointManager):
     class Config(CheckpointManager.Config):
         pass
 
-    def __init__(self, config: Config, *, model_parts: list[nn.Module], states: dict[str, Any], **others: Any) -> None:
-        super().__init__(config, model_parts=model_parts, states=states | {"fp8": scaling_state(model_parts)}, **others)
+    def __init__(self, config: Config, *, model_parts: list[nn.Module], **others: Any) -> None:
+        others[_STATES] = others[_STATES] | {"fp8": scaling_state(model_parts)}
+        super().__init__(config, model_parts=model_parts, **others)

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
@@ -191,7 +192,8 @@ def test_a_converted_model_that_trains_outside_any_block_is_told_once():
         warnings.simplefilter("always")
         train(model, in_block(model), range(2))
         train(model, fp8.fp8_autocast(enabled=False)(lambda x: model(x)), range(1))
-        train(teacher_taught := mlp(), lambda x: teacher_taught(x) - unrelated(x).detach(), range(1))
+        train(plain := mlp(), lambda x: plain(x) - unrelated(x).detach(), range(1))
+        get_optimizer_state_dict(unrelated, torch.optim.AdamW(unrelated.parameters()))  # steps with zeros
         assert not caught
         train(model, model, range(3))
     assert len(caught) == 1 and "Sequential is converted, but a training step ran without FP8" in str(caught[0].message)

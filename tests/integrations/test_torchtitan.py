@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("error::fp8autocast.FP8Warning")
 
 @pytest.fixture
 def ours():
+    pytest.importorskip("torchtitan.components.quantization")  # only 0.3 has both
     pytest.importorskip("torchtitan.components.checkpointer")
     from fp8autocast.integrations import torchtitan
 
