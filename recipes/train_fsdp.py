@@ -24,7 +24,18 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from train_llama import ranged
-from training import HEAD_WIDTH, Batches, Size, build_llama, learning_rate, windows
+from training import (
+    BETAS,
+    HEAD_WIDTH,
+    OPTIMIZERS,
+    Batches,
+    Size,
+    build_llama,
+    eight_bit_adamw,
+    learning_rate,
+    set_rate,
+    windows,
+)
 
 import fp8autocast as fp8
 from fp8autocast.distributed import ScalingState, enable_fp8_all_gather, precompute_fp8_scales_for_fsdp
@@ -52,6 +63,7 @@ def parse() -> argparse.Namespace:
     add("--context", type=ranged(int, 2, 1 << 17), help="bytes in a sequence")
     add("--batch", type=count, help="sequences on each rank")
     add("--lr", type=ranged(float, 1e-9, 1), help="the peak learning rate")
+    add("--optimizer", default="adamw", choices=OPTIMIZERS, help="adamw8bit keeps its moments in 8 bits")
     add("--seed", type=ranged(int, 0, 2**32), default=0)
     add("--compile", action="store_true", help="torch.compile each layer")
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from here; all ranks must see it")
@@ -149,13 +161,16 @@ def train_step(args: argparse.Namespace, model: nn.Module, optimizer: torch.opti
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     batches, model, in_fp8 = read_batches(args, device), build_sharded(args, device), args.recipe != "none"
-    optimizer = torch.optim.AdamW(model.parameters(), args.lr, (0.9, 0.95), fused=device.type == "cuda")
+    if args.optimizer == "adamw":
+        optimizer = torch.optim.AdamW(model.parameters(), args.lr, BETAS, fused=device.type == "cuda")
+    else:
+        optimizer = eight_bit_adamw(model.parameters(), args.lr)
     ranks, last = dist.get_world_size(), min(args.steps, args.stop_at or args.steps)
     say(f"{ranks} rank(s) over {dist.get_backend()}; recipe {args.recipe}; weights gathered in {args.gather}.")
     done = resume(args.checkpoints, model, optimizer, in_fp8) if args.checkpoints else 0
     logged, since = done, time.perf_counter()
     for step in range(done + 1, last + 1):
-        optimizer.param_groups[0]["lr"] = learning_rate(step - 1, args.steps, args.lr)
+        set_rate(optimizer, learning_rate(step - 1, args.steps, args.lr))
         loss = train_step(args, model, optimizer, batches[step - 1].chunk(ranks)[dist.get_rank()])
         if step % args.log_every == 0 or step == last:
             dist.all_reduce(loss)

@@ -21,7 +21,18 @@ try:
     import torch
     from corpus import Corpus, Refusal, read_texts, split, standard_library
     from tqdm import tqdm
-    from training import HEAD_WIDTH, STEPS_BEFORE_CAPTURE, Batches, Size, Trainer, build_llama, learning_rate, windows
+    from training import (
+        HEAD_WIDTH,
+        OPTIMIZERS,
+        STEPS_BEFORE_CAPTURE,
+        Batches,
+        Size,
+        Trainer,
+        build_llama,
+        eight_bit_adamw,
+        learning_rate,
+        windows,
+    )
 
     import fp8autocast as fp8
     from fp8autocast.files import replacing
@@ -30,7 +41,7 @@ try:
 except ModuleNotFoundError as missing:
     sys.exit(f'train_llama: {missing.name} is not installed; run `pip install ".[hf]"` in the source.')
 
-COMMON = {"precision": "fp8", "recipe": "delayed", "accumulate": 1, "seed": 0, "experts": 0}
+COMMON = {"precision": "fp8", "recipe": "delayed", "accumulate": 1, "seed": 0, "experts": 0, "optimizer": "adamw"}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "cpu": {"width": 128, "layers": 2, "context": 64, "batch": 8, "steps": 250, "lr": 4e-3, **COMMON},
     "cuda": {"width": 2048, "layers": 8, "context": 1024, "batch": 16, "steps": 200, "lr": 4e-4, **COMMON},
@@ -65,6 +76,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--context", type=ranged(int, 2, 1 << 17), help="bytes in a sequence")
     add("--batch", type=count, help="sequences in a forward pass")
     add("--lr", type=ranged(float, 1e-9, 1), help="the peak learning rate")
+    add("--optimizer", choices=OPTIMIZERS, help="adamw8bit takes 6 bytes for each weight, and adamw, the default, 20")
     add("--seed", type=ranged(int, 0, 2**32))
     add("--accumulate", type=count, metavar="N", help="forward passes in a step, which share the weights' casts")
     add("--checkpointing", action="store_true", help="recompute each layer in backward")
@@ -100,13 +112,15 @@ def settle(args: argparse.Namespace, device: torch.device, saved: dict[str, Any]
     for name, value in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-        elif saved and name in ("width", "layers", "experts") and getattr(args, name) != value:
+        elif saved and name in ("width", "layers", "experts", "optimizer") and getattr(args, name) != value:
             raise Refusal(f"--{name} is {getattr(args, name)}, but the saved model has {value}; drop it.")
     args.text = args.text or (saved and [Path(name) for name in saved["text"]]) or []
     args.encoding = args.encoding or (saved and saved["encoding"])
     args.save = args.save or args.resume
     if args.width % HEAD_WIDTH:
         raise Refusal(f"--width {args.width} is not a multiple of {HEAD_WIDTH}, the width of a head.")
+    if args.cuda_graph and args.optimizer != "adamw":
+        raise Refusal(f"--cuda-graph cannot capture {args.optimizer}, which counts its steps on the host; drop one.")
     if args.save_every and not args.save:
         raise Refusal("--save-every needs --save DIR.")
     if args.save and (args.save / CHECKPOINT).exists() and not (args.resume and args.save.samefile(args.resume)):
@@ -146,6 +160,8 @@ def save(args: argparse.Namespace, trainer: Trainer, step: int) -> None:
 def read_checkpoint(folder: Path) -> dict[str, Any]:
     path = folder / CHECKPOINT
     try:
+        if any(name.startswith("torchao.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)):
+            eight_bit_adamw([torch.zeros(1)], 0.0)  # importing it lets torch load its state
         saved = torch.load(path, "cpu", weights_only=True)
     except FileNotFoundError as error:
         raise Refusal(f"There is no {path}; pass a folder that --save wrote.") from error
@@ -159,7 +175,9 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
 def build_trainer(args: argparse.Namespace, device: torch.device, saved: dict[str, Any] | None) -> Trainer:
     recipe = fp8.recipe_from_name(args.recipe) if args.precision == "fp8" else None
     model = build_llama(Size(args.width, args.layers, args.context, args.batch, args.experts), args.seed, device)
-    options = {name: getattr(args, name) for name in ("accumulate", "checkpointing", "compile", "cuda_graph")}
+    options = {
+        name: getattr(args, name) for name in ("accumulate", "checkpointing", "compile", "cuda_graph", "optimizer")
+    }
     trainer = Trainer(model, recipe, **options)
     if saved:
         trainer.load_state_dict(saved)
@@ -197,6 +215,8 @@ def train(args: argparse.Namespace, trainer: Trainer, batches: Batches, start: i
     seconds, timed, mark = 0.0, 0, time.perf_counter()
     with deferred_interrupt() as interrupted, tqdm(total=args.steps, initial=start, unit="step", disable=None) as bar:
         while step < last and not interrupted.is_set():
+            if args.optimizer == "adamw8bit":
+                torch.manual_seed(args.seed + step)  # so that a resumed run rounds the same way
             loss = trainer.step(batches[step], learning_rate(step, args.steps, args.lr))
             step += 1
             saving = args.save_every and step % args.save_every == 0 and step < last

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from corpus import Refusal
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
@@ -17,6 +19,8 @@ import fp8autocast as fp8
 HEAD_WIDTH = 64
 STEPS_BEFORE_CAPTURE = 3
 WARM_UP_SHARE = 0.1
+OPTIMIZERS = "adamw", "adamw8bit"
+BETAS = 0.9, 0.95
 
 # transformers builds no mask for a name that it does not know, which leaves plain causal attention. Under its own
 # name it would inspect the positions on the host at each step, or build a full mask when compiled or captured.
@@ -58,6 +62,21 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
     return peak * min((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
 
 
+def eight_bit_adamw(parameters: Iterable[Any], rate: float) -> torch.optim.Optimizer:
+    """torchao's. It rounds bfloat16 weights at random, so that small updates count without a float32 copy."""
+    try:
+        from torchao.optim import AdamW8bit
+    except ModuleNotFoundError as missing:
+        raise Refusal(f'adamw8bit needs {missing.name}; run `pip install ".[optim]"` in the source.') from missing
+    return AdamW8bit(parameters, rate, BETAS, bf16_stochastic_round=True)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    """In place where it is a tensor, which a CUDA graph or compiled code holds."""
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
 def windows(text: bytes, context: int, device: torch.device) -> Tensor:
     """[count, context + 1] bytes, on the device. No two rows overlap."""
     count = len(text) // (context + 1)
@@ -81,7 +100,7 @@ class Batches:
 
 
 class Trainer:
-    """Computes in bfloat16, or with a recipe in FP8. The optimizer works on float32 copies of the weights."""
+    """Computes in bfloat16, or with a recipe in FP8. Plain AdamW works on float32 copies of the weights."""
 
     def __init__(
         self,
@@ -93,12 +112,15 @@ class Trainer:
         compile: bool = False,
         cuda_graph: bool = False,
         low_memory: bool = False,
+        optimizer: str = "adamw",
     ) -> None:
         self.model, self.recipe, self.accumulate, self.cuda_graph = model, recipe, accumulate, cuda_graph
         self.weights = list(model.parameters())
-        self.masters = [weight.detach() for weight in self.weights]
+        self.has_copies = optimizer == "adamw"
+        self.masters = [weight.detach() for weight in self.weights] if self.has_copies else self.weights
         for weight, master in zip(self.weights, self.masters, strict=True):
-            weight.data, master.grad = master.bfloat16(), torch.zeros_like(master)
+            weight.data = master.bfloat16()
+            master.grad = torch.zeros_like(master) if self.has_copies else None
         if recipe is not None:
             fp8.convert(model, low_memory=low_memory)
         for layer in model.model.layers:
@@ -110,12 +132,15 @@ class Trainer:
         if cuda_graph:
             fp8.FP8State.enable_cudagraph()
             self._stream = torch.cuda.Stream()
-        self._rate = self.masters[0].new_zeros(())  # a tensor, so that a graph sees it change
         groups = [
             {"params": [master for master in self.masters if master.dim() > 1], "weight_decay": 0.1},
             {"params": [master for master in self.masters if master.dim() == 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(groups, self._rate, (0.9, 0.95), fused=True, capturable=cuda_graph)
+        if self.has_copies:
+            rate = self.masters[0].new_zeros(())  # a tensor, so that a graph sees it change
+            self.optimizer = torch.optim.AdamW(groups, rate, BETAS, fused=True, capturable=cuda_graph)
+        else:
+            self.optimizer = eight_bit_adamw(groups, 0.0)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._steps_run = 0
 
@@ -130,16 +155,21 @@ class Trainer:
         for number, rows in enumerate(batch.chunk(self.accumulate)):
             first = number == 0 if self.accumulate > 1 else None
             loss = self._loss(rows, self.recipe is not None, first) / self.accumulate
-            (torch._foreach_add_ if number else torch._foreach_copy_)(sums, torch.autograd.grad(loss, self.weights))
+            if self.has_copies:
+                (torch._foreach_add_ if number else torch._foreach_copy_)(sums, torch.autograd.grad(loss, self.weights))
+            else:
+                loss.backward()
             losses.append(loss.detach())
         nn.utils.clip_grad_norm_(self.masters, 1.0)
         self.optimizer.step()
         self._publish()
+        self.model.zero_grad()
         return torch.stack(losses).sum()
 
     @torch.no_grad()
     def _publish(self) -> None:
-        torch._foreach_copy_(self.weights, self.masters)
+        if self.has_copies:
+            torch._foreach_copy_(self.weights, self.masters)
 
     def _warm_up(self, batch: Tensor) -> Tensor:
         """A real step on the stream that will be captured, so that all it needs exists by then."""
@@ -151,7 +181,7 @@ class Trainer:
 
     def step(self, batch: Tensor, rate: float) -> Tensor:
         """One optimizer step over `accumulate` equal parts of the batch. The loss stays on the device."""
-        self._rate.fill_(rate)
+        set_rate(self.optimizer, rate)
         self._steps_run += 1
         if not self.cuda_graph:
             return self._step(batch)
@@ -176,7 +206,8 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         names = [name for name, _ in self.model.named_parameters()]
-        return {"model": dict(zip(names, self.masters, strict=True)), "optimizer": self.optimizer.state_dict()["state"]}
+        weights = {name: master.detach() for name, master in zip(names, self.masters, strict=True)}
+        return {"model": weights, "optimizer": self.optimizer.state_dict()["state"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call before the first step. The optimizer keeps this run's settings, which depend on its device."""
@@ -184,5 +215,3 @@ class Trainer:
             master.copy_(state["model"][name])
         self._publish()
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
-        for group in self.optimizer.param_groups:
-            group["lr"] = self._rate

@@ -64,6 +64,22 @@ def test_the_default_text_is_the_standard_library(capsys):
     assert int(re.search(r"([\d,]+) bytes of text", capsys.readouterr().out)[1].replace(",", "")) > 4e6
 
 
+def test_eight_bit_adamw_learns_as_adamw_does_and_resumes(run, tmp_path, device):
+    pytest.importorskip("torchao")
+    options, device = ("--steps", 20, "--optimizer", "adamw8bit"), device.type
+    with torch.compiler.set_stance("force_eager" if device == "cpu" else "default"):  # it compiles for each shape
+        ours = run(*options, "--save", tmp_path / "whole", device=device)
+        run(*options, "--save", tmp_path / "half", "--stop-at", 17, device=device)
+        run("--resume", tmp_path / "half", device=device)
+    plain = run("--steps", 20, device=device)
+    assert held_out_losses(ours)[-1] == pytest.approx(held_out_losses(plain)[-1], rel=0.02)
+    saved = torch.load(tmp_path / "whole/checkpoint.pt", "cpu")
+    assert saved["optimizer"][0]["exp_avg"].codes.dtype == torch.uint8
+    assert {weight.dtype for weight in saved["model"].values()} == {torch.bfloat16}
+    torch.testing.assert_close(weights(tmp_path / "half"), saved["model"], rtol=0, atol=0)
+    assert "the saved model has adamw8bit" in run("--resume", tmp_path / "half", "--optimizer", "adamw", status=1)
+
+
 @pytest.mark.parametrize("precision", ["fp8", "bf16"])
 def test_resuming_changes_no_bit(run, tmp_path, precision):
     options = "--steps", 8, "--precision", precision, "--accumulate", 2
