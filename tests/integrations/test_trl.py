@@ -1,4 +1,7 @@
+import importlib
+import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -28,10 +31,13 @@ def pretrained(tmp_path_factory):
     return save_with_tokenizer(llama(initializer_range=0.3), tmp_path_factory.mktemp("pretrained"))
 
 
-@pytest.fixture
-def make(pretrained, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
+
+@pytest.fixture
+def make(pretrained, tmp_path):
     def reward(completion_ids, **_):
         return [float(sum(ids) % 7) for ids in completion_ids]
 
@@ -139,3 +145,27 @@ def test_a_frozen_policy_needs_adapters_or_a_frozen_reference(make, pretrained):
     assert first_log(make("DPO", model=frozen(), lora=True, max_steps=1))["loss"] == pytest.approx(math.log(2))
     with pytest.raises(fp8.ConversionError, match="Freeze ref_model"):
         make("DPO", model=frozen())
+
+
+@pytest.mark.parametrize("options", [["--optimizer=adamw8bit"], ["--lora"]], ids=["full", "lora"])
+def test_the_preference_recipe_learns_from_ln_2_and_resumes(pretrained, tmp_path, options):
+    pytest.importorskip("torchao")
+    main, data = importlib.import_module("preferences").main, tmp_path / "pairs.jsonl"
+    data.write_text("\r\n".join(map(json.dumps, ROWS["DPO"])), encoding="utf-16")
+    argv = [f"--model={pretrained}", f"--data={data}", f"--output={tmp_path / 'run'}", *options]
+    argv += ["--steps=2", "--save-every=1", "--batch-size=2", "--lr=0.01"]
+    with torch.compiler.set_stance("force_eager"):
+        whole = main(argv)
+        assert whole["before"] == pytest.approx(math.log(2), abs=1e-6) and whole["after"] < 0.68
+        shutil.rmtree(tmp_path / "run/checkpoint-2")
+        assert main([*argv, "--resume"]) == whole
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [("{", "line 2 is not JSON"), ('{"prompt": "a", "chosen": "b"}', "line 2 needs .* as texts"), ("", "1 pair")],
+)
+def test_the_preference_recipe_names_bad_data(tmp_path, second, message):
+    (tmp_path / "pairs.jsonl").write_text(f"{json.dumps(ROWS['DPO'][0])}\n{second}")
+    with pytest.raises(SystemExit, match=message):
+        importlib.import_module("preferences").main([f"--data={tmp_path / 'pairs.jsonl'}", f"--output={tmp_path}"])
