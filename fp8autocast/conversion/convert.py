@@ -163,4 +163,6 @@ def ensure_converted(model: nn.Module) -> bool:
         convert(model)
     elif scaled_weights(model):
         expect_blocks(model)
+    else:
+        fuse_around_frozen(model)
     return has_fp8_layers(model)

@@ -37,7 +37,7 @@ class _Linear(FP8Layer, Linear):
     def forward(self, input: Tensor) -> Tensor:
         return Linear.forward(self, input)
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _linear(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not local.frame.enabled:
             refuse_foreign_recomputation(self._fp8.scales.model)
             return super()._linear(input, weight, bias)
@@ -94,7 +94,8 @@ def convert_filtered(model: nn.Module, filter_fqns: Sequence[str]) -> None:
         chosen.add(module)
         if isinstance(module, GroupedLinear):
             vars(module)["_fp8"] = GroupedState(module, ("weight",))
-        set_class(module, _with_our_product(type(module), _Linear if isinstance(module, Linear) else _GroupedLinear))
+        kind: type = type(module)
+        set_class(module, _with_our_product(kind, _Linear if isinstance(module, Linear) else _GroupedLinear))
     assign_scale_rows(scaled_weights(model))
     convert(model, filter_fn=lambda module, _: module in chosen, fuse=False)
     for module, reason in reasons.items():

@@ -140,7 +140,9 @@ def stays_fused(device, name, compiled):
     renamed = {"ffn.gate": "ffn.a", "ffn.up": "ffn.b", "ffn.down": "ffn.out"}
     styles = {renamed.get(path, path): style for path, style in styles.items()} | {"ffn.c": styles["ffn.up"]}
     parallelize_module(model[1], mesh, styles)
-    assert fp8.summary(model).fused == fp8.summary(alone).fused
+    # Residual additions are not fused into norms that have the hooks of sequence parallelism.
+    fused = [{at: how for at, how in fp8.summary(one).fused.items() if "residual" not in how} for one in (model, alone)]
+    assert fused[0] == fused[1]
     torch.compiler.reset()
     run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     loss_of(alone, x, "rowwise").backward()

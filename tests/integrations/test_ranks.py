@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -23,6 +24,12 @@ TORCHTITAN_0_2 = Path(sys.prefix, "torchtitan-0.2")
 
 def needs(package):
     return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
+
+
+needs_torchtitan_0_3 = pytest.mark.skipif(
+    not any(one.version.startswith("0.3.") for one in importlib.metadata.distributions(name="torchtitan")),
+    reason="needs torchtitan 0.3",
+)
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +170,7 @@ def torchtitan_case(_device, folder, degrees, compiled):
     assert rest == losses[2:] and scaling_state(resumed) == scaling_state(whole)
 
 
-@needs("torchtitan")
+@needs_torchtitan_0_3
 @pytest.mark.parametrize(
     ("degrees", "compiled"),
     [
@@ -203,7 +210,7 @@ def local_tensors_case(_device):
     assert ours.shape == (384, 256) and 0.01 < error(ours, gradient()) < 0.2
 
 
-@needs("torchtitan")
+@needs_torchtitan_0_3
 def test_torchtitan_with_local_tensors(ranks):
     ranks.run(local_tensors_case)
 

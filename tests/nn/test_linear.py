@@ -303,6 +303,7 @@ def test_torch_func_is_refused_by_name(transform):
     assert transform(lambda x: model(x).sum())(torch.ones(4, 16)).isfinite().all()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_is_refused_by_name():
     with pytest.raises(fp8.StateError, match=r"torch\.compile"):
         torch.jit.script(two_layers())
