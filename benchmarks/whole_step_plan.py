@@ -25,6 +25,7 @@ class Workload:
     float32_weights: bool = False  # under torch.autocast, or FSDP2's mixed precision
     checkpointing: bool = False
     fsdp: bool = False
+    lora: bool = False  # of rank 16, on every linear layer but the head
     contenders: tuple[str, ...] = ("bf16", "te", "ours")
 
     def shrunk(self, by: int) -> Workload:
@@ -44,6 +45,7 @@ class Contender:
     low_memory: bool = False
     fp8_all_gather: bool = True  # under FSDP2
     keeps_weights: bool = False  # across micro-batches
+    fp8_base: bool = False  # under LoRA
 
 
 CONTENDERS = {
@@ -58,6 +60,7 @@ CONTENDERS = {
     "ours_kept_eager": Contender("fp8autocast, eager, kept weights", "fp8autocast", False, keeps_weights=True),
     "ours_kept": Contender("fp8autocast, compiled, kept weights", "fp8autocast", keeps_weights=True),
     "ours_bf16_gather": Contender("fp8autocast, compiled, bf16 all-gather", "fp8autocast", fp8_all_gather=False),
+    "ours_fp8_base": Contender("fp8autocast, compiled, FP8 base", "fp8autocast", fp8_base=True),
 }
 
 _TIED = {"tie_word_embeddings": True}
@@ -83,5 +86,6 @@ WORKLOADS = {
     "fsdp": dataclasses.replace(
         _QUARTER_8B, sequences=2, float32_weights=True, fsdp=True, contenders=("bf16", "ours", "ours_bf16_gather")
     ),
+    "lora": dataclasses.replace(_QUARTER_8B, lora=True, contenders=("bf16", "ours_eager", "ours", "ours_fp8_base")),
     "llama_8b": dataclasses.replace(_QUARTER_8B, vocabulary=128256, layers=32, sequences=2, checkpointing=True),
 }

@@ -12,6 +12,8 @@ SPEED_UPS = {
     "compiled, over compiled bf16": ("ours", "bf16"),
     "compiled, over torchao": ("ours", "torchao"),
     "compiled, over Transformer Engine": ("ours", "te"),
+    "compiled on an FP8 base, over compiled bf16": ("ours_fp8_base", "bf16"),
+    "eager, over compiled bf16": ("ours_eager", "bf16"),
     "eager, over eager bf16": ("ours_eager", "bf16_eager"),
     "eager, over our compiled": ("ours_eager", "ours"),
 }

@@ -39,6 +39,10 @@ def hugging_face_model(work: Workload, device: torch.device) -> Any:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa", **options).train()
     if work.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    if work.lora:
+        import peft
+
+        peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
     return model
 
 
@@ -85,7 +89,7 @@ class Trainer:
         self.model = getattr(self, f"_with_{who.library}")(hugging_face_model(work, device))
         layers = (self.model.stack if isinstance(self.model, RebuiltLlama) else self.model.model).layers
         if only_one_layer:
-            del layers[1:]
+            del layers[1 + work.lora :]  # the first one's input then needs no gradient, so it has its own graph
         if who.compile:
             for layer in layers:
                 layer.compile(dynamic=False)
@@ -93,7 +97,9 @@ class Trainer:
                 self.model.loss_function = torch.compile(shifted_loss, dynamic=False)
         if work.fsdp:
             _shard(self.model, device)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            [one for one in self.model.parameters() if one.requires_grad], lr=1e-5, fused=True
+        )
 
     def _with_torch(self, model: Any) -> Any:
         return model
@@ -120,6 +126,8 @@ class Trainer:
 
     def _with_fp8autocast(self, model: Any) -> Any:
         self.block = fp8.fp8_autocast
+        if self.who.fp8_base:
+            fp8.quantize_model_fp8(model)
         fp8.convert(model, fuse_loss=True, low_memory=self.who.low_memory)
         if self.work.fsdp and self.who.fp8_all_gather:
             from fp8autocast.distributed import enable_fp8_all_gather

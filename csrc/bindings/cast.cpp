@@ -68,6 +68,12 @@ void record(Tensor table, Tensor rows, std::vector<int64_t> roles, std::vector<T
   record_casts(reports, call.stream);
 }
 
+void record_rows_op(Tensor table, Tensor rows, int64_t role, Tensor inverses) {
+  Call call(table);
+  const int64_t count = inverses.numel();
+  record_rows(numbers<float>(call, inverses, count), count, slot_set(call, table, rows, role), call.stream);
+}
+
 Tensor record_gradient(Tensor table, Tensor rows, int64_t role, Tensor stats) {
   record(table, rows, {role}, {stats});
   return Call(stats).copy_of(stats);
@@ -209,6 +215,7 @@ STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("cast_lines", TORCH_BOX(&cast_lines));
   m.impl("fill_cache", TORCH_BOX(&fill_cache));
   m.impl("record", TORCH_BOX(&record));
+  m.impl("record_rows", TORCH_BOX(&record_rows_op));
   m.impl("record_gradient", TORCH_BOX(&record_gradient));
   m.impl("transpose", TORCH_BOX(&transpose));
 }

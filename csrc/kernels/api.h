@@ -247,6 +247,8 @@ bool has_dependent_launch();
 
 void tensor_cast(const Source&, const Outputs&, const TensorCast&, cudaStream_t);
 void record_casts(const Reports&, cudaStream_t);
+// Records the amax of an E4M3 matrix whose rows have these inverse scales.
+void record_rows(const float* inverses, int64_t rows, const SlotSet&, cudaStream_t);
 int64_t line_cast_scratch(const Source&, const Outputs&, Granularity);
 void line_cast(const Source&, const Outputs&, const LineCast&, cudaStream_t);
 // With `mark_zeros`, a row of zeros gets an inverse scale of zero.

@@ -153,7 +153,13 @@ __device__ inline void sum(float (&total)[kCount], const GroupedGemm& p, const W
       start_product<kA, kB>(sums, ring.a() + own_rows, ring.b(), false);
       wait_for_products(sums);
       if (leads) ring.emptied().arrive();
-      factors.apply(sums, [&](int i, float value) { total[i] += value; });
+      if (p.b.granularity == Granularity::Block128x128) {  // the common case, at one instruction for each sum
+        const float both[] = {factors.rows[0] * factors.columns, factors.rows[1] * factors.columns};
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) total[i] += sums[i] * both[i / 2 % 2];
+      } else {
+        factors.apply(sums, [&](int i, float value) { total[i] += value; });
+      }
     }
   } else {
     const Factors factors(p, work, 0);

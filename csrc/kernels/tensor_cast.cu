@@ -114,6 +114,14 @@ __global__ void fp8_record(const __grid_constant__ Reports reports) {
   record(reports.slots[threadIdx.x], stats->amax, static_cast<Status>(static_cast<int>(stats->status)));
 }
 
+__global__ void fp8_record_rows(const float* inverses, int64_t rows, const __grid_constant__ SlotSet slots) {
+  uint32_t bits = 0;
+#pragma unroll 16
+  for (int64_t row = threadIdx.x; row < rows; row += blockDim.x) bits = max(bits, __float_as_uint(inverses[row]));
+  const float amax = __uint_as_float(block_max(bits)) * fp8_max(Encoding::E4M3);
+  if (threadIdx.x == 0) record(slots, amax, isfinite(amax) ? Status::Clean : Status::NonFinite);
+}
+
 }  // namespace
 
 void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
@@ -141,6 +149,11 @@ void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cas
                                     has_dependent_launch()};
     check(cudaLaunchKernelEx(&launch, fp8_tensor_cast<P>, source, second, cast, blocks));
   });
+  check(cudaGetLastError());
+}
+
+void record_rows(const float* inverses, int64_t rows, const SlotSet& slots, cudaStream_t stream) {
+  fp8_record_rows<<<1, 1024, 0, stream>>>(inverses, rows, slots);
   check(cudaGetLastError());
 }
 

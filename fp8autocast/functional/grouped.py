@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.cast import ScaleAccess, cast_fixed, measure, record, transpose_op
-from ..kernels.enums import READY, TILE, Granularity, ProducerKind, Role, Stacking
+from ..kernels.cast import ScaleAccess, cast_fixed, record_rows_op, transpose_op
+from ..kernels.enums import READY, Granularity, ProducerKind, Role, Stacking
 from ..kernels.grouped import grouped_gemm
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, Quantized
@@ -146,7 +146,7 @@ def last_forward(
         data, scale = cast_hidden_op(*hidden)
         hidden8 = Quantized(data, scale, Granularity.ROW)
         if call.scales is not None and call.scales.amax_out is not None:
-            record(call.scales, Role.INPUT, measure(hidden8.scale.view(-1, TILE) * 448))
+            record_rows_op(call.scales.amax_out, call.scales.rows, Role.INPUT, scale)
     else:
         hidden8 = quantizer.quantize(hidden, _PLAIN).matrix
     rows, saved_weight = _forward(hidden8, weight, routing, call)

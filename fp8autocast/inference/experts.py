@@ -19,6 +19,7 @@ from ..nn.expert_forms import is_llama_4s
 from ..nn.experts import Experts
 from ..nn.grouped import Projection
 from ..quantizers.frozen import frozen_quantizers
+from ..runtime.compiling import note_stateless_run
 from ..runtime.flop_counting import register_flop_formulas
 from .encoding import BLOCKWISE, Encoded, scheme_of
 from .frozen import FrozenModule
@@ -38,6 +39,7 @@ class FrozenProjection(Projection):
     def call(
         self, module: Any, x: Tensor, weight: Tensor, transposed: bool, padded: bool, after: LinearPlan | None = None
     ) -> GroupedCall:
+        note_stateless_run()
         source = FrozenWeight(weight.flatten(0, 1), module._stored(self.name)[1].flatten(0, 1))
         return GroupedCall(
             plan_for(self.quantizers(module), x, (weight, None), after, False), source, None, None, False

@@ -21,6 +21,7 @@ from ..nn.class_swap import mix_in, set_class
 from ..nn.linear import FP8Layer
 from ..nn.tensors import is_plain
 from ..quantizers.frozen import frozen_quantizers
+from ..runtime.compiling import note_stateless_run
 from ..runtime.flop_counting import register_flop_formulas
 from ..torch_private import bookkeeping
 from ..torch_private.dynamo import run_while_tracing
@@ -48,6 +49,7 @@ def frozen_call(
         raise InputError(
             f"The input is a {x.dtype} {type(x).__name__}; pass a plain tensor in bfloat16, float16 or float32."
         )
+    note_stateless_run()
     quantizers = frozen_quantizers(stored_granularity(*weight), fast_accum, inline)
     plan = plan_for(quantizers, x, parameters, after, one_output, recast_in_backward=True)
     return LinearCall(plan, weight, None if input_stats is None else ScaleAccess(input_stats, None, x), None)

@@ -107,6 +107,12 @@ def _record(table: Tensor, rows: Tensor, roles: list[int], stats: list[Tensor]) 
         guard.record(table, rows, role, one)
 
 
+def _record_rows(table: Tensor, rows: Tensor, role: int, inverses: Tensor) -> None:
+    amax = torch.cat([inverses, inverses.new_zeros(1)]).max() * E4M3.max
+    status = torch.where(amax.isfinite(), Status.CLEAN, Status.NON_FINITE)
+    guard.record(table, rows, role, torch.stack([amax, amax, amax, status]))
+
+
 def _record_gradient(table: Tensor, rows: Tensor, role: int, stats: Tensor) -> Tensor:
     guard.record(table, rows, role, stats)
     return stats.clone()
@@ -146,6 +152,10 @@ record_gradient_op = define(
     lambda table, rows, role, stats: torch.empty_like(stats),
 )
 record_op = define("record(Tensor(a!) table, Tensor rows, int[] roles, Tensor[] stats) -> ()", _record, in_place)
+# For an E4M3 matrix whose rows have these inverse scales.
+record_rows_op = define(
+    "record_rows(Tensor(a!) table, Tensor rows, int role, Tensor inverses) -> ()", _record_rows, in_place
+)
 cast_fixed_op = define(
     f"cast_fixed({PRODUCER}, bool transposed, int encoding, Tensor stats, Tensor? after) -> Tensor",
     _cast_fixed,

@@ -79,7 +79,7 @@ class Experts(Mixin):
 
     def _routed(self: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         first = self._fp8.weights["gate_up_proj" if self.has_gate else "up_proj"]
-        count, transposed = len(first.operand(self, x)), self._multiplies_transposed()
+        count, transposed = first.operand(self, x).shape[0], self._multiplies_transposed()
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
         is_plain_form = not (self.has_bias or has_norm) and (not self.has_gate or has_default_gate(self))

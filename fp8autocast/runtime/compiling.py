@@ -100,3 +100,19 @@ def compiled_scales(model: ModelScales, tables: DeviceScales) -> CompiledScales:
     if tables not in _compiled:
         _compiled[tables] = CompiledScales(model, tables)
     return _compiled[tables]
+
+
+class _StatelessRun(FetchedInputs):
+    def fetch_noted(self) -> bool:
+        local.frame.update.expected_fp8 = False  # type: ignore[union-attr]
+        return True
+
+
+_stateless_run = _StatelessRun()
+
+
+def note_stateless_run() -> bool:
+    """Tells the open block, if any, of FP8 work that has no scales, so that it does not warn of having had none."""
+    if not local.frame.enabled:
+        return False
+    return fetched(_stateless_run, "noted") if torch.compiler.is_dynamo_compiling() else _stateless_run.fetch_noted()

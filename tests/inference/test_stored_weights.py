@@ -70,7 +70,7 @@ def test_a_change_smaller_than_the_rounding_is_kept_on_average(scheme, device):
     before = by_numpy(layer)
     change = (0.01 * before.abs() * torch.randn_like(before)).float()
     layer.weight.data += change
-    assert ((by_numpy(layer) - before) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
+    assert 0.9 < ((by_numpy(layer) - before) * change).sum() / change.square().sum() < 1.1
 
 
 @every_scheme

@@ -148,6 +148,7 @@ def samples(device):
         routing.gather_bytes_op: (x8, rows, True, None),
         grouped_gemm_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
         one_by_one_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
+        cast.record_rows_op: (table, rows, 0, stats),
         routing.take_op: (stats, rows),
         thin_gemm_op: (*operands[:3], 0, 32, x > 0, False, w.t(), 2.0, bf16),
         gemm_with_terms_op: (*operands, bias, bf16, False, [x], [w.t()], [0], [None]),

@@ -15,6 +15,7 @@ from tests.support.language_models import frozen, llama, tokens
 from tests.support.zoo import error
 
 peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("error:No FP8 layer ran")
 BASES = ["converted", "rowwise", "static"]
 
 
