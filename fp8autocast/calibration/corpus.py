@@ -28,12 +28,18 @@ def _as_windows_1252(error: Any) -> tuple[str, int]:
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 
+def _encoding_of(start: bytes) -> str:
+    """By its byte-order mark or its zero bytes. UTF-16 has none of those until its first Latin character."""
+    at = max(start.find(0), 0) // 2 * 2
+    return json.detect_encoding(start[at : at + 2] if json.detect_encoding(start) == "utf-8" else start)
+
+
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """With plain newlines. By default the file is UTF-8, UTF-16 or UTF-32, and a byte that is none is Windows-1252."""
     codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)
     try:
         with path.open("rb") as raw:
-            found = encoding or json.detect_encoding(raw.peek(4)[:4])
+            found = encoding or _encoding_of(raw.peek(4096)[:4096])
             errors = _AS_WINDOWS_1252 if encoding is None and found.startswith("utf-8") else "strict"
             with io.TextIOWrapper(raw, found, errors) as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), "")):
@@ -41,7 +47,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
                         raise CalibrationError(f"{path} is not plain text; unpack it, or save it as UTF-8.")
                     yield line.lstrip("\ufeff")  # files joined with `cat` have marks inside
     except (UnicodeError, LookupError) as error:
-        raise CalibrationError(f"Cannot read {path} as {found!r} ({error}); pass the right --encoding.") from None
+        raise CalibrationError(f"{path} is not plain text in {found} ({error}); pass the right --encoding.") from None
     except OSError as error:
         raise CalibrationError(f"Cannot read {path}: {error.strerror or error}.") from None
 

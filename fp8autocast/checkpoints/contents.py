@@ -1,11 +1,12 @@
-"""What an export holds: which modules are in FP8, under which names, and which names loaders must leave alone."""
+"""What an export holds: which modules are in FP8, and under which names."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..conversion.selection import is_linear, select_layers
 from ..errors import ConversionError
@@ -13,11 +14,12 @@ from ..inference.choice import Choice, is_transposed, matrices_of
 from ..inference.encoding import BLOCKWISE, ROWWISE, STATIC
 from ..inference.frozen import FrozenModule
 from ..inference.plan import scheme_for
+from ..kernels.enums import TILE
 from ..text import some
 from . import engines, huggingface, layout, links
 from .dialects import dialect_for
 from .layout import CheckpointError, Spec
-from .links import Link, Tensors
+from .links import LastLink, Link, Tensors
 from .rows import keeps_blocks, trace_rows
 
 
@@ -42,10 +44,14 @@ class Contents:
         self.config = huggingface.config_of(model)
         self.cautions: list[str] = []
         self.places = {name: tied for tied in layout.tensors_of(model) for name in tied.places}
-        self._all_links = self._find_links()
-        self._link_from = {name: link for link in self._all_links for name in link.sources}
-        self._rows: dict[str, Tensors | None] = {}
-        self._narrow()
+        self.all_links = self._find_links()
+        self._link_from = {name: link for link in self.all_links for name in link.sources}
+        self.rows = LastLink(self._trace_rows)
+        if self.for_engines:
+            self._narrow()
+        self._require_something()
+        if self.for_engines:
+            self._require_loadable()
         # The module and the attribute of each FP8 weight.
         self.owners = {
             layout.dotted(name, attribute): (name, attribute)
@@ -53,7 +59,7 @@ class Contents:
             for attribute in matrices_of(module)
         }
         written = self.owners.keys() | {self._name_to_write(tied) for tied in self.places.values()}
-        self.links = [link for link in self._all_links if not written.isdisjoint(link.sources)]
+        self.links = [link for link in self.all_links if not written.isdisjoint(link.sources)]
 
     def _find_links(self) -> list[Link]:
         if lazy := [name for name, tied in self.places.items() if nn.parameter.is_lazy(tied.tensor)]:
@@ -73,16 +79,11 @@ class Contents:
         plain = [name for name, place in tied.places.items() if place not in in_fp8]
         return min(plain, key=lambda name: name in copies, default=None)
 
-    def _module_of(self, name: str) -> nn.Module:
+    def module_of(self, name: str) -> nn.Module:
         return self.places[name].places[name][0]
 
-    def rows(self, link: Link) -> Tensors | None:
-        """Where the rows of a converted weight go."""
-        first = next(iter(link.sources))
-        if first not in self._rows:
-            transposed = [name for name in link.sources if is_transposed(self._module_of(name))]
-            self._rows[first] = trace_rows(link, transposed, ())
-        return self._rows[first]
+    def _trace_rows(self, link: Link) -> Tensors | None:
+        return trace_rows(link, [name for name in link.sources if is_transposed(self.module_of(name))], ())
 
     def _obstacle(self, name: str, module: nn.Module, names: list[str]) -> str | None:
         """Why the file cannot hold the module in FP8."""
@@ -91,51 +92,65 @@ class Contents:
         if len(names) > 1:
             return "the layout cannot express layers with several names"
         for link in [self._link_from[layout.dotted(name, one)] for one in matrices_of(module)]:
-            if not all(one.dim() == 2 and target.endswith(".weight") for target, one in link.targets.items()):
+            are_layers = all(one.dim() == 2 and target.endswith(".weight") for target, one in link.targets.items())
+            if not (are_layers and (is_linear(module) or all(map(engines.expert_stack, link.targets)))):
                 return "engines cannot read FP8 in the form that it has on disk"
             if link.conversion is None:
                 continue
             if is_linear(module) and self.scheme != ROWWISE:
                 return "transformers splits or joins it as it loads, which only row scales survive"
-            shapes = [matrices_of(self._module_of(one))[one.rpartition(".")[2]].shape for one in link.sources]
+            shapes = [matrices_of(self.module_of(one))[one.rpartition(".")[2]].shape for one in link.sources]
             if (rows := self.rows(link)) is None or (self.scheme == BLOCKWISE and not keeps_blocks(shapes, rows)):
                 return "its scales would not fit the matrices that it has on disk"
         return None
 
     def _narrow(self) -> None:
-        choice, frozen = (
-            self.choice,
-            {name for name, one in self.choice.modules.items() if isinstance(one, FrozenModule)},
-        )
-        if self.for_engines:
-            names = {one.name: one.names for one in select_layers(self.model, experts=True)}
-            decoded: dict[str, list[str]] = {}
-            misread: dict[str, list[str]] = {}
-            for name, module in list(choice.modules.items()):
-                if reason := self._obstacle(name, module, names[name]):
-                    choice.keep(name, reason)
-                    decoded.setdefault(reason, []).extend({name} & frozen)
-                elif reason := engines.objection(self.model, name, module, self.scheme):
-                    misread.setdefault(reason, []).append(name) if name in frozen else choice.keep(name, reason)
-            self._keep_groups_whole({name for names in decoded.values() for name in names})
-            self.cautions += [
-                f"{some(names)} are frozen, but written dequantised: {why}." for why, names in decoded.items() if names
-            ]
-            self.cautions += [
-                f"{some(names)} are frozen, and so written in FP8, although {why}." for why, names in misread.items()
-            ]
-        if not choice.modules:
-            first = {reason: name for name, reason in reversed(choice.kept.items())}
-            why = "".join(f" {name!r}: {reason}." for reason, name in list(first.items())[::-1][:4])
-            remedy = " Try scheme='rowwise'." * (self.scheme == BLOCKWISE)
+        names = {one.name: one.names for one in select_layers(self.model, experts=True)}
+        troubles: dict[str, list[str]] = {}
+        decoded = set()
+        for name, module in list(self.choice.modules.items()):
+            obstacle = self._obstacle(name, module, names[name])
+            if (reason := obstacle or engines.objection(self.model, name, module, self.scheme)) is None:
+                continue
+            if not isinstance(module, FrozenModule):
+                self.choice.keep(name, reason)
+            elif obstacle:
+                self.choice.keep(name, reason)
+                decoded.add(name)
+                troubles.setdefault(f"but written dequantised: {reason}", []).append(name)
+            else:
+                troubles.setdefault(f"and so written in FP8, although {reason}", []).append(name)
+        self._keep_groups_whole(decoded)
+        self.cautions += [f"{some(names)}: frozen, {trouble}." for trouble, names in troubles.items()]
+
+    def _require_something(self) -> None:
+        if self.choice.modules:
+            return
+        examples = {reason: name for name, reason in self.choice.kept.items()}
+        why = "".join(f" {name!r}: {reason}." for reason, name in list(examples.items())[:4])
+        remedy = " Try scheme='rowwise'." if self.scheme == BLOCKWISE and f"of {TILE}" in why else ""
+        raise CheckpointError(f"The model has no layer that can go to FP8, so there is nothing to export.{why}{remedy}")
+
+    def _require_loadable(self) -> None:
+        """Some of transformers' own conversions break once a checkpoint has any quantization_config."""
+        layers = [f"{name}.weight" for name, one in self.choice.modules.items() if is_linear(one)]
+        for pattern in links.split_weights(self.model):
+            if self.scheme == BLOCKWISE or not any(re.search(f"{pattern}$", name) for name in layers):
+                raise CheckpointError(
+                    f"transformers splits {pattern!r} off another tensor, which fails in a quantised checkpoint unless "
+                    "that is a row-wise linear layer. Pass scheme='rowwise' and a filter_fn that chooses it, "
+                    "or use quantize_model_fp8."
+                )
+        renamed = [name for link in self.all_links for name in link.targets if name not in link.sources]
+        if self.scheme == BLOCKWISE and (scales := [name for name in renamed if name.endswith(".scale")]):
             raise CheckpointError(
-                f"The model has no layer that can go to FP8, so there is nothing to export.{why}{remedy}"
+                f"transformers would take {some(scales)} for scales of blocks; pass scheme='rowwise'."
             )
 
     def _keep_groups_whole(self, decoded: set[str]) -> None:
         modules = self.choice.modules
         groups = engines.bonds(self.model, [*modules, *self.choice.kept])
-        joined = [link.sources for link in self._all_links if len(link.sources) > 1]
+        joined = [link.sources for link in self.all_links if len(link.sources) > 1]
         groups += [([name.rpartition(".")[0] for name in names], "the file joins") for names in joined]
         count = None
         while count != len(modules):  # a layer kept for one group may break another
@@ -154,19 +169,18 @@ class Contents:
         return next(iter(link.sources)) in self.owners
 
     def scheme_of(self, link: Link) -> str:
-        return scheme_for(self._module_of(next(iter(link.sources))), self.scheme)
+        return scheme_for(self.module_of(next(iter(link.sources))), self.scheme)
 
     def is_stored_transposed(self, link: Link) -> bool:
-        return link.conversion is None and is_transposed(self._module_of(next(iter(link.sources))))
+        return link.conversion is None and is_transposed(self.module_of(next(iter(link.sources))))
 
     def specs(self, link: Link, target: str) -> dict[str, Spec]:
         """Of what is written for one of the link's targets."""
-        spec, module = Spec.of(link.targets[target]), self._module_of(next(iter(link.sources)))
+        spec, module = Spec.of(link.targets[target]), self.module_of(next(iter(link.sources)))
         if not self.in_fp8(link):
             return {target: spec}
-        shape = (
-            tuple(matrices_of(module)["weight"].shape) if link.conversion is None and is_linear(module) else spec.shape
-        )
+        is_whole_layer = link.conversion is None and is_linear(module)  # a Conv1D's is stored as [out, in] too
+        shape = tuple(matrices_of(module)["weight"].shape) if is_whole_layer else spec.shape
         suffix = dialect_for(self.scheme).suffix
         return layout.encoded_specs(target, shape, self.scheme_of(link), suffix, self.is_stored_transposed(link))
 
@@ -176,49 +190,3 @@ class Contents:
     def rowwise_patterns(self) -> list[str]:
         has_experts = not all(map(is_linear, self.choice.modules.values()))
         return [engines.EXPERT_LAYERS] if has_experts and self.scheme == STATIC else []
-
-    def ignored(self, unused: dict[str, Tensor]) -> dict[str, str]:
-        """Every name under which a loader may look for a matrix that is not in FP8, and why it is not."""
-        kept = self.choice.kept
-        reasons = {
-            name: kept[one.name]
-            for one in select_layers(self.model, experts=True)
-            if one.name in kept
-            for name in one.names
-        }
-        if not self.for_engines:
-            return reasons
-        found = dict(reasons)
-        for link in [link for link in self._all_links if not self.in_fp8(link)]:
-            first = next(iter(link.sources))
-            if not isinstance(self._module_of(first), nn.Embedding):
-                reason = reasons.get(first.rpartition(".")[0], "not a linear layer")
-                found |= {one: reason for both in (link.sources, link.targets) for one in self._names_of_matrices(both)}
-        found |= dict.fromkeys(self._names_of_matrices(unused), "the model does not use it")
-        if self.scheme == BLOCKWISE:  # this method has no patterns, and names a layer's experts together
-            return {
-                alias: why
-                for name, why in found.items()
-                for one in {name, engines.expert_stack(name) or name}
-                for alias in engines.aliases(one)
-            }
-        everywhere = not any(
-            engines.expert_stack(one) for link in self.links if self.in_fp8(link) for one in link.targets
-        )
-        result = {}
-        for name, why in found.items():
-            if stack := name if name.endswith(".experts") else engines.expert_stack(name):
-                result[engines.EXPERT_LAYERS if everywhere else engines.pattern_for_experts(stack)] = why
-            if not engines.expert_stack(name):
-                result |= dict.fromkeys(engines.aliases(name), why)
-        return result
-
-    @staticmethod
-    def _names_of_matrices(tensors: Tensors) -> list[str]:
-        """Of the modules that hold them."""
-        is_matrix = {name: one.dim() == 2 and name.endswith(".weight") for name, one in tensors.items()}
-        return [
-            name.rpartition(".")[0]
-            for name, one in tensors.items()
-            if is_matrix[name] or (one.dim() == 3 and ".experts." in name)
-        ]

@@ -40,7 +40,7 @@ def objection(model: Any, name: str, module: nn.Module, scheme: str) -> str | No
     if pattern is not None and pattern.search(name):
         return f"{engine} cannot read it in FP8"
     parent = model.get_submodule(name.rpartition(".")[0])
-    if hasattr(parent, "x_proj") and hasattr(parent, "A_log"):
+    if hasattr(parent, "x_proj") and hasattr(parent, "A_log") and not name.endswith("in_proj"):
         return "Mamba's kernels read its weight without a scale"
     if scheme != BLOCKWISE:
         return None
@@ -68,17 +68,6 @@ def bonds(model: nn.Module, names: Collection[str]) -> list[tuple[list[str], str
             experts.setdefault(stack, []).append(name)
     fused = [*engine_groups(names), *experts.values()]
     return [(group, "serving engines fuse") for group in fused] + [(group, "loaders tie") for group in tied.values()]
-
-
-def aliases(name: str) -> list[str]:
-    """vLLM calls Falcon-H1's and Zamba2's `mamba` a `mixer`, and gives a layer that `ignore` misses a made-up scale."""
-    return list(dict.fromkeys([name, name.replace(".mamba.", ".mixer.")]))
-
-
-def pattern_for_experts(stack: str) -> str:
-    """Matches one layer's experts, whatever an engine calls their matrices and the modules above them."""
-    numbers = [part for part in stack.split(".") if part.isdigit()]
-    return rf"re:.*\.{numbers[-1]}\.(.*\.)?experts\.\d+\..*" if numbers else rf"re:{re.escape(stack)}\.\d+\..*"
 
 
 def cautions(model: Any, modules: dict[str, nn.Module], scheme: str, kv_cache: bool) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ..files import PathLike
 from ..inference.choice import choose, unwrapped
 from ..inference.encoding import BLOCKWISE, STATIC, Encoded, stored_scale
 from ..inference.frozen import FrozenModule
-from ..inference.plan import CalibrationError, Plan, check_scheme, make_plan
+from ..inference.plan import CalibrationError, check_scheme, make_plan, should_fuse
 from ..inference.quantize import LayerCount
 from ..kernels.enums import Role
 from ..nn.layers import fp8_layers
@@ -67,8 +67,9 @@ def _require_storable(name: str, tensor: Tensor) -> None:
 class ModelWeights:
     """From a model in memory."""
 
-    def __init__(self, contents: Contents, plan: Plan) -> None:
-        self._contents, self._plan = contents, plan
+    def __init__(self, contents: Contents) -> None:
+        fuse = None if contents.scheme == STATIC else False  # only static scales depend on it, and tracing takes time
+        self._contents, self._plan = contents, make_plan(contents.model, contents.scheme, contents.choice, fuse)
         self._converted, self._gathered = LastLink(self._convert), LastLink(self._gather)
         for name in [name for link in contents.links for name in link.sources]:
             if name not in contents.owners or isinstance(contents.places[name].tensor, DecodedWeight):
@@ -132,7 +133,7 @@ def export(
         raise CheckpointError(f"tokenizer is a {type(tokenizer).__name__}; pass an object with save_pretrained.")
     target, model = require_vacant(folder), unwrapped(model)
     contents = contents_of(model, scheme, skip, filter_fn, blocks_only)
-    plan = make_plan(model, contents.scheme, contents.choice)
+    weights = ModelWeights(contents)
 
     def write_files(staging: Path) -> None:
         if tokenizer is not None:
@@ -142,9 +143,9 @@ def export(
     return write(
         target,
         contents,
-        ModelWeights(contents, plan),
+        weights,
         write_files,
         max_shard_bytes=max_shard_bytes,
-        fuse=plan.fusions is not None,
+        fuse=should_fuse(model, None),
         cache_scales=cache_scales(contents) if kv_cache else {},
     )

@@ -166,6 +166,17 @@ def _build_diffusers(name: str, settings: dict[str, Any], dtype: torch.dtype) ->
     return model
 
 
+def with_architecture(config: dict[str, Any]) -> dict[str, Any]:
+    """Older configs name no class, or one that has since been renamed. Theirs is the family's causal model."""
+    if "_class_name" in config or "auto_map" in config or not isinstance(config.get("model_type"), str):
+        return config
+    transformers, names = library("transformers", config["model_type"]), config.get("architectures")
+    if isinstance(names, list) and names and hasattr(transformers, str(names[0])):
+        return config
+    causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])
+    return config | {"architectures": [causal]} if causal else config
+
+
 def build(config: dict[str, Any], tensors: int, dtype: torch.dtype, folder: Path | None = None) -> Any:
     """The architecture that the config names, with its weights on the meta device.
 

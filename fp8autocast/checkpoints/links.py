@@ -116,6 +116,17 @@ def to_disk(model: Any, tensors: Tensors, split_experts: bool) -> list[Link]:
     ]
 
 
+def split_weights(model: Any) -> list[str]:
+    """For each rule by which transformers splits a layer's weight as it loads: a pattern for the first part."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    _, converters = _by_kind(get_model_conversion_mapping(model))
+    splitting = [one for one in converters if len(one.target_patterns) > 1]
+    return [
+        one.target_patterns[0] for one in splitting if all(name.endswith(".weight") for name in one.source_patterns)
+    ]
+
+
 def _apply(converter: Any, target: str, patterns: Mapping[str, str], model: Any, values: Tensors) -> Tensors:
     converter = copy.deepcopy(converter)
     for name, pattern in patterns.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..conversion.selection import is_linear, select_layers
-from ..inference.choice import is_freezable, is_transposed, matrices_of
+from ..inference.choice import is_transposed, matrices_of, unfit_form
 from ..inference.encoding import BLOCKWISE, Encoded, decode
 from ..inference.frozen import FrozenModule
 from ..text import some
@@ -32,9 +31,10 @@ def pair(model: nn.Module, stored: dict[str, Spec], converted: bool) -> tuple[di
     return places, [link for link in found if unused.isdisjoint(link.sources)], [one for one in stored if one in unused]
 
 
-def absent(places: dict[str, Tied], found: Iterable[Link]) -> list[str]:
-    filled = {id(places[name]) for link in found for name in link.targets}
-    return list({id(tied): name for name, tied in reversed(places.items()) if id(tied) not in filled}.values())[::-1]
+def absent(places: dict[str, Tied], filled: Iterable[str]) -> list[str]:
+    """One name for each tensor that is filled under none."""
+    done = {id(places[name]) for name in filled}
+    return list({id(tied): name for name, tied in places.items() if id(tied) not in done}.values())
 
 
 class _Stored(NamedTuple):
@@ -45,14 +45,16 @@ class _Stored(NamedTuple):
 
 
 class Match:
+    """`frozen` has the modules to freeze, and `plain` the other tensors, of which `decoded` are in FP8 in the file."""
+
     def __init__(self, checkpoint: Checkpoint, model: nn.Module) -> None:
         self._checkpoint = checkpoint
         companions = {name for weight in checkpoint.scaled for name in checkpoint.companions(weight)}
         stored = {name: spec for name, spec in checkpoint.specs.items() if name not in companions}
         converted = huggingface.is_pretrained(model) and checkpoint.manifest.get("names") != ""
         self.places, self._links, unused = pair(model, stored, converted)
-        self._require_all_paired(model, unused)
         self._link_to = {name: link for link in self._links for name in link.targets}
+        self._require_all_paired(model, unused)
         self._stored: dict[str, _Stored] = {}
         self._rows: Tensors = {}  # for the targets of links that regroup rows
         self._links.sort(key=lambda link: checkpoint.scaled.isdisjoint(link.sources))  # their faults say the most
@@ -61,6 +63,10 @@ class Match:
         frozen = {layout.dotted(name, one) for name, module in self.frozen.items() for one in matrices_of(module)}
         self.plain = [name for name in self._link_to if name not in frozen]
         self.decoded = [name for name in self.plain if not self._stored.keys().isdisjoint(self._sources_of(name))]
+        modules = set(self.frozen.values())
+        only_in_fp8 = [self.places[name].places for name in absent(self.places, self.plain)]
+        if tied := [name for places in only_in_fp8 for name, (module, _) in places.items() if module not in modules]:
+            raise CheckpointError(f"the model ties {some(tied)} to a weight that the checkpoint has only in FP8.")
         if already := [name for name in self.plain if self._is_frozen(name)]:
             raise CheckpointError(
                 f"the model has frozen {some(already)}, and the checkpoint has not; pass an unquantised one."
@@ -75,73 +81,57 @@ class Match:
         return isinstance(module, FrozenModule) and attribute in module._frozen_names()
 
     def _require_all_paired(self, model: nn.Module, unused: list[str]) -> None:
-        checkpoint = self._checkpoint
-        if layers := [
-            name.removesuffix(".weight")
-            for name in unused
-            if name in checkpoint.scaled and not self._may_be_unused(model, name)
-        ]:
+        # Scales for an engine's cache, and parts that transformers lacks, such as a module for speculative decoding.
+        known = set(self._checkpoint.manifest.get("unused", ()))
+        extra = [
+            one for one in unused if not (one in known or CACHE_SCALE.search(one) or huggingface.ignores(model, one))
+        ]
+        if layers := [name.removesuffix(".weight") for name in extra if name in self._checkpoint.scaled]:
             raise CheckpointError(f"the model has no linear layer {some(layers)}.")
-        if missing := absent(self.places, self._links):
+        if missing := absent(self.places, self._link_to):
             raise CheckpointError(f"the model has {some(missing)}, which the checkpoint lacks.")
-        if extra := [name for name in unused if not self._may_be_unused(model, name)]:
+        if extra:
             raise CheckpointError(f"the checkpoint has {some(extra)}, which the model lacks.")
-        targets = [name for link in self._links for name in link.targets]
-        if len(set(targets)) < len(targets):
-            raise CheckpointError(
-                f"the checkpoint has {max(targets, key=targets.count)!r} twice, under different names."
-            )
+        if twice := [name for link in self._links for name in link.targets if self._link_to[name] is not link]:
+            raise CheckpointError(f"the checkpoint has {some(twice)} twice, under different names.")
 
-    def _may_be_unused(self, model: nn.Module, name: str) -> bool:
-        """Scales for an engine's cache, and parts such as a module for speculative decoding that transformers lacks."""
-        return bool(CACHE_SCALE.search(name)) or name in self._unused_in_manifest or huggingface.ignores(model, name)
-
-    @functools.cached_property
-    def _unused_in_manifest(self) -> set[str]:
-        return set(self._checkpoint.manifest.get("unused", ()))
-
-    def _checked(self, link: Link) -> bool:
-        """Checks shapes, types and scales. Returns whether the link's targets can stay in FP8."""
+    def _require_fitting(self, link: Link) -> None:
         checkpoint = self._checkpoint
-        holders = {name: self.places[name].places[name] for name in link.targets}
-        scaled = [name for name in link.sources if name in checkpoint.scaled]
+        unscaled = [checkpoint.specs[name] for name in link.sources if name not in checkpoint.scaled]
         for name, found in link.targets.items():
-            needed, module = Spec.of(self.places[name].tensor), holders[name][0]
-            shape = tuple(matrices_of(module)["weight"].shape) if scaled and is_linear(module) else needed.shape
-            for spec in [checkpoint.specs[one] for one in link.sources if one not in checkpoint.scaled]:
-                if layout.is_fp8(spec.dtype) and spec.dtype != needed.dtype:
+            needed, (module, _) = Spec.of(self.places[name].tensor), self.places[name].places[name]
+            for spec in [spec for spec in unscaled if spec.dtype != needed.dtype]:
+                if layout.is_fp8(spec.dtype):
                     raise CheckpointError(f"{name!r} is {spec}, but has no '*{checkpoint.dialect.suffix}' beside it.")
-                if spec.dtype != needed.dtype and not all(layout.is_wide_float(one.dtype) for one in (spec, needed)):
+                if not (layout.is_wide_float(spec.dtype) and layout.is_wide_float(needed.dtype)):
                     raise CheckpointError(f"{name!r} is {spec}, but the model needs {needed}.")
+            shape = matrices_of(module)["weight"].shape if is_linear(module) and not unscaled else needed.shape
             if found.shape != shape:
                 has = Spec(checkpoint.specs[next(iter(link.sources))].dtype, tuple(found.shape))
                 raise CheckpointError(f"{name!r} is {has}, but the model needs the shape {list(shape)}.")
-        flipped = {name for name, (module, _) in holders.items() if is_transposed(module)}
+
+    def _checked(self, link: Link) -> bool:
+        """Checks shapes, types and scales. Returns whether the link's targets can stay in FP8."""
+        self._require_fitting(link)
+        scaled = [name for name in link.sources if name in self._checkpoint.scaled]
+        flipped = {name for name in link.targets if is_transposed(self.places[name].places[name][0])}
         for name in scaled:
-            transposed = link.sources[name].dim() == 3 and self._is_stored_transposed(link, name, bool(flipped))
-            self._stored[name] = _Stored(checkpoint.checked_scheme(name, transposed), transposed)
+            turned = link.only_transposes and link.sources[name].shape != next(iter(link.targets.values())).shape
+            transposed = link.sources[name].dim() == 3 and bool(flipped) != turned
+            self._stored[name] = _Stored(self._checkpoint.checked_scheme(name, transposed), transposed)
         schemes = {self._stored[name].scheme for name in scaled}
         if len(scaled) < len(link.sources) or len(schemes) != 1:
             return False
-        if self._is_whole(link):
-            return link.conversion is None or len(set(link.sources[scaled[0]].shape[1:])) > 1
+        if link.conversion is None:
+            return True
+        if link.only_transposes:  # a square matrix does not show which way it lies
+            return len(set(link.sources[scaled[0]].shape[1:])) > 1
         rows = trace_rows(link, [name for name in scaled if self._stored[name].transposed], flipped)
         shapes = [(one.mT if self._stored[name].transposed else one).shape for name, one in link.sources.items()]
         if rows is None or (BLOCKWISE in schemes and not keeps_blocks(shapes, rows)):
             return False
         self._rows |= rows
         return True
-
-    @staticmethod
-    def _is_whole(link: Link) -> bool:
-        """One matrix or stack, which is renamed or transposed."""
-        return link.conversion is None or link.only_transposes
-
-    @staticmethod
-    def _is_stored_transposed(link: Link, source: str, in_the_model: bool) -> bool:
-        return in_the_model != (
-            link.only_transposes and link.sources[source].shape != next(iter(link.targets.values())).shape
-        )
 
     def _to_freeze(self, model: nn.Module, in_fp8: set[str]) -> dict[str, nn.Module]:
         # With a filter, only what cannot run in FP8 gets a reason.
@@ -154,7 +144,7 @@ class Match:
             name: one.module
             for one in able
             for name in one.names
-            if is_freezable(one.module) and all(layout.dotted(name, own) in in_fp8 for own in matrices_of(one.module))
+            if not unfit_form(one.module) and all(layout.dotted(name, own) in in_fp8 for own in matrices_of(one.module))
         }
 
     def _encoded_source(self, name: str) -> Encoded:

@@ -32,7 +32,7 @@ def trace_rows(link: Link, transposed_sources: Collection[str], transposed_targe
     if len({one.shape[-1] for one in (*sources.values(), *targets.values())}) > 1:
         return None
     sizes = [math.prod(one.shape[:-1]) for one in sources.values()]
-    values = torch.arange(sum(sizes) * _COLUMNS, device="cpu").view(-1, _COLUMNS).split(sizes)
+    values = torch.arange(sum(sizes) * _COLUMNS, dtype=torch.int32, device="cpu").view(-1, _COLUMNS).split(sizes)
     stand_ins = {
         name: part.view(*one.shape[:-1], -1) for (name, one), part in zip(sources.items(), values, strict=True)
     }
@@ -42,7 +42,7 @@ def trace_rows(link: Link, transposed_sources: Collection[str], transposed_targe
         return None
     rows = {name: one[..., 0] // _COLUMNS for name, one in results.items()}
     for name, one in targets.items():
-        expected = rows[name][..., None] * _COLUMNS + torch.arange(_COLUMNS, device="cpu")
+        expected = rows[name][..., None] * _COLUMNS + torch.arange(_COLUMNS, dtype=torch.int32, device="cpu")
         if rows[name].shape != one.shape[:-1] or not torch.equal(results[name], expected):
             return None
     return rows

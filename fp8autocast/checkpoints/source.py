@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,11 +47,11 @@ def fetch(name: str, weights: bool) -> Path:
         raise CheckpointError(f"{name} is no folder, and the hub does not give it ({reason}).") from error
 
 
-def read_config(folder: Path) -> dict:
+def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / layout.CONFIG)
     if dialects.settings_in(config):
         raise CheckpointError("it is already quantised; start from the unquantised original.")
-    return config
+    return huggingface.with_architecture(config)
 
 
 class Source:
@@ -63,10 +64,10 @@ class Source:
             raise CheckpointError(f"it is already quantised, with {some(quantised)} in FP8; start from the original.")
         self.model = huggingface.build(config, len(specs), layout.main_dtype(specs), folder)
         places, self._links, unused = pair(self.model, specs, huggingface.is_pretrained(self.model))
-        if missing := absent(places, self._links):
+        self._link_to = {name: link for link in self._links for name in link.targets}
+        if missing := absent(places, self._link_to):
             raise CheckpointError(f"it has no weights for {some(missing)}; they would be random.")
         self.unused = [name for name in unused if not huggingface.is_obsolete(name)]
-        self._link_to = {name: link for link in self._links for name in link.targets}
         for name, link in self._link_to.items():
             tensor, stored = places[name].tensor, specs[next(iter(link.sources))].dtype
             if link.targets[name].shape != tensor.shape or stored.is_floating_point != tensor.is_floating_point():

@@ -17,6 +17,7 @@ from ..inference.quantize import LayerCount, report
 from . import dialects, engines, huggingface, layout
 from .contents import Contents
 from .folder import appearing_whole
+from .ignoring import ignored
 from .layout import CheckpointError, Spec
 from .links import Link
 from .matching import Match
@@ -86,11 +87,9 @@ def write(
             Entry({name: spec}, functools.partial(lambda one: [source.view(one)], name))
             for name, spec in copied.items()
         ]
-    ignored, rowwise = (
-        contents.ignored({name: spec.on_meta() for name, spec in copied.items()}),
-        contents.rowwise_patterns(),
-    )
-    config["quantization_config"] = dialects.quantization_config(scheme, ignored, bool(cache_scales), rowwise)
+    kept = ignored(contents, {name: spec.on_meta() for name, spec in copied.items()})
+    rowwise = contents.rowwise_patterns()
+    config["quantization_config"] = dialects.quantization_config(scheme, kept, bool(cache_scales), rowwise)
     cautions = list(contents.cautions)
     if contents.for_engines:
         cautions += engines.cautions(model, contents.choice.modules, scheme, bool(cache_scales))
@@ -106,7 +105,7 @@ def write(
             "names": "transformers" if contents.for_engines else "",
             "dtype": str(_dtype_of(contents)).removeprefix("torch."),
             "layers": list(contents.choice.modules),
-            "kept": ignored,
+            "kept": kept,
             "rowwise": rowwise,
             "unused": list(copied),
             "cache_scales": list(cache_scales),

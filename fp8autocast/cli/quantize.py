@@ -18,22 +18,24 @@ from ..calibration import calibrate, rank_sensitivity
 from ..calibration.corpus import first_tokens, read_pieces
 from ..calibration.observers import MAX, OBSERVERS
 from ..checkpoints import huggingface, load
+from ..checkpoints.contents import Contents
 from ..checkpoints.exporting import MAX_SHARD_BYTES, ModelWeights, cache_scales, contents_of
 from ..checkpoints.folder import require_vacant
 from ..checkpoints.layout import CheckpointError
 from ..checkpoints.shards import Shards
 from ..checkpoints.source import Source, StoredWeights, fetch, read_config
-from ..checkpoints.writing import write
+from ..checkpoints.writing import Weights, write
 from ..errors import HardwareError
 from ..hardware import is_fp8_available
 from ..inference.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
-from ..inference.plan import CalibrationError, make_plan
+from ..inference.plan import CalibrationError
 from ..inference.quantize import LayerCount
 from ..kernels import extension
 from ..text import printable, some, table
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 10_000_000
 HELD_OUT = 4  # the last quarter of the tokens
+Figure = tuple[str, str, float, float]  # a label, a format, and the values before and after
 
 
 def _between(kind: type, low: float, high: float) -> Callable[[str], Any]:
@@ -165,6 +167,18 @@ def _perplexity_of(model: Any, held_out: list[Tensor]) -> float:
         return perplexity(model, held_out)
 
 
+def _write(args: argparse.Namespace, source: Source, contents: Contents, weights: Weights) -> LayerCount:
+    return write(
+        require_vacant(args.out),
+        contents,
+        weights,
+        source.copy_files,
+        max_shard_bytes=MAX_SHARD_BYTES,
+        cache_scales=cache_scales(contents) if args.kv_cache else {},
+        unused=(source.shards, source.unused),
+    )
+
+
 def _from_memory(args: argparse.Namespace, source: Source, model: Any, sequences: list[Tensor]) -> LayerCount:
     skip, batches = list(args.skip), [{"input_ids": ids} for ids in sequences]
     with _at_full_speed(model):
@@ -173,17 +187,7 @@ def _from_memory(args: argparse.Namespace, source: Source, model: Any, sequences
         if args.keep:
             skip += rank_sensitivity(model, batches, args.scheme, skip=skip).worst(args.keep)
     contents = contents_of(model, args.scheme, skip, None, args.blocks_only)
-    weights = ModelWeights(contents, make_plan(model, args.scheme, contents.choice))
-    return _write(args, source, contents, weights, cache_scales(contents) if args.kv_cache else {})
-
-
-def _write(
-    args: argparse.Namespace, source: Source, contents: Any, weights: Any, scales: dict[str, Tensor]
-) -> LayerCount:
-    options: dict[str, Any] = {"cache_scales": scales, "unused": (source.shards, source.unused)}
-    return write(
-        require_vacant(args.out), contents, weights, source.copy_files, max_shard_bytes=MAX_SHARD_BYTES, **options
-    )
+    return _write(args, source, contents, ModelWeights(contents))
 
 
 def _check_options(args: argparse.Namespace) -> None:
@@ -198,19 +202,15 @@ def _check_options(args: argparse.Namespace) -> None:
         )
 
 
-def _print(
-    args: argparse.Namespace, source: Source, count: LayerCount, figures: list[tuple[str, int, float, float]]
-) -> None:
+def _print(args: argparse.Namespace, source: Source, count: LayerCount, figures: list[Figure]) -> None:
     print(f"Wrote {printable(args.out)}: {count} layers in FP8 ({args.scheme}), {len(count.kept)} kept.")
-    print(table(("kept", "why"), count.kept.items()), end="\n\n")
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in count.kept.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    print(table(("why", "kept"), [(reason, some(names)) for reason, names in names_by_reason.items()]), end="\n\n")
     if source.unused:
-        print(
-            f"Copied as they are, since {type(source.model).__name__} has no place for them: {some(source.unused)}.\n"
-        )
-    rows = [
-        (label, f"{old:.{digits}f}", f"{new:.{digits}f}", f"{new / old - 1:+.2%}")
-        for label, digits, old, new in figures
-    ]
+        print(f"Copied as they are, since the architecture has no place for them: {some(source.unused)}.\n")
+    rows = [(label, f"{old:{form}}", f"{new:{form}}", f"{new / old - 1:+.2%}") for label, form, old, new in figures]
     print(table(("", "before", "after", "change"), rows, right=(1, 2, 3)))
 
 
@@ -226,7 +226,7 @@ def run(args: argparse.Namespace) -> int:
         source = Source(fetch(args.model, weights=True))
     contents, figures = contents_of(source.model, args.scheme, args.skip, None, args.blocks_only), []
     if args.text is None:
-        count = _write(args, source, contents, StoredWeights(source, contents, device), {})
+        count = _write(args, source, contents, StoredWeights(source, contents, device))
     else:
         batches, held_out = _sequences(tokens, args.length, tokenizer, source.model)
         with _opening(args.model):
@@ -235,8 +235,7 @@ def run(args: argparse.Namespace) -> int:
         del model
         gc.collect()
         label = f"perplexity ({sum(ids.shape[1] for ids in held_out)} held-out tokens)"
-        figures.append((label, 3, before, _perplexity_of(load(args.out, device=device), held_out)))
-    _print(
-        args, source, count, [("size (MB)", 1, _megabytes(source.shards), _megabytes(Shards(Path(args.out)))), *figures]
-    )
+        figures.append((label, ".3f", before, _perplexity_of(load(args.out, device=device), held_out)))
+    sizes = _megabytes(source.shards), _megabytes(Shards(Path(args.out)))
+    _print(args, source, count, [("size (MB)", ".1f", *sizes), *figures])
     return 0

@@ -57,11 +57,6 @@ def matrices_of(module: nn.Module) -> dict[str, Tensor]:
     return {name: one.mT if is_transposed(module) else one for name, one in weights.items()}
 
 
-def is_freezable(module: nn.Module) -> bool:
-    """Of what `select_layers` finds. A GroupedLinear and torchtitan's experts have no frozen form."""
-    return isinstance(module, Experts) or not isinstance(module, GroupedLayer)
-
-
 def _towers(model: nn.Module) -> set[nn.Module]:
     """In a Hugging Face model that turns images or sound into text: all but the language model."""
     root: Any = next((one for one in model.modules() if hasattr(type(one), "can_generate")), None)
@@ -72,14 +67,16 @@ def _towers(model: nn.Module) -> set[nn.Module]:
     if not (root.can_generate() or hasattr(root.base_model, "language_model")):  # CLIP's towers are all that it has
         return set()
     if text is not root.config and parts:
+        parts += [one for name, one in root.base_model.named_children() if name == "decoder"]
         return set(root.modules()) - {one for part in parts for one in part.modules()}
     return {one for name, one in root.named_modules() if _OTHER_MODALITY.search(name)}
 
 
-def _unfit_widths(candidate: Candidate) -> str | None:
-    if is_linear(candidate.module):
-        require_usable_weight(candidate)
-    for outputs, inputs in [one.shape[-2:] for one in matrices_of(candidate.module).values()]:
+def unfit_form(module: nn.Module) -> str | None:
+    """Why a module that `select_layers` finds able to run in FP8 cannot be frozen."""
+    if isinstance(module, GroupedLayer) and not isinstance(module, Experts):
+        return f"{type(module).__name__} has no frozen form"
+    for outputs, inputs in [one.shape[-2:] for one in matrices_of(module).values()]:
         if outputs % 16 or inputs % 16 or not outputs * inputs:
             return f"its widths, {inputs} and {outputs}, are not both multiples of 16"
     return None
@@ -117,7 +114,9 @@ def choose(
             return "outside the numbered blocks (blocks_only)"
         if not in_float32.isdisjoint(segments):
             return "the model asks to keep it in float32"
-        return _unfit_widths(one) if is_freezable(one.module) else f"{type(one.module).__name__} has no frozen form"
+        if is_linear(one.module):
+            require_usable_weight(one)
+        return unfit_form(one.module)
 
     choice = Choice({one.name: one.module for one in candidates}, {})
     for one in candidates:

@@ -12,7 +12,7 @@ import torch
 import fp8autocast as fp8
 from fp8autocast.calibration.corpus import first_tokens, read_pieces
 from fp8autocast.cli import main
-from tests.support.checkpoints import config_in, mixture, tensors_in, vision_language, wan
+from tests.support.checkpoints import config_in, edit_config, ignores, mixture, tensors_in, vision_language, wan
 from tests.support.language_models import gpt2, llama
 from tests.support.paths import FIXTURES, ROOT
 
@@ -190,6 +190,20 @@ def test_no_part_of_a_checkpoint_is_dropped(source, tmp_path, capsys):
     assert quantize(folder, TEXT, tmp_path / "out") == 0
     assert before.keys() <= tensors_in(tmp_path / "out").keys() and "mtp.fc.weight" in capsys.readouterr().out
     assert "mtp.fc" in config_in(tmp_path / "out")["quantization_config"]["ignore"]
+
+
+def test_copied_experts_are_ignored_without_the_models_own(tmp_path):
+    from safetensors.torch import save_file
+
+    mixture().save_pretrained(folder := tmp_path / "model")
+    tensors = tensors_in(folder) | {"mtp.layers.0.mlp.experts.0.up_proj.weight": torch.randn(16, 16)}
+    save_file({name: one.clone() for name, one in tensors.items()}, folder / "model.safetensors")
+    edit_config(folder, architectures=None)
+    assert main(["quantize", str(folder), "--out", str(tmp_path / "out")]) == 0
+    assert [ignores(tmp_path / "out", f"{one}.layers.0.mlp.experts.0.up_proj") for one in ("mtp", "model")] == [
+        True,
+        False,
+    ]
 
 
 def test_fp8_weights_are_not_taken_for_their_values(source, tmp_path, capsys):

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import json
 import shutil
@@ -170,7 +171,16 @@ def test_recipe_names_bad_data(finetune, tiny_pretrained, tmp_path, content, mes
 @pytest.mark.parametrize(("name", "encoding"), [("a.jsonl", "utf-16"), ("a.ndjson", "cp1252"), ("a.json", "utf-8")])
 def test_recipe_reads_records_however_they_were_saved(finetune, tmp_path, name, encoding):
     (tmp_path / name).write_bytes('{"text": "café"}\r\n{"text": "thé"}\r\n'.encode(encoding))
-    assert finetune.read_data(tmp_path / name, None) == ["café", "thé"]
+    with pytest.warns(fp8.FP8Warning, match="Windows-1252") if encoding == "cp1252" else contextlib.nullcontext():
+        assert finetune.read_data(tmp_path / name, None) == ["café", "thé"]
+
+
+def test_recipe_goes_from_one_fp8_checkpoint_to_a_better_one(finetune, tiny_pretrained, tmp_path):
+    pytest.importorskip("peft"), pytest.importorskip("compressed_tensors")
+    (tmp_path / "data.txt").write_text("a b c d e f g h " * 40)
+    argv = [f"--model={tiny_pretrained}", f"--data={tmp_path / 'data.txt'}", f"--output={tmp_path / 'run'}"]
+    losses = finetune.main([*argv, "--round-trip", "--steps=6", "--seq-len=16", "--batch-size=2", "--lr=0.01"])
+    assert abs(losses["exported"] - losses["after"]) < (losses["before"] - losses["after"]) / 4
 
 
 @pytest.mark.hub

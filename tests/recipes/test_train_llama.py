@@ -206,6 +206,11 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, form):
     assert corpus.read_text(tmp_path / "text") == TEXT.encode()
 
 
+def test_utf_16_without_a_mark_may_begin_with_any_character(tmp_path):
+    (tmp_path / "text").write_bytes(f"“…”{TEXT}".encode("utf-16-be"))
+    assert corpus.read_text(tmp_path / "text") == f"“…”{TEXT}".encode()
+
+
 def test_another_encoding_can_be_named(tmp_path):
     (tmp_path / "text").write_bytes("日本語\n".encode("shift_jis"))
     assert corpus.read_text(tmp_path / "text", "shift_jis") == "日本語\n".encode()

@@ -49,7 +49,7 @@ def mixture(kind="Qwen3Moe", **changes):
     model = llama(kind, **sizes | experts | {"num_experts_per_tok": 2, "initializer_range": 0.05} | changes)
     for name, weight in model.named_parameters():
         if "experts" in name:  # so that every block needs its own scale
-            weight.data *= 2 ** torch.randn(3, weight.shape[1] // 64, 1).repeat_interleave(64, 1)
+            weight.data *= 2 ** torch.randn(3, weight.shape[1] // 16, 1).repeat_interleave(16, 1)
     return model
 
 
