@@ -137,6 +137,16 @@ constexpr auto cast_and_record = cast_tensor<true, Tensor>;
 
 }  // namespace
 
+TensorCast delayed(const Call& call, const Tensor& table, const Tensor& rows, Role role, int64_t policy, double target,
+                   const OptionalTensor& amax_out) {
+  const auto chosen = static_cast<Policy>(policy);
+  STD_TORCH_CHECK(chosen == Policy::Guarded || chosen == Policy::Unguarded,
+                  "fp8autocast: a whole pass takes delayed scaling only");
+  STD_TORCH_CHECK(!amax_out || amax_out->sizes().equals(table.sizes()), "fp8autocast: the two tables' shapes differ");
+  return {chosen, static_cast<float>(target), slot_set(call, table, rows, static_cast<int>(role)),
+          amax_out ? slots_of(call, *amax_out) : nullptr};
+}
+
 Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encoding, CastResult& result, Element sums) {
   const int64_t cols = is_activation_grad(s.producer) && s.gated ? 2 * s.cols : s.cols;
   Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};

@@ -10,16 +10,6 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-TensorCast delayed(const Call& call, const Tensor& table, const Tensor& rows, Role role, int64_t policy, double target,
-                   const OptionalTensor& amax_out) {
-  const auto chosen = static_cast<Policy>(policy);
-  STD_TORCH_CHECK(chosen == Policy::Guarded || chosen == Policy::Unguarded,
-                  "fp8autocast: a whole pass takes delayed scaling only");
-  STD_TORCH_CHECK(!amax_out || amax_out->sizes().equals(table.sizes()), "fp8autocast: the two tables' shapes differ");
-  return {chosen, static_cast<float>(target), slot_set(call, table, rows, static_cast<int>(role)),
-          amax_out ? slots_of(call, *amax_out) : nullptr};
-}
-
 // With `weight_stats`, the weight is one matrix that is in FP8 already.
 std::tuple<OptionalTensor, Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor>
 linear_forward(Tensors inputs, int64_t producer, int64_t variant, Tensors weights, OptionalTensor weight_stats,

@@ -1,4 +1,4 @@
-// The pieces that the whole-layer ops in linear.cpp are made of.
+// The pieces that the whole-pass ops in linear.cpp and experts.cpp are made of.
 #pragma once
 
 #include "tensors.h"
@@ -19,6 +19,10 @@ struct CastResult {
 // Makes the tensors that a pass over the source writes to; and after the pass, adds up its tiles' column sums.
 Outputs allocate(Call&, const Source&, CastOutputs, Encoding, CastResult&, Element sums = Element::FP32);
 void finish_sums(const Call&, const Source&, const Outputs&, const CastResult&);
+
+// The settings of a cast under delayed scaling.
+TensorCast delayed(const Call&, const Tensor& table, const Tensor& rows, Role, int64_t policy, double target,
+                   const OptionalTensor& amax_out);
 
 // The sums are float32, or with `round_sums` of the source's type.
 CastResult run_tensor_cast(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, CastOutputs, Encoding,
@@ -45,6 +49,13 @@ Tensor multiply(Call&, const Matrix& a, const Matrix& b, const Tensor& like, Sca
 
 // total[m, n] += a[m, k] @ b[n, k].T
 void add_product(Call&, const Matrix& a, const Matrix& b, const Tensor& total, bool fast_accum);
+
+// The ops grouped_gemm, gather_bytes, combine and take.
+Tensor multiply_groups(Tensor a, Tensor a_scale, int64_t a_granularity, Tensor b, Tensor b_scale, int64_t b_granularity,
+                       Tensor experts, Tensor starts, int64_t stacking, ScalarType, bool fast_accum);
+Tensor gathered_bytes(Tensor data, Tensor places, bool transposed, OptionalTensor after);
+Tensor combined(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType);
+Tensor taken_at(Tensor values, Tensor places, OptionalTensor factors);
 
 // For the ops that return an empty tensor in place of an absent piece.
 inline Tensor or_empty(const Call& call, const OptionalTensor& tensor) {

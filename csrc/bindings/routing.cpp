@@ -3,9 +3,8 @@
 #include "source.h"
 
 namespace fp8 {
-namespace {
 
-Tensor combine_op(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType dtype) {
+Tensor combined(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType dtype) {
   Call call(matrix);
   const int64_t tokens = height(rows), cols = width(matrix);
   STD_TORCH_CHECK(cols % 8 == 0 && width(rows) <= INT32_MAX, "fp8autocast: rows to combine need a width that is a ",
@@ -18,11 +17,13 @@ Tensor combine_op(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType
   return out;
 }
 
-Tensor take_op(Tensor values, Tensor places) {
+Tensor taken_at(Tensor values, Tensor places, OptionalTensor factors) {
   Call call(values);
   const Tensor out = call.empty(places.sizes(), Element::FP32);
   take(call.read(values), element_of(values.scalar_type()), values.numel(),
-       numbers<int32_t>(call, places, places.numel()), places.numel(), pointer<float>(out), call.stream);
+       numbers<int32_t>(call, places, places.numel()),
+       factors ? numbers<float>(call, *factors, places.numel()) : nullptr, places.numel(), pointer<float>(out),
+       call.stream);
   return out;
 }
 
@@ -37,7 +38,7 @@ std::tuple<Tensor, Tensor> cast_hidden_op(std::vector<Tensor> inputs, int64_t pr
   return {*result.data, scale};
 }
 
-Tensor gather_bytes_op(Tensor data, Tensor places, bool transposed, OptionalTensor) {
+Tensor gathered_bytes(Tensor data, Tensor places, bool transposed, OptionalTensor) {
   Call call(data);
   const Source s = describe(call, {data, places}, Producer::Gather, 0);
   CastResult result;
@@ -62,13 +63,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> route_op(Tensor chosen, int64
   return {rows, of_rows, tokens, owners, starts};
 }
 
-}  // namespace
-
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
-  m.impl("combine", TORCH_BOX(&combine_op));
-  m.impl("take", TORCH_BOX(&take_op));
+  m.impl("combine", TORCH_BOX(&combined));
+  m.impl("take", TORCH_BOX(&taken_at));
   m.impl("cast_hidden", TORCH_BOX(&cast_hidden_op));
-  m.impl("gather_bytes", TORCH_BOX(&gather_bytes_op));
+  m.impl("gather_bytes", TORCH_BOX(&gathered_bytes));
   m.impl("route", TORCH_BOX(&route_op));
 }
 

@@ -18,32 +18,6 @@ Matrix grouped_operand(Call& call, const Tensor& data, const Tensor& scale, int6
   return matrix_of(call, data, scale, kind);
 }
 
-Tensor grouped_gemm_op(Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
-                       int64_t b_granularity, Tensor experts, Tensor starts, int64_t stacking, ScalarType dtype,
-                       bool fast_accum) {
-  Call call(a_data);
-  const Matrix a = grouped_operand(call, a_data, a_scale, a_granularity);
-  const Matrix b = grouped_operand(call, b_data, b_scale, b_granularity);
-  const auto how = static_cast<Stacking>(stacking);
-  const bool summed = how == Stacking::SummedRows, by_rows = how == Stacking::BByRows;
-  const int64_t count = starts.numel() - 1, n = by_rows && count > 0 ? b.rows / count : b.rows;
-  STD_TORCH_CHECK(count > 0 && n % 16 == 0 && b.cols == a.cols * (how == Stacking::BByColumns ? count : 1) &&
-                      (a.operand.encoding == Encoding::E4M3 || b.operand.encoding == Encoding::E4M3),
-                  "fp8autocast: [", a.rows, ", ", a.cols, "] and [", b.rows, ", ", b.cols, "] are no operands for ",
-                  count, " experts");
-  const bool by_squares = b.operand.granularity == Granularity::Block128x128;
-  STD_TORCH_CHECK(summed || (by_rows ? !by_squares || n % kTile == 0 : !in_blocks(b.operand) || a.cols % kTile == 0),
-                  "fp8autocast: a block of scales cannot span two experts");
-  Tensor out = summed ? call.empty({count, a.rows, n}, element_of(dtype)) : call.empty({a.rows, n}, element_of(dtype));
-  if (!out.numel() || !a.cols) return torch::stable::zero_(out);
-  const auto number = [](int64_t value) { return static_cast<int>(value); };
-  grouped_gemm({a.operand, b.operand, number(a.rows), number(n), number(a.cols), number(b.rows), number(b.cols),
-                number(count), numbers<int32_t>(call, experts, ceil_div(summed ? a.cols : a.rows, kTile)),
-                numbers<int32_t>(call, starts, count + 1), how, out.data_ptr(), element_of(dtype), fast_accum},
-               in_blocks(a.operand) || in_blocks(b.operand), call.stream);
-  return out;
-}
-
 // Dropout's mask is drawn for x, so the product of x's transpose gets it transposed.
 void set_mask(Call& call, ThinGemm& p, const Tensor& mask) {
   call.require_here(mask);
@@ -84,10 +58,37 @@ Tensor thin_gemm_op(Tensor data, Tensor scale, int64_t granularity, int64_t star
   return out;
 }
 
+}  // namespace
+
+Tensor multiply_groups(Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
+                       int64_t b_granularity, Tensor experts, Tensor starts, int64_t stacking, ScalarType dtype,
+                       bool fast_accum) {
+  Call call(a_data);
+  const Matrix a = grouped_operand(call, a_data, a_scale, a_granularity);
+  const Matrix b = grouped_operand(call, b_data, b_scale, b_granularity);
+  const auto how = static_cast<Stacking>(stacking);
+  const bool summed = how == Stacking::SummedRows, by_rows = how == Stacking::BByRows;
+  const int64_t count = starts.numel() - 1, n = by_rows && count > 0 ? b.rows / count : b.rows;
+  STD_TORCH_CHECK(count > 0 && n % 16 == 0 && b.cols == a.cols * (how == Stacking::BByColumns ? count : 1) &&
+                      (a.operand.encoding == Encoding::E4M3 || b.operand.encoding == Encoding::E4M3),
+                  "fp8autocast: [", a.rows, ", ", a.cols, "] and [", b.rows, ", ", b.cols, "] are no operands for ",
+                  count, " experts");
+  const bool by_squares = b.operand.granularity == Granularity::Block128x128;
+  STD_TORCH_CHECK(summed || (by_rows ? !by_squares || n % kTile == 0 : !in_blocks(b.operand) || a.cols % kTile == 0),
+                  "fp8autocast: a block of scales cannot span two experts");
+  Tensor out = summed ? call.empty({count, a.rows, n}, element_of(dtype)) : call.empty({a.rows, n}, element_of(dtype));
+  if (!out.numel() || !a.cols) return torch::stable::zero_(out);
+  const auto number = [](int64_t value) { return static_cast<int>(value); };
+  grouped_gemm({a.operand, b.operand, number(a.rows), number(n), number(a.cols), number(b.rows), number(b.cols),
+                number(count), numbers<int32_t>(call, experts, ceil_div(summed ? a.cols : a.rows, kTile)),
+                numbers<int32_t>(call, starts, count + 1), how, out.data_ptr(), element_of(dtype), fast_accum},
+               in_blocks(a.operand) || in_blocks(b.operand), call.stream);
+  return out;
+}
+
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
-  m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm_op));
+  m.impl("grouped_gemm", TORCH_BOX(&multiply_groups));
   m.impl("thin_gemm", TORCH_BOX(&thin_gemm_op));
 }
 
-}  // namespace
 }  // namespace fp8

@@ -270,8 +270,9 @@ void softmax_grad(const Logits&, const float* normalizers, const float* weights,
 void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
 
 void combine(const Combine&, cudaStream_t);
-// out[i] = values[places[i]], or zero for a place outside them.
-void take(const void* values, Element, int64_t size, const int32_t* places, int64_t count, float* out, cudaStream_t);
+// out[i] = values[places[i]] * factors[i], or zero for a place outside them.
+void take(const void* values, Element, int64_t size, const int32_t* places, const float* factors, int64_t count,
+          float* out, cudaStream_t);
 void route(const Route&, cudaStream_t);
 // Rows of FP8 bytes in another order, or their transpose. A place that is no row gives zeros.
 void gather_bytes(const Source&, const Target&, cudaStream_t);

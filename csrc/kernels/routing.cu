@@ -35,9 +35,11 @@ __global__ void __launch_bounds__(kThreads) fp8_combine(const Combine c) {
 }
 
 template <class T>
-__global__ void fp8_take(const T* values, int64_t size, const int32_t* places, int64_t count, float* out) {
+__global__ void fp8_take(const T* values, int64_t size, const int32_t* places, const float* factors, int64_t count,
+                         float* out) {
   const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x, place = at < count ? places[at] : -1;
-  if (at < count) out[at] = place >= 0 && place < size ? static_cast<float>(values[place]) : 0.f;
+  if (at >= count) return;
+  out[at] = place >= 0 && place < size ? static_cast<float>(values[place]) * (factors ? factors[at] : 1.f) : 0.f;
 }
 
 // A block serves one expert, and each of its warps one run of the slots. The block after the experts' serves the
@@ -126,12 +128,12 @@ void combine(const Combine& c, cudaStream_t stream) {
   check(cudaGetLastError());
 }
 
-void take(const void* values, Element element, int64_t size, const int32_t* places, int64_t count, float* out,
-          cudaStream_t stream) {
+void take(const void* values, Element element, int64_t size, const int32_t* places, const float* factors, int64_t count,
+          float* out, cudaStream_t stream) {
   if (!count) return;
   with_element(element, [&](auto zero) {
     fp8_take<<<static_cast<unsigned>(ceil_div(count, kThreads)), kThreads, 0, stream>>>(
-        static_cast<const decltype(zero)*>(values), size, places, count, out);
+        static_cast<const decltype(zero)*>(values), size, places, factors, count, out);
   });
   check(cudaGetLastError());
 }

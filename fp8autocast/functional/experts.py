@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.enums import ProducerKind, Role
+from ..kernels.enums import READY, ProducerKind, Role
+from ..kernels.linear import experts_backward_op
 from ..kernels.producers import Activation, Producer, activation_grad, activation_of, routed_grad
 from ..kernels.quantized import CastOutputs, Quantized
 from ..kernels.routing import Routing, combine_op, gathered
@@ -67,6 +68,13 @@ class _Last(torch.autograd.Function):
         return None, None, d_hidden, d_weights, dw
 
 
+def _has_twin(first: GroupedCall, last: GroupedCall, up: Saved, down: Saved) -> bool:
+    """Whether csrc/bindings/experts.cpp can run backward as one op. With few tokens, a layer's time is the host's."""
+    all_wanted = first.plan.grads.input and first.plan.grads.weight and last.plan.grads.weight
+    alike = first.plan.weight_dtype == last.plan.weight_dtype and up.kind == down.kind == READY
+    return first.plan.native and last.plan.native and all_wanted and alike and not first.transposed
+
+
 class _Experts(torch.autograd.Function):
     """For recipes with one scale per tensor. As in feed_forward.py, only the pre-activations wait for backward."""
 
@@ -92,6 +100,14 @@ class _Experts(torch.autograd.Function):
         places, kept, x, up, down = saved_operands(ctx)
         (first, last, activation, _), routing = ctx.call, Routing(*places.tensors)
         pre, pre_stats, scale, weights = kept.tensors
+        if _has_twin(first, last, up, down) and dy.dtype == last.plan.out_dtype:
+            quantizer, (table, amax_out, up_rows) = first.plan.quantizers.grad, first.grad_scales
+            return None, None, *experts_backward_op(
+                dy, pre, pre_stats, activation.variant(), scale, weights, x.tensors, up.tensors, down.tensors,
+                places.tensors, table, up_rows, last.grad_scales.rows, amax_out is not None, quantizer.encoding,
+                quantizer.policy, quantizer.target, *first.plan.quantizers.fast_accum[1:], first.plan.input_dtype,
+                first.plan.weight_dtype,
+            )  # fmt: skip
         row_weights, d_hidden = routing.per_row(weights), grouped.hidden_grad(dy, down, routing, last)
         d_pre, dots, hidden_t = first.plan.quantizers.grad.quantize(
             routed_grad(activation_grad(pre, d_hidden, activation, pre_stats, None), row_weights, scale),
@@ -102,7 +118,7 @@ class _Experts(torch.autograd.Function):
         grads, d_down = [Quantized(*d_pre[:3]), d_pre.t()], None
         del d_hidden, d_pre
         if last.plan.grads.weight:
-            d_down = grouped.last_weight_grad(dy, hidden_t, row_weights * scale, routing, last)
+            d_down = grouped.last_weight_grad(dy, hidden_t, routing.per_row(weights, scale), routing, last)
         del hidden_t
         dx, d_up = grouped.first_backward(grads, x, up, routing, first)
         return None, None, dx, routing.per_choice(dots), d_up, d_down

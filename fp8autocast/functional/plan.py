@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -90,7 +91,7 @@ def _make_plan(
     trains = [with_gradients and any([one is not None and one[1] for one in kind]) for kind in (weights, biases)]
     grads, frozen = GradsNeeded(with_gradients and input_trains, *trains), weight_dtype.itemsize == 1
     out_dtype = output_dtype(input_dtype, input_dtype if frozen else weight_dtype, autocast)
-    out_features = tuple([shape[0] for _, _, shape in weights])
+    out_features = tuple([math.prod(shape[:-1]) for _, _, shape in weights])
     widths = (sum(out_features),) if one_output else out_features
     bias_dtypes = tuple([None if one is None else one[0] for one in biases])
 

@@ -48,12 +48,12 @@ def why_one_by_one(device: torch.device) -> str | None:
     """Why the device multiplies one expert at a time, if it does."""
     if not extension.serves(device):
         return "the CUDA extension does not serve it"
-    has_kernel = torch.cuda.get_device_capability(device) == (9, 0) and 90 in (extension.build_facts() or {})["archs"]
-    return None if has_kernel else "the grouped kernel is for Hopper GPUs"
+    is_built = torch.cuda.get_device_capability(device) == (9, 0) and 90 in (extension.build_facts() or {})["archs"]
+    return None if is_built else "the grouped kernel is for Hopper GPUs"
 
 
 @run_while_tracing
-def _has_kernel(device: torch.device) -> bool:
+def has_kernel(device: torch.device) -> bool:
     return why_one_by_one(device) is None
 
 
@@ -134,5 +134,5 @@ def grouped_gemm(
 
     A cast's inverse scale is NaN if any value was. This inverts the scale itself, so that such a token spoils no other.
     """
-    op = grouped_gemm_op if a.granularity < Granularity.MX and _has_kernel(a.data.device) else one_by_one_op
+    op = grouped_gemm_op if a.granularity < Granularity.MX and has_kernel(a.data.device) else one_by_one_op
     return op(*a[:3], *b[:3], routing.experts, routing.starts, stacking, dtype, fast_accum)

@@ -158,6 +158,28 @@ feed_forward_backward_op = define(
     _fake_feed_forward_backward,
 )
 
+
+def _fake_experts_backward(dy: Tensor, pre: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    _, _, _, weights, (_, x), _, (_, down), (*_, starts), *_, input_dtype, weight_dtype = args
+    count = starts.shape[0] - 1
+    return (
+        x.new_empty(x.shape, dtype=input_dtype),
+        weights.new_empty(weights.shape, dtype=torch.float32),
+        x.new_empty(count, pre.shape[1], x.shape[1], dtype=weight_dtype),
+        x.new_empty(count, dy.shape[1], down.shape[0], dtype=weight_dtype),
+    )
+
+
+# Of `_Experts` in functional/experts.py. `x`, `up` and `down` are the tensors of a `Saved`.
+experts_backward_op = define(
+    "experts_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor hidden_scale, Tensor weights,"
+    " Tensor[] x, Tensor[] up, Tensor[] down, Tensor[] routing, Tensor table, Tensor up_rows, Tensor down_rows,"
+    " bool record, int encoding, int policy, float target, bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype,"
+    " ScalarType weight_dtype) -> (Tensor dx, Tensor d_weights, Tensor d_up, Tensor d_down)",
+    None,
+    _fake_experts_backward,
+)
+
 # What a selective checkpointing policy saves so as not to recompute products.
 PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op, one_by_one_op, gemm_with_terms_op})
 FLOP_FORMULAS: dict[Any, Any] = {

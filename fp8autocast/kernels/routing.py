@@ -34,13 +34,13 @@ class Routing(NamedTuple):
         """As if each slot were a token."""
         return Routing(self.rows.view(-1, 1), self.slots, self.slots, self.experts, self.starts)
 
-    def per_row(self, of_slots: Tensor) -> Tensor:
-        """A float32 for each slot, by rows."""
-        return take_op(of_slots, self.slots)
+    def per_row(self, of_slots: Tensor, factors: Tensor | None = None) -> Tensor:
+        """A float32 for each slot, by rows, and times the rows' factors."""
+        return take_op(of_slots, self.slots, factors)
 
     def per_choice(self, of_rows: Tensor) -> Tensor:
         """A float32 for each row, by slots."""
-        return take_op(of_rows, self.rows)
+        return take_op(of_rows, self.rows, None)
 
 
 def _tiles(slots: int, experts: int) -> int:
@@ -77,8 +77,8 @@ def _combine(matrix: Tensor, rows: Tensor, weights: Tensor | None, dtype: torch.
     return total.to(dtype)
 
 
-def _take(values: Tensor, places: Tensor) -> Tensor:
-    return gathered(values.reshape(-1, 1), places.flatten()).reference()[0].view(places.shape)
+def _take(values: Tensor, places: Tensor, factors: Tensor | None) -> Tensor:
+    return gathered(values.reshape(-1, 1), places.flatten(), factors).reference()[0].view(places.shape)
 
 
 def _cast_hidden(inputs: list[Tensor], producer: int, variant: int) -> tuple[Tensor, Tensor]:
@@ -114,11 +114,11 @@ combine_op = define(
     _combine,
     lambda matrix, rows, weights, dtype: matrix.new_empty(rows.shape[0], matrix.shape[1], dtype=dtype),
 )
-# `values.flatten()[places]` in float32, with zeros for places outside them.
+# `values.flatten()[places] * factors` in float32, with zeros for places outside them.
 take_op = define(
-    "take(Tensor values, Tensor places) -> Tensor",
+    "take(Tensor values, Tensor places, Tensor? factors) -> Tensor",
     _take,
-    lambda values, places: values.new_empty(places.shape, dtype=torch.float32),
+    lambda values, places, factors: values.new_empty(places.shape, dtype=torch.float32),
 )
 # E4M3 with an inverse scale for each row. That of a row of zeros is zero, so that it can also serve as a weight.
 cast_hidden_op = define(f"cast_hidden({PRODUCER}) -> (Tensor data, Tensor scale)", _cast_hidden, _fake_cast_hidden)

@@ -17,6 +17,7 @@ from ..functional.experts import project_rows
 from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
 from ..functional.weights import CAST_EACH_CALL
+from ..kernels.grouped import has_kernel
 from ..kernels.routing import Routing, route_op
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
@@ -110,7 +111,7 @@ class ExpertWeight(ScaledWeight, Projection):
         source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
         checkpointed = under_checkpoint()
         recast = not checkpointed and state.recasts(module, weight)
-        plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed)
+        plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed, has_kernel(x.device))
         return GroupedCall(plan, source, scales, grad_scales, transposed)
 
 

@@ -56,6 +56,31 @@ def test_the_enums_are_those_of_the_kernels():
         assert f"{name} = {value};" in header
 
 
+def experts_sample(device, table, rows):
+    places = routing.route_op(torch.arange(24, device=device).view(12, 2) % 2, 2)
+    stats, count = stats_with(2.0).to(device), len(places[1])
+    dy, pre = (torch.randn(shape, device=device).bfloat16() for shape in ((12, 16), (count, 64)))
+    scale, weights = torch.ones(count, device=device), torch.rand(12, 2, device=device)
+    saved = [
+        [stats, torch.randn(shape, device=device).to(torch.float8_e4m3fn)] for shape in ((12, 16), (16, 128), (32, 32))
+    ]
+    settings = False, 1, Policy.GUARDED, 57344.0, False, False, torch.bfloat16, torch.bfloat16
+    return (
+        dy,
+        pre,
+        None,
+        Activation(0, True).variant(),
+        scale,
+        weights,
+        *saved,
+        list(places),
+        table,
+        rows,
+        rows,
+        *settings,
+    )
+
+
 def samples(device):
     x, w, bias = (torch.randn(shape, device=device).bfloat16() for shape in ((24, 32), (16, 32), (16,)))
     table, rows, stats = table_with(2.0).to(device), INDEX.to(device), stats_with(2.0).to(device)
@@ -149,7 +174,8 @@ def samples(device):
         grouped_gemm_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
         one_by_one_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
         cast.record_rows_op: (table, rows, 0, stats),
-        routing.take_op: (stats, rows),
+        routing.take_op: (stats, rows, None),
+        linear.experts_backward_op: experts_sample(device, table, rows),
         thin_gemm_op: (*operands[:3], 0, 32, x > 0, False, w.t(), 2.0, bf16),
         gemm_with_terms_op: (*operands, bias, bf16, False, [x], [w.t()], [0], [None]),
         update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),

@@ -1,32 +1,20 @@
 """LoRA adapters inside FP8 layers, against PEFT's own forward in float64."""
 
-import collections
 import copy
 import io
 
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
 from tests.support.language_models import frozen, llama, tokens
-from tests.support.zoo import error
+from tests.support.zoo import Ops, error
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("error:No FP8 layer ran")
 BASES = ["converted", "rowwise", "static"]
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.count = collections.Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
 
 
 def with_lora(model, targets="all-linear", name="default", **options):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import warnings
@@ -10,7 +11,8 @@ import fp8autocast as fp8
 from fp8autocast.saving import meta_of
 from tests.support.experts import FAMILIES, exact, experts, outcome, routed
 from tests.support.language_models import llama, tokens
-from tests.support.zoo import RECIPES, as_if_large, error, gradients, saved_bytes
+from tests.support.twin import twin_on_the_cpu
+from tests.support.zoo import RECIPES, Ops, as_if_large, error, gradients, saved_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one by one")
 BF16, LIMIT = torch.bfloat16, 0.11
@@ -141,6 +143,26 @@ def test_ways_that_change_no_bit(device, family, way):
         run = torch.compile(module, backend=way, fullgraph=True)
     assert_equal(steps(module, device, run, **block), expected)
     assert meta_of(module)["down_proj"]["scaling_fwd"]["casts"].tolist() == [3, 1 if way == "kept" else 3, 0]
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, monkeypatch):
+    plain, results = experts(hidden=256, device=device), []
+    for has_twin in (False, True):
+        torch.compiler.reset()
+        monkeypatch.setattr("fp8autocast.nn.grouped.has_kernel", lambda device, answer=has_twin: answer)
+        module = fp8.convert(copy.deepcopy(plain), low_memory=low_memory)
+        run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiles else None
+        with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
+            # `low_memory` casts the weights again, unless they are kept.
+            results.append([steps(module, device, run, is_first_microbatch=False), meta_of(module)])
+            with Ops() as ops:
+                outcome(module, routed(device=device), is_first_microbatch=False)
+        assert ops.count["experts_backward"] == has_twin
+    (expected, state), (got, twins_state) = results
+    assert_equal(got, expected)
+    assert str(twins_state) == str(state)
 
 
 @pytest.mark.parametrize("family, recipe", [("Qwen3Moe", "delayed"), ("GptOss", "delayed"), ("Qwen3Moe", "rowwise")])

@@ -6,12 +6,14 @@ from unittest import mock
 
 import torch
 
-from fp8autocast.functional import linear
-from fp8autocast.functional.saved import Saved, ready
+from fp8autocast.functional import experts, linear
+from fp8autocast.functional.grouped import GroupedCall
+from fp8autocast.functional.plan import GradsNeeded
+from fp8autocast.functional.saved import Saved, ready, save_for_backward
 from fp8autocast.kernels.cast import ScaleAccess
 from fp8autocast.kernels.enums import Granularity, Policy, ProducerKind
 from fp8autocast.kernels.linear import MAX_OUTPUTS, BackwardCall, ForwardCall
-from fp8autocast.kernels.producers import Producer
+from fp8autocast.kernels.producers import Activation, Producer
 from fp8autocast.kernels.quantized import CastOutputs, Quantized
 from fp8autocast.quantizers.base import FastAccum, symmetric
 from fp8autocast.quantizers.delayed import DelayedQuantizer
@@ -81,12 +83,27 @@ def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
     )
 
 
+def experts_backward(dy, pre, pre_stats, variant, scale, weights, x, up, down, places, table, *args):
+    names = "record", "encoding", "policy", "target", "fast_dgrad", "fast_wgrad", "input_dtype", "weight_dtype"
+    call, projections = SimpleNamespace(table=table, **dict(zip(names, args[2:], strict=True))), []
+    for rows in args[:2]:
+        plan, scales = backward_setting(call, call.input_dtype, call.weight_dtype, rows)
+        plan.grads, plan.out_dtype = GradsNeeded(True, True, False), dy.dtype
+        projections.append(GroupedCall(plan, None, None, scales, False))
+    ctx = SimpleNamespace(call=(*projections, Activation.of(variant), False))
+    ctx.save_for_backward = lambda *kept: vars(ctx).update(saved_tensors=kept)
+    save_for_backward(ctx, *map(Saved, (places, (pre, pre_stats, scale, weights), x, up, down)))
+    with torch.no_grad():
+        return experts._Experts.backward(ctx, dy)[2:]
+
+
 @contextlib.contextmanager
 def twin_on_the_cpu():
     with torch.library._scoped_library("fp8autocast", "IMPL") as library:
         library.impl("linear_forward", forward, "CPU")
         library.impl("linear_backward", backward, "CPU")
         library.impl("feed_forward_backward", feed_forward_backward, "CPU")
+        library.impl("experts_backward", experts_backward, "CPU")
         with has_extension(True):
             yield
 

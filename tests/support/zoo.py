@@ -1,11 +1,13 @@
 """Small models and comparisons that the tests of fusion, recomputation, compilation and graphs share."""
 
+import collections
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8autocast as fp8
 from fp8autocast.saving import meta_of
@@ -103,6 +105,18 @@ def train(model, data, recipe="delayed", run=None, accumulate=None, lr=1e-4, **b
             optimizer.step()
             optimizer.zero_grad()
     return torch.stack(losses)
+
+
+class Ops(TorchDispatchMode):
+    """Counts the ops that run, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
 
 
 def error(got, exact):
