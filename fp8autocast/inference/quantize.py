@@ -88,6 +88,9 @@ def install(
         if fusions is not None:
             fusions.apply()
         for module in model.modules():
+            # PEFT noted that a Conv1D's weight is transposed, which a frozen one's is not.
+            if isinstance(module._modules.get("base_layer"), FrozenModule) and vars(module).get("fan_in_fan_out"):
+                vars(module)["fan_in_fan_out"] = False
             if isinstance(module, Fused) and fusions is not None:
                 join_stacks(module)
                 if join_stacks not in module._load_state_dict_post_hooks.values():

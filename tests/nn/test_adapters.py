@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
-from tests.support.language_models import frozen, llama, tokens
+from tests.support.language_models import frozen, gpt2, llama, tokens
 from tests.support.zoo import Ops, error
 
 peft = pytest.importorskip("peft")
@@ -37,7 +37,7 @@ def step(model, x, recipe=None, run=None):
     x = x.to(dtype).requires_grad_() if x.is_floating_point() else x
     model.zero_grad()
     with fp8.fp8_autocast(recipe, enabled=dtype != torch.float64):
-        y = (run or model)(x)
+        y = (model if run is None else run)(x)
     y = getattr(y, "logits", y)
     y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).to(y))
     grads = {name: one.grad for name, one in model.named_parameters() if one.grad is not None}
@@ -195,3 +195,24 @@ def test_an_adapter_merges_into_an_fp8_base(scheme):
         merged = model.merge_and_unload()
         assert error(merged(ids).logits, tuned) < 0.2 * error(before, tuned)
     assert merged.state_dict()["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
+
+
+def test_an_adapter_on_a_transposed_layer_merges_after_freezing():
+    config = peft.LoraConfig(target_modules=["attn.c_proj"], fan_in_fan_out=True, init_lora_weights=False)
+    model, ids = peft.get_peft_model(gpt2(), config).eval(), tokens()
+    fp8.quantize_model_fp8(model)
+    with torch.no_grad():
+        tuned = model(ids).logits
+        with model.disable_adapter():
+            before = model(ids).logits
+        assert error(model.merge_and_unload()(ids).logits, tuned) < 0.3 * error(before, tuned)
+
+
+def test_inductor_compiles_dropout_once_for_any_length(device):
+    torch.compiler.reset()
+    model = with_lora(fp8.convert(Block().to(device)), ["gate", "up", "down"], lora_dropout=1e-7)
+    exact, run = copy.deepcopy(model).double(), torch.compile(model, fullgraph=True, dynamic=True)
+    for count, stance in ((70, "default"), (201, "fail_on_recompile")):
+        x = torch.randn(count, 128, device=device)
+        with torch.compiler.set_stance(stance):
+            assert_close(step(model, x.clone(), run=run), step(exact, x.clone()), 0.11)
