@@ -140,7 +140,7 @@ def _feed_forward_backward(call: _Arguments, element: int | None) -> list[Work]:
         _cast(call, d_pre, outputs, element),
         *[_product(n, m, hidden)] * want_down,
         *_product_with_saved(call, "weight", m, pre.shape[-1], element),
-        *_product_with_saved(call, "x", pre.shape[-1], m, element),
+        *([] if call.flag("leaves_dw") else _product_with_saved(call, "x", pre.shape[-1], m, element)),
     ]
 
 

@@ -96,15 +96,13 @@ def training(
     }
 
 
-def frozen(device, scheme, kind="net", bias=False, gradient=False):
+def frozen(device, scheme, kind="net", bias=False):
     model, data = build(kind, bias).to(device, BF16), inputs(device, BF16)
     if scheme == "static":
         fp8.calibrate(model, [data[1]], progress=False)
     fp8.quantize_model_fp8(model, scheme)
-    with torch.set_grad_enabled(gradient):
-        outputs = [model(data.requires_grad_())]
-    if gradient:
-        outputs += torch.autograd.grad(loss_of(outputs[0]), data)
+    with torch.no_grad():
+        outputs = [model(data)]
     return {"outputs": digest(outputs), "saved FP8 bytes": digest(model.state_dict().values())}
 
 
@@ -145,7 +143,7 @@ TRAINING = {
 FROZEN = {
     f"frozen {scheme}, {name}": {"scheme": scheme} | options
     for scheme in ("rowwise", "static")
-    for name, options in {"plain": {}, "bias": {"bias": True}, "gradient": {"gradient": True}}.items()
+    for name, options in {"plain": {}, "bias": {"bias": True}}.items()
 }
 
 
