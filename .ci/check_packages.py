@@ -68,7 +68,8 @@ def build(folder: Path) -> tuple[Path, Path]:
 
 
 def check(environment: Environment, source: object, has_extension: bool) -> None:
-    environment.run("python", "-m", "pip", "install", "--no-cache-dir", "--no-compile", source)
+    # Without dependencies, since replacing a borrowed package would write through its link.
+    environment.run("python", "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--no-compile", source)
     report = environment.run("fp8autocast", "doctor")
     extension = "built with CUDA" if has_extension else "not built (nvcc is not on PATH)"
     for expected in (str(environment.packages), extension, "passed"):
