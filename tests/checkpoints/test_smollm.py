@@ -1,4 +1,4 @@
-"""A real model on real text: 4,096 tokens to calibrate, and the next 8,192 held out."""
+"""A real model on real text: 4,096 tokens to calibrate, and the next 10,240 held out."""
 
 import copy
 
@@ -15,8 +15,9 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @torch.no_grad()
-def perplexity(model, sequences):
-    return torch.stack([model(ids, labels=ids).loss for ids in sequences.split(4)]).mean().exp().item()
+def losses(model, sequences):
+    """One for each sequence."""
+    return torch.stack([model(ids, labels=ids).loss for ids in sequences.split(1)])
 
 
 @torch.no_grad()
@@ -32,19 +33,20 @@ def divergence(p, q):
 def smol():
     text = (FIXTURES / "export_text.txt").read_text(encoding="utf-8")
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids
-    batches, held_out = ids[0, : 24 * 512].view(24, 512).split([8, 16])
+    batches, held_out = ids[0, : 28 * 512].view(28, 512).split([8, 20])
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    fp8.calibrate(model, batches.split(4), progress=False)
-    return model, batches, held_out, perplexity(model, held_out)
+    fp8.calibrate(model, batches.split(4), forward=lambda model, ids: model.model(ids), progress=False)
+    return model, batches, held_out, losses(model, held_out)
 
 
-@pytest.mark.parametrize(("scheme", "target"), [("static", 0.025), ("rowwise", 0.02)])
-def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, tmp_path):
+# Last bits, which differ between CPUs, move the static rise by up to 0.4 points, so it takes all the text there is.
+@pytest.mark.parametrize(("scheme", "target", "count"), [("static", 0.025, 20), ("rowwise", 0.02, 16)])
+def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, count, tmp_path):
     model, _, held_out, baseline = smol
     assert fp8.export(model, tmp_path, scheme, max_shard_bytes=150_000_000) == 210
     loaded = fp8.load(tmp_path)
     exact, ours, theirs = (predictions(one, held_out[:1, :256]) for one in (model, loaded, in_transformers(tmp_path)))
-    rise = perplexity(loaded, held_out) / baseline - 1
+    rise = (losses(loaded, held_out[:count]) - baseline[:count]).mean().expm1().item()
     print(f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to theirs, {divergence(exact, ours):.4f} to exact")
     # One activation rounded the other way changes later roundings, so only the weights' share of the error is common.
     assert divergence(ours, theirs) < divergence(exact, ours)
