@@ -142,7 +142,12 @@ class Contents:
                     "or use quantize_model_fp8."
                 )
         renamed = [name for link in self.all_links for name in link.targets if name not in link.sources]
-        if self.scheme == BLOCKWISE and (scales := [name for name in renamed if name.endswith(".scale")]):
+        is_exempt = self.config.get("model_type", "").startswith("inkling2")  # from the renaming of ".scale"
+        if (
+            self.scheme == BLOCKWISE
+            and not is_exempt
+            and (scales := [name for name in renamed if name.endswith(".scale")])
+        ):
             raise CheckpointError(
                 f"transformers would take {some(scales)} for scales of blocks; pass scheme='rowwise'."
             )

@@ -1,0 +1,203 @@
+"""Exports a tiny model of every causal and vision-language family in transformers, and checks it in transformers.
+
+python benchmarks/families.py --out benchmarks/results/families.json
+python benchmarks/families.py --report benchmarks/results/families.json    # the table in docs/export.md
+python benchmarks/families.py --only MixtralForCausalLM --schemes rowwise
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import copy
+import importlib.metadata
+import json
+import re
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tables
+import tiny_models
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+import fp8autocast as fp8
+from fp8autocast.conversion.selection import is_linear
+from fp8autocast.inference.encoding import SCHEMES
+from fp8autocast.nn.expert_forms import is_experts
+
+AGREES, REFUSED, WRONG = "agrees", "refused", "wrong"
+WEIGHT_ERROR = 0.04  # rounding to E4M3 gives 0.027
+LOGIT_ERROR = 0.25  # of the median token; rounding gives under 0.1, and a misplaced matrix or scale about 1
+
+
+class DisagreementError(Exception):
+    pass
+
+
+def _short(error: BaseException) -> str:
+    return " ".join(re.sub(r"\S*/tmp\w+\S*", "the folder", str(error)).split())[:300]
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return float((found.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+
+
+def _token_error(found: Tensor, expected: Tensor) -> float:
+    """The median, since rounding may send a token to another expert."""
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).median())
+
+
+def _weights_in_transformers(model: Any) -> dict[str, Tensor]:
+    state = model.state_dict()
+    weights = {name: one.float() * state.get(f"{name}_scale", 1) for name, one in state.items()}
+    for name, module in model.named_modules():
+        if type(module).__name__ == "SequentialLlama4TextExperts":
+            gate, up, down = (
+                torch.stack([weights[f"{name}.{at}.{part}_proj.weight"].T for at in range(len(module))])
+                for part in ("gate", "up", "down")
+            )
+            weights |= {f"{name}.gate_up_proj": torch.cat([gate, up], 2), f"{name}.down_proj": down}
+    return weights
+
+
+def _compare(model: Any, exact: Tensor | None, folder: str) -> dict[str, float]:
+    ours = fp8.load(folder)
+    theirs, info = type(model).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if problems := {kind: sorted(map(str, names))[:2] for kind, names in info.items() if names}:
+        raise DisagreementError(f"transformers reports {problems}")
+    their_weights = _weights_in_transformers(theirs)
+    for name, original in model.state_dict().items():
+        path, _, attribute = name.rpartition(".")
+        weight = getattr(ours.get_submodule(path), attribute).float().clone().nan_to_num()
+        if not _error(weight, original.float().nan_to_num()) < WEIGHT_ERROR:
+            raise DisagreementError(f"load gives another {name}")
+        if not _error(their_weights[name].nan_to_num(), weight) < 1e-6:
+            raise DisagreementError(f"transformers gives another {name}")
+    if exact is None:
+        return {}
+    logits = tiny_models.logits(ours)
+    errors = {
+        "to_exact": _token_error(logits, exact),
+        "to_transformers": _token_error(tiny_models.logits(theirs), logits),
+    }
+    if not max(errors.values()) < LOGIT_ERROR:
+        raise DisagreementError(f"the logits differ: {errors}")
+    return {name: round(error, 3) for name, error in errors.items()}
+
+
+def _export(model: Any, scheme: str, folder: str) -> Any:
+    if scheme == "static":
+        model = fp8.calibrate(
+            copy.deepcopy(model), [None], forward=lambda one, _: tiny_models.logits(one), progress=False
+        )
+    return fp8.export(model, folder, scheme)
+
+
+def _experts_kept(model: Any, kept: dict[str, str]) -> dict[str, bool]:
+    """Empty for a model without experts. Those of a form that the package does not know are kept too."""
+    stacks = [name for name, _ in model.named_modules() if name.endswith(".experts")]
+    in_fp8 = [
+        f"{name}." for name, one in model.named_modules() if (is_experts(one) or is_linear(one)) and name not in kept
+    ]
+    return (
+        {"experts_kept": not all(any(one.startswith(f"{stack}.") for one in in_fp8) for stack in stacks)}
+        if stacks
+        else {}
+    )
+
+
+def check(model: Any, exact: Tensor | None, scheme: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            count = _export(model, scheme, folder)
+        except fp8.FP8Error as refusal:
+            return {"outcome": REFUSED, "why": _short(refusal)}
+        except Exception as error:
+            return {"outcome": WRONG, "why": f"export raised {type(error).__name__}: {_short(error)}"}
+        kept = _experts_kept(model, count.kept)
+        try:
+            return {"outcome": AGREES, "layers": int(count), **kept, **_compare(model, exact, folder)}
+        except Exception as error:
+            return {"outcome": WRONG, "why": f"{type(error).__name__}: {_short(error)}"}
+
+
+def sweep_family(name: str, schemes: Sequence[str]) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model, exact = tiny_models.tiny(name)
+    except Exception as error:
+        return {"not_built": _short(error)}
+    # A model that needs more than text to run cannot be calibrated here.
+    return {scheme: check(model, exact, scheme) for scheme in schemes if scheme != "static" or exact is not None}
+
+
+def _label(name: str) -> str:
+    return re.sub(r"(For(CausalLM|ConditionalGeneration)|LMHeadModel)$", "", name)
+
+
+def markdown(report: dict[str, Any]) -> str:
+    built = {name: row for name, row in report["families"].items() if "not_built" not in row}
+    counts = []
+    for scheme in report["schemes"]:
+        outcomes = collections.Counter(row[scheme]["outcome"] for row in built.values() if scheme in row)
+        share = f"{outcomes[AGREES]} ({outcomes[AGREES] / outcomes.total():.0%})"
+        counts.append([f'`"{scheme}"`', str(outcomes.total()), share, str(outcomes[REFUSED]), str(outcomes[WRONG])])
+    groups: dict[str, list[str]] = {}
+    for name, row in built.items():
+        first = row["rowwise"]
+        experts = {None: "", False: ", experts in FP8", True: ", experts kept"}[first.get("experts_kept")]
+        groups.setdefault(row["kind"] + experts if first["outcome"] == AGREES else first["outcome"], []).append(
+            _label(name)
+        )
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    return "\n\n".join(
+        [
+            f"`python benchmarks/families.py` on the CPU, with {versions}. Of {len(report['families'])} classes, "
+            f"{len(built)} could be built at a tiny size.",
+            tables.table(["Scheme", "Tried", "Agree", "Refused", "Wrong"], counts),
+            tables.table(
+                ["Row-wise", "Families"], [[group, ", ".join(names)] for group, names in sorted(groups.items())], 2
+            ),
+        ]
+    )
+
+
+def _save(path: Path, rows: dict[str, Any], schemes: Sequence[str]) -> None:
+    """With one line for each family."""
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "compressed-tensors")}
+    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in rows.items())
+    head = json.dumps({"versions": versions, "schemes": schemes})[:-1]
+    path.write_text(f'{head}, "families": {{\n{lines}\n}}}}\n', encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    kinds = tiny_models.families()
+    parser.add_argument("--out", type=Path, help="where to write the JSON; with --only, its other rows stay")
+    parser.add_argument("--report", type=Path, help="render this JSON, and run nothing")
+    parser.add_argument("--only", nargs="+", choices=kinds, metavar="CLASS")
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    args = parser.parse_args(argv)
+    if args.report:
+        return print(markdown(tables.read(args.report, markdown)))
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    rows = tables.read(args.out, markdown)["families"] if args.only and args.out and args.out.exists() else {}
+    for name in tqdm(args.only or kinds, unit="family", disable=None):
+        rows[name] = {"kind": kinds[name], **sweep_family(name, args.schemes)}
+        tqdm.write(f"{name}: {json.dumps(rows[name])}")
+        if args.out:
+            _save(args.out, {one: rows[one] for one in kinds if one in rows}, args.schemes)
+    return None
+
+
+if __name__ == "__main__":
+    main()
