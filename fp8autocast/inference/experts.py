@@ -62,7 +62,7 @@ class FrozenExperts(Experts, FrozenModule):
         return scheme_of(self.encoded()["down_proj"])
 
     def encoded(self) -> dict[str, Encoded]:
-        return {name: Encoded(*self._stored(name), self._buffers[f"{name}_input_scale"]) for name in self._fp8.weights}
+        return {name: Encoded(*self._stored(name), self._buffers.get(f"{name}_input_scale")) for name in self._fp8.weights}
 
     def _runs_in_fp8(self) -> bool:
         return True
@@ -91,7 +91,8 @@ def freeze_experts(module: nn.Module, encoded: Mapping[str, Encoded], fuse: bool
     for name, (weight, scale, input_scale) in encoded.items():
         delattr(module, name)
         module._buffers.update({name: weight.contiguous(), f"{name}_scale": scale.contiguous()})
-        module._buffers[f"{name}_input_scale"] = input_scale
+        if input_scale is not None:
+            module._buffers[f"{name}_input_scale"] = input_scale
     weights = {name: FrozenProjection(name) for name in sorted(encoded, key=lambda name: name == "down_proj")}
     vars(module).pop("_fp8_reason", None)
     vars(module).update(_fp8=_State(weights, is_llama_4s(module), fuse), weight_dtype=dtype)

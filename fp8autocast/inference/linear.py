@@ -150,7 +150,11 @@ def freeze(layer: Any, encoded: Encoded, fuse: bool, fast_accum: bool = True) ->
         layer.__dict__.pop(name, None)
     layer.fuse, layer.fast_accum, layer.weight_dtype = fuse, fast_accum, dtype
     layer.out_features, layer.in_features = encoded.weight.shape
-    layer._buffers.update(encoded._asdict())
-    layer.register_buffer("input_info", stats_for(encoded.input_scale), persistent=False)
+    layer._buffers.update(weight=encoded.weight, weight_scale=encoded.weight_scale)
+    if encoded.input_scale is None:  # not as buffers, which Accelerate's offloading cannot take
+        vars(layer).update(input_scale=None, input_info=None)
+    else:
+        layer.register_buffer("input_scale", encoded.input_scale)
+        layer.register_buffer("input_info", stats_for(encoded.input_scale), persistent=False)
     if layer.bias is not None:
         layer.bias.requires_grad_(False)

@@ -153,3 +153,11 @@ def test_a_state_dict_with_experts_in_high_precision_loads_and_computes_the_same
     thaw_on_load(new)
     new.load_state_dict(old.state_dict())
     assert torch.equal(new[1](*inputs), old[1](*inputs))
+
+
+@pytest.mark.parametrize("scheme", ["static", "rowwise"])
+def test_offloaded_weights_compute_the_same(scheme):
+    model, ids = frozen(llama(), scheme, tokens()), tokens()
+    expected = model(ids).logits
+    offloaded = pytest.importorskip("accelerate").cpu_offload(model, "cpu", offload_buffers=True)
+    assert error(offloaded(ids).logits, expected) < 1e-5
