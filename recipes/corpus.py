@@ -11,9 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8autocast import CalibrationError
-from fp8autocast.calibration.corpus import read_lines
-
 MAX_TEXT_BYTES = 1 << 30
 MAX_INSTALLED_FILE = 200_000  # longer ones are mostly generated tables
 HELD_OUT_SHARE = 0.05
@@ -30,6 +27,10 @@ class Corpus(NamedTuple):
 
 def read_text(path: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYTES, used: int = 0) -> bytes:
     """UTF-8 with plain newlines, however the file was saved. Earlier files have `used` part of the limit."""
+    # Here, since they bring torch, which a study's parent process does without.
+    from fp8autocast import CalibrationError
+    from fp8autocast.calibration.corpus import read_lines
+
     text = bytearray()
     try:
         for line in read_lines(path, encoding):

@@ -62,7 +62,9 @@ class FrozenExperts(Experts, FrozenModule):
         return scheme_of(self.encoded()["down_proj"])
 
     def encoded(self) -> dict[str, Encoded]:
-        return {name: Encoded(*self._stored(name), self._buffers.get(f"{name}_input_scale")) for name in self._fp8.weights}
+        return {
+            name: Encoded(*self._stored(name), self._buffers.get(f"{name}_input_scale")) for name in self._fp8.weights
+        }
 
     def _runs_in_fp8(self) -> bool:
         return True
