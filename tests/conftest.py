@@ -11,6 +11,8 @@ from fp8autocast.process import process
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+# Inductor would compile and run a probe for each vector extension, in every process. The tests need none.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

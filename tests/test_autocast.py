@@ -27,6 +27,7 @@ from tests.support.layer_steps import (
     step,
     two_layers,
 )
+from tests.support.ops import counting_ops
 
 STATE = fp8.get_global_fp8_state()
 RECIPE = fp8.DelayedScaling(margin=1)
@@ -278,9 +279,9 @@ def test_backward_inside_the_block_is_updated_at_its_exit(layer, device):
 
 def test_one_update_serves_a_whole_model(device):
     model = fp8.convert(nn.Sequential(*[nn.Linear(16, 16) for _ in range(5)]).to(device))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with counting_ops() as ops:
         step(model, peaked(8, device))
-    assert sum(event.name == "fp8autocast::update" for event in profile.events()) == 1
+    assert ops["fp8autocast::update"] == 1
     assert all(input_scale(layer) != 1 for layer in model)
 
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8autocast as fp8
 from fp8autocast.distributed import enable_fp8_all_gather, precompute_fp8_scales_for_fsdp
 from tests.support.language_models import llama, tokens
+from tests.support.ops import counting_ops
 from tests.support.ranks import (
     FOUR,
     NCCL,
@@ -176,10 +177,9 @@ def test_bytes_and_collectives_of_a_step():
 
 def fused_ops(device):
     model = pair(device)[1]
-    with torch.profiler.profile() as profile:
+    with counting_ops() as ops:
         train(model, device, steps=1)
-    names = [event.name for event in profile.events()]
-    assert names.count("_FeedForwardBackward") == 2 and "_LinearBackward" not in names
+    assert ops["_FeedForwardBackward"] == 2 and "_LinearBackward" not in ops
 
 
 @pytest.mark.parametrize("ranks", [ON_CPU, ON_NCCL])

@@ -26,6 +26,7 @@ from fp8autocast.distributed import (
     precompute_fp8_scales_for_fsdp,
 )
 from fp8autocast.tensor import Float8Tensor
+from tests.support.ops import counting_ops
 from tests.support.ranks import FOUR, NCCL, ON_CPU, ON_NCCL, TWO, batch, blocks, gathered, mesh_of, traffic, whole
 from tests.support.zoo import Mixer, assert_state_alike, error
 
@@ -147,12 +148,11 @@ def stays_fused(device, name, compiled):
     run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     loss_of(alone, x, "rowwise").backward()
     loss = loss_of(run, x, "rowwise", mesh, name)
-    with torch.profiler.profile() as profile:
+    with counting_ops() as ops:
         loss.backward()
     assert_gradients(model, alone, 1e-3 if device == "cpu" else 0.02)
-    names = [event.name for event in profile.events()]
     # Two products each for the stack, the layer after it and the feed-forward block's halves. Unfused, there are 14.
-    assert sum(name.endswith("gemm") for name in names) == 8 and names.count("fp8autocast::norm_backward") >= 2
+    assert sum(name.endswith("gemm") for name in ops.elements()) == 8 and ops["fp8autocast::norm_backward"] >= 2
 
 
 @pytest.mark.parametrize("compiled", [False, True])

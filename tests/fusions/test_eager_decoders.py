@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import sys
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -14,6 +13,7 @@ import fp8autocast as fp8
 from fp8autocast.fusions.residual import Residual
 from fp8autocast.fusions.rotary import Rotary
 from tests.support.language_models import llama, tokens
+from tests.support.ops import counting_ops
 from tests.support.zoo import Layer, batches, error, gradients, loss_of
 
 
@@ -24,11 +24,11 @@ def results(model, run, fused=True):
     with contextlib.ExitStack() as stack:
         for fusion in () if fused else (Rotary, Residual):
             stack.enter_context(mock.patch.object(fusion, "can_run", lambda *_: False))
-        profile = stack.enter_context(torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]))
+        ops = stack.enter_context(counting_ops())
         with fp8.fp8_autocast():
             loss = run(model)
         loss.backward()
-    return {"loss": loss.detach()} | gradients(model), Counter(event.name for event in profile.events())
+    return {"loss": loss.detach()} | gradients(model), ops
 
 
 def assert_same_results(model, run, tolerance=0):

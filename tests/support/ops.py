@@ -1,4 +1,7 @@
-"""Inputs that the tests of the ops share."""
+"""Inputs that the tests of the ops share, and a count of the ops that ran."""
+
+import collections
+import contextlib
 
 import torch
 
@@ -38,3 +41,12 @@ def both_ways(x, stats, encoding=0):
 
 def wants_of(producer):
     return CastOutputs(True, True, True, producer == ProducerKind.ACTIVATION_GRAD)
+
+
+@contextlib.contextmanager
+def counting_ops():
+    """Gives a Counter that has the names of all ops and autograd nodes once the context ends."""
+    counts = collections.Counter()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield counts
+    counts.update(event.name() for event in profile.profiler.kineto_results.events())  # `events()` takes seconds
