@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from ..conversion.selection import is_linear, select_layers
-from ..errors import ConversionError
 from ..inference.choice import Choice, is_transposed, matrices_of
 from ..inference.encoding import BLOCKWISE, ROWWISE, STATIC
 from ..inference.frozen import FrozenModule
@@ -106,21 +105,20 @@ class Contents:
 
     def _narrow(self) -> None:
         names = {one.name: one.names for one in select_layers(self.model, experts=True)}
+        frozen = [name for name, module in self.choice.modules.items() if isinstance(module, FrozenModule)]
         troubles: dict[str, list[str]] = {}
-        decoded = set()
         for name, module in list(self.choice.modules.items()):
             obstacle = self._obstacle(name, module, names[name])
             if (reason := obstacle or engines.objection(self.model, name, module, self.scheme)) is None:
                 continue
-            if not isinstance(module, FrozenModule):
+            if obstacle or not isinstance(module, FrozenModule):
                 self.choice.keep(name, reason)
-            elif obstacle:
-                self.choice.keep(name, reason)
-                decoded.add(name)
-                troubles.setdefault(f"but written dequantised: {reason}", []).append(name)
             else:
                 troubles.setdefault(f"and so written in FP8, although {reason}", []).append(name)
-        self._keep_groups_whole(decoded)
+        self._keep_groups_whole()
+        for name in [name for name in frozen if name in self.choice.kept]:
+            reason = re.sub(r"\.\d+\.", ".*.", self.choice.kept[name])  # one warning for all the numbered layers
+            troubles.setdefault(f"but written dequantised: {reason}", []).append(name)
         self.cautions += [f"{some(names)}: frozen, {trouble}." for trouble, names in troubles.items()]
 
     def _require_something(self) -> None:
@@ -152,7 +150,7 @@ class Contents:
                 f"transformers would take {some(scales)} for scales of blocks; pass scheme='rowwise'."
             )
 
-    def _keep_groups_whole(self, decoded: set[str]) -> None:
+    def _keep_groups_whole(self) -> None:
         modules = self.choice.modules
         groups = engines.bonds(self.model, [*modules, *self.choice.kept])
         joined = [link.sources for link in self.all_links if len(link.sources) > 1]
@@ -163,11 +161,6 @@ class Contents:
             for group, bond in groups:
                 cause = next((name for name in group if name not in modules), None)
                 for name in dict.fromkeys(name for name in group if name in modules) if cause else ():
-                    if isinstance(modules[name], FrozenModule) and cause not in decoded:
-                        raise ConversionError(
-                            f"Layer {name!r} is frozen in FP8 and {cause!r} is not, but {bond} the two. "
-                            "Export the original model, or skip both when quantising."
-                        )
                     self.choice.keep(name, f"{bond} it with {cause}, which is kept")
 
     def in_fp8(self, link: Link) -> bool:

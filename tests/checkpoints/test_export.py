@@ -232,11 +232,16 @@ def rescaled():
     return calibrated(llama("Rwkv", attention_hidden_size=32, rescale_every=1))
 
 
-def half_frozen():
+@both_schemes
+def test_a_layer_left_out_when_freezing_keeps_its_siblings_out_of_the_file(scheme, tmp_path):
     model = calibrated(llama())
-    fp8.quantize_model_fp8(model, "static", skip="k_proj")
-    model.model.layers[0].self_attn.k_proj._fp8_reason = "kept"
-    return model
+    fp8.quantize_model_fp8(model, scheme, skip="k_proj")
+    with pytest.warns(fp8.FP8Warning, match="q_proj.*written dequantised: serving engines fuse") as warned:
+        assert fp8.export(model, tmp_path, scheme) == 2 * 4  # o_proj and the feed-forward layers
+    assert len(warned) == 1
+    ours, theirs = (one.model.layers[0].self_attn for one in (model, in_transformers(tmp_path)))
+    for name in ("q_proj", "k_proj", "v_proj"):
+        assert torch.equal(getattr(theirs, name).weight, getattr(ours, name).weight.clone())
 
 
 @pytest.mark.parametrize(
@@ -250,7 +255,6 @@ def half_frozen():
         (with_lora, "merge_and_unload"),
         (resized, "would not load.*layers.1"),
         (rescaled, "would divide them again"),
-        (half_frozen, "serving engines fuse"),
         (lambda: nn.Linear(3, 3), "nothing to export"),
     ],
 )
