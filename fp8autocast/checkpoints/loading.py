@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..conversion.selection import is_linear
-from ..errors import FP8Warning, HardwareError
+from ..errors import HardwareError
 from ..files import PathLike
 from ..fusions.planning import plan_fusions
 from ..inference.choice import matrices_of, unwrapped
@@ -57,7 +56,7 @@ def _fill(match: Match, name: str, dtype: torch.dtype | None, device: torch.devi
 
 
 def _fill_all(match: Match, model: nn.Module, as_stored: bool, device: torch.device | None) -> None:
-    again, decoded = _tied_twice(match), set(match.decoded)
+    again = _tied_twice(match)
     for name in [*(name for name in match.plain if name not in again), *again]:
         values, declared = match.values(name), match.places[name].tensor.dtype
         dtype = values.dtype if as_stored else huggingface.dtype_for(model, name, declared, values.dtype)
@@ -66,7 +65,7 @@ def _fill_all(match: Match, model: nn.Module, as_stored: bool, device: torch.dev
         if name not in again or not torch.equal(
             getattr(module, attribute).cpu(), values.to(getattr(module, attribute).dtype)
         ):
-            _fill(match, name, declared if name in decoded else dtype, device, name in again)
+            _fill(match, name, dtype, device, name in again)
 
 
 def _load(
@@ -87,9 +86,6 @@ def _load(
         raise CheckpointError(
             f"no checkpoint holds the buffers {some(unsaved)}; build them on a real device, not meta."
         )
-    if match.decoded:
-        message = f"{some(match.decoded)} cannot run in FP8 as the checkpoint has them, and are loaded dequantised."
-        warnings.warn(message, FP8Warning, stacklevel=3)
 
     def read(name: str, attribute: str) -> Encoded:
         return match.encoded(layout.dotted(name, attribute), homes[name])

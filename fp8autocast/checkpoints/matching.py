@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..conversion.selection import is_linear, select_layers
 from ..inference.choice import is_transposed, matrices_of, unfit_form
-from ..inference.encoding import BLOCKWISE, Encoded, decode
+from ..inference.encoding import BLOCKWISE, Encoded
 from ..inference.frozen import FrozenModule
 from ..text import some
 from . import huggingface, layout, links
@@ -45,7 +45,7 @@ class _Stored(NamedTuple):
 
 
 class Match:
-    """`frozen` has the modules to freeze, and `plain` the other tensors, of which `decoded` are in FP8 in the file."""
+    """`frozen` has the modules to freeze, and `plain` the other tensors."""
 
     def __init__(self, checkpoint: Checkpoint, model: nn.Module) -> None:
         self._checkpoint = checkpoint
@@ -62,7 +62,12 @@ class Match:
         self.frozen = self._to_freeze(model, in_fp8)
         frozen = {layout.dotted(name, one) for name, module in self.frozen.items() for one in matrices_of(module)}
         self.plain = [name for name in self._link_to if name not in frozen]
-        self.decoded = [name for name in self.plain if not self._stored.keys().isdisjoint(self._sources_of(name))]
+        if unfit := [name for name in self.plain if not self._stored.keys().isdisjoint(self._link_to[name].sources)]:
+            raise CheckpointError(
+                f"{some(unfit)} cannot run in FP8 as stored. That takes linear layers or experts whose widths are "
+                "multiples of 16, with one scheme and whole blocks of scales in matrices that are joined. "
+                "Quantise the original model with fp8autocast.export instead."
+            )
         modules = set(self.frozen.values())
         only_in_fp8 = [self.places[name].places for name in absent(self.places, self.plain)]
         if tied := [name for places in only_in_fp8 for name, (module, _) in places.items() if module not in modules]:
@@ -72,9 +77,6 @@ class Match:
                 f"the model has frozen {some(already)}, and the checkpoint has not; pass an unquantised one."
             )
         self._gathered, self._converted = LastLink(self._gather), LastLink(self._convert)
-
-    def _sources_of(self, target: str) -> Collection[str]:
-        return self._link_to[target].sources
 
     def _is_frozen(self, target: str) -> bool:
         module, attribute = self.places[target].places[target]
@@ -167,14 +169,8 @@ class Match:
         ]
         return Encoded(*copies)  # type: ignore[arg-type]
 
-    def _source(self, name: str) -> Tensor:
-        if name not in self._stored:
-            return self._checkpoint.shards.view(name)
-        values = decode(self._encoded_source(name))
-        return values.mT if self._stored[name].transposed else values
-
     def _convert(self, link: Link) -> Tensors:
-        return link.convert({name: self._source(name) for name in link.sources})
+        return link.convert({name: self._checkpoint.shards.view(name) for name in link.sources})
 
     def values(self, target: str) -> Tensor:
         """They may lie on the file's pages."""

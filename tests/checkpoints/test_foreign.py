@@ -118,12 +118,10 @@ def test_what_transformers_quantiser_wrote_does_too_and_exports_again(kind, opti
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("blockwise", 192), ("rowwise", 72)])
-def test_experts_whose_width_cannot_run_in_fp8_are_dequantised_with_a_warning(scheme, width, tmp_path):
-    by_compressed_tensors(model := mixture(moe_intermediate_size=width), tmp_path, scheme)
-    with pytest.warns(fp8.FP8Warning, match="gate_up_proj.*dequantised"):
-        ours = fp8.load(tmp_path).model.layers[0].mlp.experts
-    theirs = in_high_precision(tmp_path, type(model)).model.layers[0].mlp.experts
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+def test_experts_whose_width_cannot_run_in_fp8_are_refused_by_name(scheme, width, tmp_path):
+    by_compressed_tensors(mixture(moe_intermediate_size=width), tmp_path, scheme)
+    with pytest.raises(fp8.CheckpointError, match=r"experts.gate_up_proj.*cannot run in FP8 as stored"):
+        fp8.load(tmp_path)
 
 
 @pytest.fixture(scope="module")
