@@ -2,7 +2,7 @@
 
 from . import _legacy_pickles  # noqa: F401  (lets pickle find what earlier releases wrote)
 from .autocast import autocast, fp8_autocast  # the class takes its module's place as an attribute
-from .calibration import calibrate, rank_sensitivity
+from .calibration import calibrate, rank_sensitivity, round_weights
 from .checkpoints import export, load
 from .checkpoints.layout import CheckpointError
 from .conversion.convert import convert, set_recipe
@@ -85,6 +85,7 @@ __all__ = [
     "quantize_model_fp8",
     "rank_sensitivity",
     "recipe_from_name",
+    "round_weights",
     "save_meta",
     "set_recipe",
     "summary",

@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--out", required=True)
     parser.add_argument("--scheme", choices=["static", "rowwise", "blockwise"], default="static")
     parser.add_argument("--keep", type=float, nargs="+", default=[0.15], help="share of weights left unquantised")
+    parser.add_argument("--round-weights", action="store_true", help="so that their errors cancel")
     parser.add_argument("--calibration", type=int, default=8, help="sequences to calibrate on")
     parser.add_argument("--held-out", type=int, default=16, help="sequences to measure perplexity on")
     parser.add_argument("--length", type=int, default=512)
@@ -64,11 +65,17 @@ def main() -> None:
         result = perplexity(quantized, held_out)
         print(f"{args.scheme}, {share:.0%} of weights kept: {result:.3f} ({result / baseline - 1:+.2%})", flush=True)
 
+    def prepared(share: float, original: torch.nn.Module) -> torch.nn.Module:
+        if args.round_weights:
+            fp8.round_weights(original, batches, args.scheme, skip=ranking.worst(share))
+        return original
+
     for share in args.keep[:-1]:
-        trial = copy.deepcopy(model)
+        trial = prepared(share, copy.deepcopy(model))
         fp8.quantize_model_fp8(trial, args.scheme, skip=ranking.worst(share))
         show(share, trial)
 
+    prepared(args.keep[-1], model)
     fp8.export(model, args.out, args.scheme, skip=ranking.worst(args.keep[-1]), tokenizer=tokenizer)
     show(args.keep[-1], fp8.load(args.out, device=device))
 

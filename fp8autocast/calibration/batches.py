@@ -107,10 +107,10 @@ def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return next(iter((*args, *kwargs.values()))).detach()
 
 
-def with_progress(batches: Iterable[Any], label: str, progress: bool) -> Iterable[Any]:
+def with_progress(batches: Iterable[Any], label: str, progress: bool, unit: str = "batch") -> Iterable[Any]:
     from tqdm.auto import tqdm
 
-    return tqdm(batches, desc=label, unit="batch", disable=not progress)
+    return tqdm(batches, desc=label, unit=unit, disable=not progress)
 
 
 @contextlib.contextmanager

@@ -16,14 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ..autocast import fp8_autocast
-from ..conversion.selection import is_linear
 from ..errors import RecipeError
 from ..functional.autograd import linear
 from ..functional.weights import FrozenWeight
-from ..inference.choice import LayerName, choose, unwrapped
+from ..inference.choice import LayerName, unwrapped
 from ..inference.encoding import ROWWISE, stats_for
-from ..inference.linear import FrozenLinear, frozen_call
-from ..inference.plan import CalibrationError, Plan, make_plan
+from ..inference.linear import frozen_call
+from ..inference.plan import CalibrationError, Plan, plan_for_linear_layers
 from ..kernels.quantized import as_matrix
 from ..nn.base import weight_of
 from ..text import some, table
@@ -155,11 +154,7 @@ def rank_sensitivity(
     `skip`. "static" needs `calibrate` first. Batches and `forward` are as for `calibrate`.
     """
     check_arguments(batches, forward)
-    choice = choose(model, skip)
-    choice.modules = {name: module for name, module in choice.modules.items() if is_linear(module)}
-    plan = make_plan(model, scheme, choice)
-    if any(isinstance(layer, FrozenLinear) for layer in plan.modules.values()):
-        raise CalibrationError("The model is already frozen in FP8; rank the original.")
+    plan = plan_for_linear_layers(model, scheme, skip, "rank")
     with torch.inference_mode(False):
         errors = _measure(unwrapped(model), plan, with_progress(batches, "ranking", progress), forward or call)
     if broken := [name for name, error in errors.items() if not error < torch.inf]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..calibration import calibrate, rank_sensitivity
+from ..calibration import calibrate, rank_sensitivity, round_weights
 from ..calibration.corpus import first_tokens, read_pieces
 from ..calibration.observers import MAX, OBSERVERS
 from ..checkpoints import huggingface, load
@@ -27,6 +27,7 @@ from ..checkpoints.source import Source, StoredWeights, fetch, read_config
 from ..checkpoints.writing import Weights, write
 from ..errors import HardwareError
 from ..hardware import is_fp8_available
+from ..inference.choice import LayerName
 from ..inference.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
 from ..inference.plan import CalibrationError
 from ..inference.quantize import LayerCount
@@ -67,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--blocks-only", action="store_true", help="leave the layers outside the numbered blocks alone")
     add("--keep", metavar="SHARE", type=_between(float, 0, 1), default=0.0,
         help="leave the most sensitive layers alone, up to this share of the weights, such as 0.15")  # fmt: skip
+    add("--round-weights", action="store_true", help="round the weights so that their errors cancel on the text")
     add("--kv-cache", action="store_true", help="add scales for an FP8 KV cache")
     add("--device", help="default: cuda if it has FP8, otherwise cpu")
 
@@ -186,6 +188,9 @@ def _from_memory(args: argparse.Namespace, source: Source, model: Any, sequences
             calibrate(model, batches, observer=args.observer, kv_cache=args.kv_cache)
         if args.keep:
             skip += rank_sensitivity(model, batches, args.scheme, skip=skip).worst(args.keep)
+        if args.round_weights:
+            kept = contents_of(model, args.scheme, skip, None, args.blocks_only).choice.kept
+            round_weights(model, batches, args.scheme, skip=[*map(LayerName, kept)])
     contents = contents_of(model, args.scheme, skip, None, args.blocks_only)
     return _write(args, source, contents, ModelWeights(contents))
 
@@ -194,6 +199,7 @@ def _check_options(args: argparse.Namespace) -> None:
     args.scheme = args.scheme or (ROWWISE if args.text is None else STATIC)
     needs = {"--scheme static": args.scheme == STATIC, "--keep": args.keep, "--kv-cache": args.kv_cache}
     needs |= {"--field": args.field, "--encoding": args.encoding, "--observer": args.observer != MAX}
+    needs |= {"--round-weights": args.round_weights}
     if args.text is None and (option := next((name for name, given in needs.items() if given), None)):
         raise CalibrationError(f"{option} needs text; pass --text FILE, or drop it.")
     if args.kv_cache and args.scheme == BLOCKWISE:

@@ -1,9 +1,9 @@
-"""The scales of the chosen layers. Quantising, exporting and ranking all start from one plan."""
+"""The scales of the chosen layers. Quantising, exporting, ranking and rounding all start from one plan."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +19,7 @@ from ..nn.tensors import is_plain
 from ..saving import meta_of
 from ..scaling.meta import Arrays
 from ..text import some
-from .choice import Choice, matrices_of
+from .choice import Choice, choose, matrices_of
 from .encoding import (
     ROWWISE,
     SCHEMES,
@@ -167,3 +167,12 @@ def make_plan(model: nn.Module, scheme: str, choice: Choice, fuse: bool | None =
         for name in members:
             plan.amaxes[name] = max(weights[one] for one in members), max(inputs[one] for one in members)
     return plan
+
+
+def plan_for_linear_layers(model: nn.Module, scheme: str, skip: str | Iterable[str], verb: str) -> Plan:
+    """For work that needs their weights in high precision. `verb` names it in the error."""
+    choice = choose(model, skip)
+    choice.modules = {name: module for name, module in choice.modules.items() if is_linear(module)}
+    if any(isinstance(layer, FrozenLinear) for layer in choice.modules.values()):
+        raise CalibrationError(f"The model is already frozen in FP8; {verb} the original.")
+    return make_plan(model, scheme, choice)

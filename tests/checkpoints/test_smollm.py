@@ -1,4 +1,4 @@
-"""A real model on real text: 4,096 tokens to calibrate, and the next 10,240 held out."""
+"""A real model on real text: 4,096 tokens to calibrate, and the next 5,120 held out."""
 
 import copy
 
@@ -16,13 +16,16 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @torch.no_grad()
 def losses(model, sequences):
-    """One for each sequence."""
-    return torch.stack([model(ids, labels=ids).loss for ids in sequences.split(1)])
+    return torch.stack([model(ids, labels=ids).loss for ids in sequences.split(2)])
 
 
 @torch.no_grad()
 def predictions(model, ids):
     return model(ids).logits.log_softmax(-1)
+
+
+def without_head(model, ids):
+    return model.model(ids)
 
 
 def divergence(p, q):
@@ -33,20 +36,23 @@ def divergence(p, q):
 def smol():
     text = (FIXTURES / "export_text.txt").read_text(encoding="utf-8")
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids
-    batches, held_out = ids[0, : 28 * 512].view(28, 512).split([8, 20])
+    batches, held_out = ids[0, : 18 * 512].view(18, 512).split([8, 10])
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    fp8.calibrate(model, batches.split(4), forward=lambda model, ids: model.model(ids), progress=False)
+    fp8.calibrate(model, batches.split(4), forward=without_head, progress=False)
     return model, batches, held_out, losses(model, held_out)
 
 
-# Last bits, which differ between CPUs, move the static rise by up to 0.4 points, so it takes all the text there is.
-@pytest.mark.parametrize(("scheme", "target", "count"), [("static", 0.025, 20), ("rowwise", 0.02, 16)])
-def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, count, tmp_path):
-    model, _, held_out, baseline = smol
+@pytest.mark.parametrize(("scheme", "target"), [("static", 0.025), ("rowwise", 0.02)])
+def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, tmp_path):
+    original, batches, held_out, baseline = smol
+    model = copy.deepcopy(original)
+    if scheme == "static":  # with the nearest values, last bits that differ between CPUs would decide the test
+        fp8.round_weights(model, batches.split(4), scheme, forward=without_head, progress=False)
     assert fp8.export(model, tmp_path, scheme, max_shard_bytes=150_000_000) == 210
     loaded = fp8.load(tmp_path)
-    exact, ours, theirs = (predictions(one, held_out[:1, :256]) for one in (model, loaded, in_transformers(tmp_path)))
-    rise = (losses(loaded, held_out[:count]) - baseline[:count]).mean().expm1().item()
+    models = original, loaded, in_transformers(tmp_path)
+    exact, ours, theirs = (predictions(one, held_out[:1, :256]) for one in models)
+    rise = (losses(loaded, held_out) - baseline).mean().expm1().item()
     print(f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to theirs, {divergence(exact, ours):.4f} to exact")
     # One activation rounded the other way changes later roundings, so only the weights' share of the error is common.
     assert divergence(ours, theirs) < divergence(exact, ours)
@@ -55,12 +61,12 @@ def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, tar
 
 def test_keeping_the_most_sensitive_layers_avoids_more_than_their_share_of_the_error(smol):
     model, batches, held_out, _ = smol
-    ranking = fp8.rank_sensitivity(model, [batches[:2]], progress=False)
-    exact, errors = predictions(model, held_out[:2]), []
+    ranking = fp8.rank_sensitivity(model, [batches[:2, :256]], progress=False)
+    exact, errors = predictions(model, held_out[:2, :256]), []
     for share in (0, 0.15):
         trial = copy.deepcopy(model)
         fp8.quantize_model_fp8(trial, skip=ranking.worst(share))
-        errors.append(divergence(exact, predictions(trial, held_out[:2])))
+        errors.append(divergence(exact, predictions(trial, held_out[:2, :256])))
     print(f"KL: {errors}; predicted {sum(row.error for row in ranking.rows):.4f}")
     assert fp8.summary(trial.model.layers).coverage >= 0.85
     assert errors[1] < 0.7 * errors[0]

@@ -13,7 +13,7 @@ import fp8autocast as fp8
 from fp8autocast.calibration.corpus import first_tokens, read_pieces
 from fp8autocast.cli import main
 from tests.support.checkpoints import config_in, edit_config, ignores, mixture, tensors_in, vision_language, wan
-from tests.support.language_models import gpt2, llama
+from tests.support.language_models import gpt2, llama, saved_with_a_tokenizer
 from tests.support.paths import FIXTURES, ROOT
 
 transformers = pytest.importorskip("transformers")
@@ -23,14 +23,8 @@ LINES = ["Grüße, 世界\u2028 🙂", "{braces} and مرحبا"]
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    import tokenizers
-
-    folder, vocabulary = tmp_path_factory.mktemp("source"), {chr(32 + number): number for number in range(96)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
     torch.manual_seed(0)
-    llama().bfloat16().save_pretrained(folder)
-    return folder
+    return saved_with_a_tokenizer(llama().bfloat16(), tmp_path_factory.mktemp("source"))
 
 
 def quantize(source, text, out, *options):
@@ -51,6 +45,14 @@ def test_it_exports_with_the_tokenizer_and_prints_true_figures(options, source, 
     figures = re.search(r"perplexity \(128 held-out tokens\) +(\S+) +(\S+)", printed).groups()
     assert list(map(float, figures)) == pytest.approx(expected, rel=1e-4 if device.type == "cpu" else 0.03)
     assert re.search(r"size \(MB\).* -\d\d", printed)
+
+
+def test_rounding_changes_only_the_fp8_values(source, tmp_path):
+    for name, options in (("nearest", []), ("rounded", ["--round-weights"])):
+        assert quantize(source, TEXT, tmp_path / name, "--skip", "k_proj", *options) == 0
+    nearest, rounded = tensors_in(tmp_path / "nearest"), tensors_in(tmp_path / "rounded")
+    changed = {name for name, one in nearest.items() if not torch.equal(one.float(), rounded[name].float())}
+    assert changed == {name for name, one in nearest.items() if one.itemsize == 1} and len(changed) == 2 * 4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

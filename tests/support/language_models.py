@@ -20,6 +20,18 @@ def llama(kind="Llama", **changes):
     return getattr(transformers, f"{kind}ForCausalLM")(config).eval()
 
 
+def saved_with_a_tokenizer(model, folder):
+    """With one token for each ASCII character."""
+    import tokenizers
+    import transformers
+
+    vocabulary = {chr(32 + number): number for number in range(96)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
 def gpt2():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
