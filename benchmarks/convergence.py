@@ -1,4 +1,4 @@
-"""Does FP8 training end where bf16 does? Five variants by three seeds, and runs with shocks, on one GPU.
+"""Does FP8 training end where bf16 does? Six variants by three seeds, and runs with shocks, on one GPU.
 
     python benchmarks/convergence.py --out convergence.json
     python benchmarks/convergence.py --report convergence.json --chart convergence.png    # needs no GPU
@@ -61,8 +61,8 @@ class Study:
         self.jobs = [(variant, seed, False) for seed in range(args.seeds) for variant in args.variants]
         # After the first seed, so that running out of time costs a repeat and not the only run of its kind.
         first = len(args.variants)
-        self.jobs[first:first] = [(variant, 0, True) for variant in args.variants if variant in SHOCKED]
-        names = "width", "layers", "context", "batch", "lr", "held_out_tokens", "device"
+        self.jobs[first:first] = [(variant, 0, True) for variant in args.variants if args.shocks and variant in SHOCKED]
+        names = "width", "layers", "context", "batch", "experts", "lr", "held_out_tokens", "device"
         self.results: dict[str, Any] = {"settings": {name: getattr(args, name) for name in names}}
         self.results |= {"runs": [], "missing": []}
 
@@ -153,6 +153,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--steps", type=int, help="default: as many as fit, up to one pass over the text")
     add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--experts", type=int, default=0, help="a mixture of so many experts, of which a token takes two")
+    add("--no-shocks", dest="shocks", action="store_false", help="leave out the runs with shocks")
     add("--lr", type=float, default=1e-3)
     add("--text-megabytes", type=float, default=40)
     # A short context makes the loss fall smoothly. With a long one, it depends on when each seed learns to copy.
@@ -161,10 +163,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         add(f"--{name}", type=int, default=default)
     args = parser.parse_args(argv)
     for name, value in vars(args).items():
-        if isinstance(value, (int, float)) and not value > 0:
+        if type(value) in (int, float) and name != "experts" and not value > 0:
             parser.error(f"--{name.replace('_', '-')} is {value}; it must be positive")
     if args.width % 64 or (args.steps or FEWEST_STEPS) < FEWEST_STEPS:
         parser.error(f"--width must be a multiple of 64, and --steps at least {FEWEST_STEPS}")
+    if args.experts < 2 and args.experts != 0:
+        parser.error(f"--experts is {args.experts}; it must be at least 2, or 0 for a dense model")
     args.variants = list(dict.fromkeys(args.variants))
     return args
 

@@ -12,9 +12,10 @@ VARIANTS = {
     "delayed": "guarded delayed",
     "unguarded": "guard=False",
     "low_memory": "low_memory",
+    "fuse_loss": "fuse_loss",
     "tensorwise": "tensorwise",
 }
-COLOURS = dict(zip(VARIANTS, ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7"), strict=True))
+COLOURS = dict(zip(VARIANTS, ("#222222", "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7"), strict=True))
 Run = dict[str, Any]
 
 
@@ -69,8 +70,9 @@ def caption(results: dict[str, Any]) -> str:
         return "No run finished."
     settings, machine = results["settings"], results["machine"]
     tokens = settings["steps"] * settings["batch"] * settings["context"]
+    kind = f"Mixture of {settings['experts']} experts and" if settings.get("experts") else "Llama of"
     return (
-        f"Llama of {results['runs'][0]['weights'] / 1e6:.1f}M weights, {settings['steps']:,} steps, "
+        f"{kind} {results['runs'][0]['weights'] / 1e6:.1f}M weights, {settings['steps']:,} steps, "
         f"{tokens / 1e6:.1f}M tokens a run; {machine['device']}, torch {machine['torch']}, "
         f"{machine['backend']} back end."
     )

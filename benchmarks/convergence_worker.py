@@ -22,6 +22,7 @@ RECIPES = {
     "delayed": fp8.DelayedScaling(),
     "unguarded": fp8.DelayedScaling(guard=False),
     "low_memory": fp8.DelayedScaling(),
+    "fuse_loss": fp8.DelayedScaling(),
     "tensorwise": fp8.TensorwiseScaling(),
 }
 # As shares of the run: the learning rate is multiplied for a while, and later the text turns from code to prose.
@@ -30,16 +31,13 @@ EVALUATIONS = 10  # along the way, each on one of PARTS parts of the held-out te
 PARTS = 8
 CURVE_POINTS = 400
 EVALUATION_TOKENS = 1 << 16  # in one forward pass
-SLOTS = {"input": ("scaling_fwd", 0), "weight": ("scaling_fwd", 1), "grad_output": ("scaling_bwd", 0)}
 
 
 def count_casts(model: torch.nn.Module) -> Counter[tuple[str, str]]:
     counts: Counter[tuple[str, str]] = Counter()
-    for layer in model.modules():
-        metas = {direction: meta.to_numpy() for direction, meta in getattr(layer, "fp8_meta", {}).items()}
-        for tensor, (direction, slot) in SLOTS.items() if metas else ():
-            for counter in ("casts", "overflows", "underflows", "nonfinite"):
-                counts[tensor, counter] += int(metas[direction][counter][slot])
+    for row in fp8.health(model).rows() if fp8.summary(model).coverage else ():
+        for counter in ("casts", "overflows", "underflows", "nonfinite"):
+            counts[row["tensor"], counter] += row[counter]
     return counts
 
 
@@ -52,7 +50,7 @@ class Bench:
 
     def __init__(self, folder: Path, settings: dict[str, Any], variant: str) -> None:
         self.variant, self.device, self.peak_rate = variant, torch.device(settings["device"]), settings["lr"]
-        self.size = Size(settings["width"], settings["layers"], settings["context"], settings["batch"])
+        self.size = Size(*(settings[name] for name in ("width", "layers", "context", "batch", "experts")))
         self.text = {path.name: windows(path.read_bytes(), self.size.context, self.device) for path in folder.iterdir()}
         wanted = max(1, settings["held_out_tokens"] // self.size.context)
         for name, rows in self.text.items():
@@ -63,7 +61,8 @@ class Bench:
 class Run:
     def __init__(self, bench: Bench, seed: int, shocks: bool, steps: int) -> None:
         self.bench, self.seed, self.shocks, self.steps = bench, seed, shocks, steps
-        options = {"cuda_graph": bench.device.type == "cuda", "low_memory": bench.variant == "low_memory"}
+        options = {name: bench.variant == name for name in ("low_memory", "fuse_loss")}
+        options["cuda_graph"] = bench.device.type == "cuda"
         self.trainer = Trainer(build_llama(bench.size, seed, bench.device), RECIPES[bench.variant], **options)
         # Every seed sees the same rows, in its own order, which takes the choice of text out of the spread.
         code = bench.text["code.train"]

@@ -112,6 +112,7 @@ class Trainer:
         compile: bool = False,
         cuda_graph: bool = False,
         low_memory: bool = False,
+        fuse_loss: bool = False,
         optimizer: str = "adamw",
     ) -> None:
         self.model, self.recipe, self.accumulate, self.cuda_graph = model, recipe, accumulate, cuda_graph
@@ -122,7 +123,7 @@ class Trainer:
             weight.data = master.bfloat16()
             master.grad = torch.zeros_like(master) if self.has_copies else None
         if recipe is not None:
-            fp8.convert(model, low_memory=low_memory)
+            fp8.convert(model, low_memory=low_memory, fuse_loss=fuse_loss)
         for layer in model.model.layers:
             if compile:
                 layer.forward = torch.compile(layer.forward, fullgraph=True)
@@ -145,10 +146,9 @@ class Trainer:
         self._steps_run = 0
 
     def _loss(self, rows: Tensor, in_fp8: bool, first: bool | None = None) -> Tensor:
-        tokens = rows.long()
+        inputs, targets = rows[:, :-1].long(), rows[:, 1:].long().contiguous()
         with fp8.fp8_autocast(self.recipe, enabled=in_fp8, is_first_microbatch=first):
-            logits = self.model(tokens[:, :-1]).logits
-        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+            return self.model(inputs, labels=inputs, shift_labels=targets).loss
 
     def _step(self, batch: Tensor) -> Tensor:
         losses, sums = [], [master.grad for master in self.masters]

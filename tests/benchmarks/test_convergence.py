@@ -11,7 +11,7 @@ from tests.support.paths import ROOT
 pytest.importorskip("transformers")
 convergence = importlib.import_module("convergence")
 
-SIZES = {"width": 64, "layers": 1, "context": 16, "batch": 4, "held_out_tokens": 256}
+SIZES = {"width": 64, "layers": 1, "context": 16, "batch": 4, "experts": 0, "held_out_tokens": 256}
 TINY = [f"--{name.replace('_', '-')}={value}" for name, value in (SIZES | {"text_megabytes": 0.1}).items()]
 
 
@@ -28,13 +28,15 @@ def test_a_study_trains_saves_and_reports(tmp_path, capsys, monkeypatch):
     assert "guarded delayed, with shocks" in capsys.readouterr().out
 
 
-def test_a_seed_starts_every_variant_alike(tmp_path, device):
+@pytest.mark.parametrize("experts", [0, 4])
+def test_a_seed_starts_every_variant_alike(experts, tmp_path, device):
     worker = importlib.import_module("convergence_worker")
     for name in ("code.train", "code.held_out", "prose.train", "prose.held_out"):
         (tmp_path / name).write_bytes((ROOT / "LICENSE").read_bytes())
-    settings = SIZES | {"device": device.type, "lr": 3e-3}
-    runs = [worker.Run(worker.Bench(tmp_path, settings, name), 1, False, 10).finish() for name in convergence.VARIANTS]
-    assert len({run["start"] for run in runs}) == 1 and len({run["loss"] for run in runs}) == 5
+    settings = SIZES | {"device": device.type, "lr": 3e-3, "experts": experts}
+    variants = ["bf16", "fuse_loss"] if experts else convergence.VARIANTS
+    runs = [worker.Run(worker.Bench(tmp_path, settings, name), 1, False, 10).finish() for name in variants]
+    assert len({run["start"] for run in runs}) == 1 and len({run["loss"] for run in runs}) == len(runs)
     assert runs[1]["loss"] == pytest.approx(runs[0]["loss"], rel=0.02) and runs[0]["loss"] < 5
 
 
