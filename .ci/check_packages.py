@@ -12,6 +12,7 @@ import tempfile
 import time
 import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -87,11 +88,16 @@ def main() -> None:
         cases = [("wheel", wheel, False)]
         for kind, source in (("sdist", sdist), ("git URL", f"git+{ROOT.as_uri()}")):
             cases += [(kind, source, True), (kind, source, False)]
-        for number, (kind, source, with_nvcc) in enumerate(cases):
+
+        def check_case(number: int, kind: str, source: object, with_nvcc: bool) -> None:
             began = time.monotonic()
             check(Environment(folder / str(number), with_nvcc), source, with_nvcc or source is wheel)
             how = "with" if with_nvcc else "without"
             print(f"{kind}, {how} nvcc: installs and trains ({time.monotonic() - began:.0f} s)", flush=True)
+
+        with ThreadPoolExecutor(2) as pool:
+            for done in [pool.submit(check_case, number, *case) for number, case in enumerate(cases)]:
+                done.result()
 
 
 if __name__ == "__main__":
