@@ -41,7 +41,7 @@ def require_safetensors() -> Any:
     try:
         import safetensors
     except ImportError as error:
-        raise CheckpointError("Checkpoints need safetensors; run `pip install 'fp8autocast[export]'`.") from error
+        raise CheckpointError("Checkpoints need safetensors; run `pip install safetensors`.") from error
     return safetensors
 
 

@@ -134,7 +134,7 @@ class Workload:
     def _model(self) -> nn.Module:
         if self.kind == LLAMA:
             if importlib.util.find_spec("transformers") is None:
-                raise ProfileError("The Llama workloads need transformers; run `pip install 'fp8autocast[hf]'`.")
+                raise ProfileError("The Llama workloads need transformers; run `pip install transformers`.")
             return LlamaStack(self)
         if self.kind == FEED_FORWARD:
             return NormFeedForwardNorm(self.width, self.hidden)
