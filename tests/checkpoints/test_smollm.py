@@ -1,4 +1,4 @@
-"""A real model on real text: 4,096 tokens to calibrate, and the next 5,120 held out."""
+"""A real model on real text: 4,096 tokens to calibrate, and the next 8,192 held out."""
 
 import copy
 
@@ -16,6 +16,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @torch.no_grad()
 def losses(model, sequences):
+    """One for each pair of sequences."""
     return torch.stack([model(ids, labels=ids).loss for ids in sequences.split(2)])
 
 
@@ -36,14 +37,14 @@ def divergence(p, q):
 def smol():
     text = (FIXTURES / "export_text.txt").read_text(encoding="utf-8")
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids
-    batches, held_out = ids[0, : 18 * 512].view(18, 512).split([8, 10])
+    batches, held_out = ids[0, : 24 * 512].view(24, 512).split([8, 16])
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     fp8.calibrate(model, batches.split(4), forward=without_head, progress=False)
     return model, batches, held_out, losses(model, held_out)
 
 
-@pytest.mark.parametrize(("scheme", "target"), [("static", 0.025), ("rowwise", 0.02)])
-def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, tmp_path):
+@pytest.mark.parametrize(("scheme", "target", "count"), [("static", 0.025, 10), ("rowwise", 0.02, 16)])
+def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, target, count, tmp_path):
     original, batches, held_out, baseline = smol
     model = copy.deepcopy(original)
     if scheme == "static":  # with the nearest values, last bits that differ between CPUs would decide the test
@@ -52,7 +53,7 @@ def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, tar
     loaded = fp8.load(tmp_path)
     models = original, loaded, in_transformers(tmp_path)
     exact, ours, theirs = (predictions(one, held_out[:1, :256]) for one in models)
-    rise = (losses(loaded, held_out) - baseline).mean().expm1().item()
+    rise = (losses(loaded, held_out[:count]) - baseline[: count // 2]).mean().expm1().item()
     print(f"{scheme}: {rise:+.2%}; KL {divergence(ours, theirs):.4f} to theirs, {divergence(exact, ours):.4f} to exact")
     # One activation rounded the other way changes later roundings, so only the weights' share of the error is common.
     assert divergence(ours, theirs) < divergence(exact, ours)
