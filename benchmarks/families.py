@@ -1,7 +1,7 @@
-"""Exports a tiny model of every causal and vision-language family in transformers, and checks it in transformers.
+"""Trains and exports a tiny model of every causal and vision-language family in transformers, and checks the results.
 
 python benchmarks/families.py --out benchmarks/results/families.json
-python benchmarks/families.py --report benchmarks/results/families.json    # the table in docs/export.md
+python benchmarks/families.py --report benchmarks/results/families.json    # the table in docs/models.md
 python benchmarks/families.py --only MixtralForCausalLM --schemes rowwise
 """
 
@@ -19,10 +19,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import family_training
 import tables
 import tiny_models
 import torch
 import transformers
+from tiny_models import DisagreementError
 from torch import Tensor
 from tqdm import tqdm
 
@@ -31,13 +33,10 @@ from fp8autocast.conversion.selection import is_linear
 from fp8autocast.inference.encoding import SCHEMES
 from fp8autocast.nn.expert_forms import is_experts
 
-AGREES, REFUSED, WRONG = "agrees", "refused", "wrong"
+AGREES, REFUSED, UNCLEAR, WRONG = "agrees", "refused", "unclear", "wrong"
+TRAINING = "training"
 WEIGHT_ERROR = 0.04  # rounding to E4M3 gives 0.027
 LOGIT_ERROR = 0.25  # of the median token; rounding gives under 0.1, and a misplaced matrix or scale about 1
-
-
-class DisagreementError(Exception):
-    pass
 
 
 def _short(error: BaseException) -> str:
@@ -128,6 +127,18 @@ def check(model: Any, exact: Tensor | None, scheme: str) -> dict[str, Any]:
             return {"outcome": WRONG, "why": f"{type(error).__name__}: {_short(error)}"}
 
 
+def check_training(model: Any) -> dict[str, Any] | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            result = family_training.trains(model)
+        except fp8.FP8Error as refusal:
+            return {"outcome": REFUSED, "why": _short(refusal)}
+        except Exception as error:
+            return {"outcome": WRONG, "why": f"{type(error).__name__}: {_short(error)}"}
+    return result and {"outcome": UNCLEAR if "worst_under_noise" in result else AGREES, **result}
+
+
 def sweep_family(name: str, schemes: Sequence[str]) -> dict[str, Any]:
     try:
         with warnings.catch_warnings():
@@ -136,36 +147,49 @@ def sweep_family(name: str, schemes: Sequence[str]) -> dict[str, Any]:
     except Exception as error:
         return {"not_built": _short(error)}
     # A model that needs more than text to run cannot be calibrated here.
-    return {scheme: check(model, exact, scheme) for scheme in schemes if scheme != "static" or exact is not None}
+    row = {scheme: check(model, exact, scheme) for scheme in schemes if scheme != "static" or exact is not None}
+    return row | ({TRAINING: training} if (training := check_training(model)) else {})
 
 
-def _label(name: str) -> str:
-    return re.sub(r"(For(CausalLM|ConditionalGeneration)|LMHeadModel)$", "", name)
+def _training_cells(training: dict[str, Any] | None) -> list[str]:
+    if training is None:
+        return ["not run", ""]
+    if training["outcome"] != AGREES:
+        return [training["outcome"], ", ".join(training.get("fused", ()))]
+    return ["yes" if training["layers"] else "no FP8 layer", ", ".join(training["fused"])]
+
+
+def _export_cell(row: dict[str, Any], schemes: Sequence[str]) -> str:
+    agreeing = [scheme for scheme in schemes if scheme in row and row[scheme]["outcome"] == AGREES]
+    experts = "; experts not in FP8" if any(row[scheme].get("experts_kept") for scheme in agreeing[:1]) else ""
+    return ("all" if agreeing == list(schemes) else ", ".join(agreeing) or "none") + experts
+
+
+def _label(name: str, kind: str) -> str:
+    family = re.sub(r"(For(CausalLM|ConditionalGeneration)|LMHeadModel)$", "", name)
+    return family if kind == "causal" else f"{family} (vision)"
 
 
 def markdown(report: dict[str, Any]) -> str:
     built = {name: row for name, row in report["families"].items() if "not_built" not in row}
     counts = []
-    for scheme in report["schemes"]:
-        outcomes = collections.Counter(row[scheme]["outcome"] for row in built.values() if scheme in row)
+    for key in (TRAINING, *report["schemes"]):
+        outcomes = collections.Counter(row[key]["outcome"] for row in built.values() if key in row)
         share = f"{outcomes[AGREES]} ({outcomes[AGREES] / outcomes.total():.0%})"
-        counts.append([f'`"{scheme}"`', str(outcomes.total()), share, str(outcomes[REFUSED]), str(outcomes[WRONG])])
-    groups: dict[str, list[str]] = {}
+        label = key if key == TRAINING else f"{key} export"
+        counts.append([label, str(outcomes.total()), share, *(str(outcomes[one]) for one in (REFUSED, UNCLEAR, WRONG))])
+    groups: dict[tuple[str, ...], list[str]] = {}
     for name, row in built.items():
-        first = row["rowwise"]
-        experts = {None: "", False: ", experts in FP8", True: ", experts kept"}[first.get("experts_kept")]
-        groups.setdefault(row["kind"] + experts if first["outcome"] == AGREES else first["outcome"], []).append(
-            _label(name)
-        )
+        cells = *_training_cells(row.get(TRAINING)), _export_cell(row, report["schemes"])
+        groups.setdefault(cells, []).append(_label(name, row["kind"]))
+    alike = [[", ".join(names), *cells] for cells, names in sorted(groups.items(), key=lambda item: -len(item[1]))]
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     return "\n\n".join(
         [
             f"`python benchmarks/families.py` on the CPU, with {versions}. Of {len(report['families'])} classes, "
             f"{len(built)} could be built at a tiny size.",
-            tables.table(["Scheme", "Tried", "Agree", "Refused", "Wrong"], counts),
-            tables.table(
-                ["Row-wise", "Families"], [[group, ", ".join(names)] for group, names in sorted(groups.items())], 2
-            ),
+            tables.table(["", "Tried", "Agree", "Refused", "Unclear", "Wrong"], counts),
+            tables.table(["Families", "Train", "Fused", "Export"], alike, 4),
         ]
     )
 

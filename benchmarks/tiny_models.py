@@ -85,6 +85,10 @@ UNSET = {
 }
 
 
+class DisagreementError(Exception):
+    """FP8 gave something other than the original model did, beyond rounding."""
+
+
 def families() -> dict[str, str]:
     """The kind of each class. A family's class for images and its class for text are both there."""
     found = {}
@@ -150,11 +154,15 @@ def tokens() -> torch.Tensor:
     return torch.randint(5, 200, (2, 16), generator=torch.Generator().manual_seed(0))
 
 
-@torch.no_grad()
-def logits(model: Any) -> torch.Tensor:
+def call(model: Any, **more: Any) -> Any:
     torch.manual_seed(0)  # a diffusion model draws its own input
     decoder = {"decoder_input_ids": tokens()} if model.config.is_encoder_decoder else {}
-    return model(input_ids=tokens(), use_cache=False, **decoder).logits
+    return model(input_ids=tokens(), use_cache=False, **decoder, **more)
+
+
+@torch.no_grad()
+def logits(model: Any) -> torch.Tensor:
+    return call(model).logits
 
 
 def tiny(name: str) -> tuple[Any, torch.Tensor | None]:

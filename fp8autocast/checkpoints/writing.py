@@ -115,7 +115,7 @@ def write(
         }
         write_json(staging / layout.MANIFEST, manifest)
         _validate(staging, model)
-    return report(len(contents.choice.modules), contents.choice.kept)
+    return report(len(contents.choice.modules), contents.choice.reasons())
 
 
 def _dtype_of(contents: Contents) -> torch.dtype:

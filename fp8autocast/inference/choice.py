@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +31,11 @@ class LayerName(str):
 class Choice:
     modules: dict[str, nn.Module]  # to be frozen, or frozen already
     kept: dict[str, str]  # why the others are not
+    unknown_experts: list[str] = field(default_factory=list)  # never candidates, yet most of their model
+
+    def reasons(self) -> dict[str, str]:
+        """For the user."""
+        return self.kept | dict.fromkeys(self.unknown_experts, "experts of a form that cannot run in FP8")
 
     def keep(self, name: str, reason: str) -> None:
         del self.modules[name]
@@ -122,4 +127,9 @@ def choose(
     for one in candidates:
         if not isinstance(one.module, FrozenModule) and (reason := reason_to_keep(one)):
             choice.keep(one.name, reason)
+    known = {one.module for one in candidates}
+    for name, module in named_modules(model):
+        has_matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+        if has_matrices and "Expert" in type(module).__name__ and module not in known:
+            choice.unknown_experts.append(name)
     return choice

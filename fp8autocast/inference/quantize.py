@@ -144,4 +144,4 @@ def quantize_model_fp8(
         install(model, new, plan.encode, plan.fusions, fast_accum is not False)
     elif not plan.modules:
         warnings.warn("No layer was quantised; the result's `kept` says why.", FP8Warning, stacklevel=2)
-    return report(len(new), choice.kept)
+    return report(len(new), choice.reasons())

@@ -56,6 +56,17 @@ def test_one_layers_experts_and_the_routers_are_ignored_under_every_engines_name
     assert tensors_in(tmp_path)[moe(1, "experts.0.w1.weight")].dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("name", "module"), [("DbrxForCausalLM", "ffn.experts.mlp"), ("JetMoeForCausalLM", "input_linear")]
+)
+def test_experts_of_an_unknown_form_are_listed_as_kept(name, module, tmp_path):
+    import tiny_models
+
+    model, _ = tiny_models.tiny(name)
+    for count in (fp8.export(model, tmp_path, "rowwise"), fp8.quantize_model_fp8(model)):
+        assert any(one.endswith(module) and "experts" in why for one, why in count.kept.items()), count.kept
+
+
 def test_frozen_experts_that_engines_cannot_read_are_written_with_their_values(tmp_path):
     model = llama("GptOss", num_local_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
     fp8.quantize_model_fp8(model)
@@ -203,8 +214,9 @@ def test_a_sample_of_the_sweep(name):
     pytest.importorskip("compressed_tensors")
     import families
 
-    row = families.sweep_family(name, ["rowwise"])["rowwise"]
-    assert row["outcome"] == "agrees" and not row.get("experts_kept"), row
+    row = families.sweep_family(name, ["rowwise"])
+    assert row["rowwise"]["outcome"] == "agrees" and not row["rowwise"].get("experts_kept"), row
+    assert row["training"]["outcome"] == "agrees" and "norm" in row["training"]["fused"], row
 
 
 def test_a_family_that_transformers_could_not_read_back_is_refused():
@@ -224,8 +236,16 @@ def test_the_sweep_sees_a_misplaced_matrix(monkeypatch):
     assert families.check(mixture("Mixtral"), None, "rowwise")["outcome"] == "wrong"
 
 
+def test_the_sweep_sees_a_lost_gradient(monkeypatch):
+    import families
+
+    weight_grad = fp8.functional.linear.weight_grad
+    monkeypatch.setattr(fp8.functional.linear, "weight_grad", lambda *args: weight_grad(*args) * 0)
+    assert families.check_training(llama(initializer_range=0.02, vocab_size=200))["outcome"] == "wrong"
+
+
 def test_the_docs_show_the_committed_sweep():
     import families
 
     report = json.loads((ROOT / "benchmarks/results/families.json").read_text())
-    assert families.markdown(report) in (ROOT / "docs/export.md").read_text(encoding="utf-8")
+    assert families.markdown(report) in (ROOT / "docs/models.md").read_text(encoding="utf-8")
