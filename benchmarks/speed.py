@@ -5,7 +5,7 @@
     python benchmarks/speed.py --render speed.json --chart speed.png        (needs no GPU)
 
 Contenders compile side by side in several processes. Then one workload at a time takes the GPU, and its contenders
-take turns in rounds. docs/profiler.md describes the method.
+take turns in rounds. docs/results.md describes the method.
 """
 
 from __future__ import annotations

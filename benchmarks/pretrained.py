@@ -1,0 +1,89 @@
+"""What the studies on a pretrained model share: the model, real text, and the command line."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import tables
+import torch
+import transformers
+from harness import command_line, header
+from torch import Tensor, nn
+
+from fp8autocast.profiler.run import device_name
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def prose() -> str:
+    """The Python language reference, which comes with Python. Its topics overlap, so repeated paragraphs go."""
+    paragraphs = [" ".join(one.split()) for _, topic in sorted(topics.items()) for one in topic.split("\n\n")]
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def sequences(text: str, args: argparse.Namespace) -> Tensor:
+    """[count, length] tokens, in an order that the seed fixes. No two rows overlap."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    rows = tokens[: len(tokens) // args.length * args.length].view(-1, args.length)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(args.seed))].to(args.device)
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(args.device).train()
+
+
+def loss_in_bf16(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
+    with torch.autocast(tokens.device.type, torch.bfloat16):
+        return model(input_ids=tokens, labels=labels, use_cache=False).loss
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def parser_for(description: str | None, length: int, batch: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("--out", type=Path, help="run, and write the results here")
+    mode.add_argument("--report", type=Path, help="print the tables from such results")
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence")
+    parser.add_argument("--batch", type=positive, default=batch, help="sequences in a step")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def run(
+    parser: argparse.ArgumentParser,
+    study: Callable[[argparse.Namespace], dict[str, Any]],
+    markdown: Callable[[tables.Report], str],
+    argv: Sequence[str],
+) -> None:
+    args = parser.parse_args(argv)
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        script = Path(str(sys.modules[study.__module__].__file__)).name
+        device = device_name(torch.empty(0, device=args.device).device)
+        report = header(command_line(script, argv, args.out), device) | {"python": platform.python_version()}
+        report["settings"] = {name: value for name, value in vars(args).items() if name not in ("out", "report")}
+        args.out.write_text(json.dumps(report | study(args)) + "\n", encoding="utf-8")
+    print(markdown(tables.read(args.out or args.report, markdown)))
+
+
+def provenance(report: tables.Report) -> str:
+    settings = report["settings"]
+    return (
+        f"`{report['command']}` on the {report['device']}, with torch {report['torch']} and Python {report['python']}: "
+        f"{settings['model']}, {settings['batch']} x {settings['length']} tokens a step."
+    )
