@@ -15,6 +15,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -29,8 +34,16 @@ def test_names_and_links_exist(page):
     for block in blocks(page, "py"):
         compile(block, page.name, "exec")
     assert not [name for name in re.findall(r"(?<![\w./-])fp8\.(\w+)", text) if not hasattr(fp8, name)]
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
-    assert not [link for link in links if not (page.parent / link).exists()]
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (link or page.name)
+        assert target.exists() and (not anchor or anchors(target).count(anchor) == 1), (link, anchor)
+
+
+@pytest.mark.hub
+def test_the_readmes_first_sample_trains_in_fp8():
+    pytest.importorskip("transformers")
+    exec(blocks(PAGES[0], "py")[0], names := {})
+    assert fp8.health(names["model"]).scalars()["fp8/grad_output/amax"] > 0 and names["loss"] < 10
 
 
 def test_every_public_name_and_page_is_listed():

@@ -166,7 +166,7 @@ class FP8TensorMeta:
         self._place()[0].resize(length)
 
     def to_numpy(self) -> Arrays:
-        """A copy of the state: `scale`, `scale_inv`, `amax_history`, and the fields that docs/scaling.md lists."""
+        """A copy of the state: `scale`, `scale_inv`, `amax_history`, and the fields that docs/recipes.md lists."""
         table, row = self._place()
         return as_arrays(table.slots[row].cpu().numpy(), table.history[row].cpu().numpy())
 

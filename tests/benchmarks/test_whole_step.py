@@ -31,7 +31,7 @@ def test_a_run_writes_json_that_renders(tmp_path, capsys, monkeypatch):
 
 def test_the_docs_show_the_committed_run():
     report = json.loads((ROOT / "benchmarks/results/whole_step.json").read_text())
-    assert markdown(report) in (ROOT / "docs/performance.md").read_text()
+    assert markdown(report) in (ROOT / "docs/results.md").read_text()
 
 
 @pytest.mark.parametrize("arguments", ["lama_1b", "llama_1b:our", "--rounds 0", "--render absent.json"])

@@ -1,6 +1,6 @@
 """The guard's promise: nothing is clipped by more than rounding, and the median row is as good as with a fresh scale.
 
-Run with -s to see the figures in docs/scaling.md.
+Run with -s to see the figures in docs/results.md.
 """
 
 import inspect

@@ -372,7 +372,7 @@ def test_the_table_refuses_duplicates_and_the_docs_list_it():
     with pytest.raises(fp8.StateError, match=r"aten\.mm\.default"):
         table.implements(aten.relu.default, aten.mm.default)(print)
     assert before == table.HANDLERS
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/float8tensor.md").read_text()))
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text().partition("## Float8Tensor")[2]))
     assert {
         op.overloadpacket.__name__ for op in before if getattr(op, "namespace", "fp8autocast") != "fp8autocast"
     } <= documented
