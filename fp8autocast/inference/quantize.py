@@ -15,11 +15,11 @@ from ..formats import E4M3
 from ..fusions.fused import Fused, join_stacks
 from ..fusions.planning import FusionPlan, plan_fusions
 from ..kernels import extension
-from ..nn.base import weight_of
 from ..nn.encoder import close_fast_paths
+from ..nn.expert_forms import experts_obstacle, is_experts, weight_names
 from ..text import printable
 from ..torch_private import bookkeeping
-from .choice import choose, matrices_of
+from .choice import choose, matrices_of, unfit_form
 from .encoding import ROWWISE, Encoded
 from .experts import freeze_experts
 from .frozen import FrozenModule
@@ -50,24 +50,39 @@ def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
     )
 
 
+def _frozen_in(state: Mapping[str, Any], start: str, module: nn.Module) -> dict[str, Encoded] | None:
+    """The module's weights by attribute, if the state has them all in FP8, with their scales."""
+    can_freeze = is_linear(module) or (is_experts(module) and not (experts_obstacle(module) or unfit_form(module)))
+    if isinstance(module, FrozenModule) or not can_freeze:
+        return None
+    found = {}
+    for name in ("weight",) if is_linear(module) else weight_names(module):
+        data, scale = state.get(start + name), state.get(f"{start}{name}_scale")
+        if scale is None or not isinstance(data, Tensor):
+            return None
+        if (data.dtype, data.shape) != (E4M3.dtype, matrices_of(module)[name].shape):
+            return None
+        input_scale = state.get(f"{start}input_scale" if is_linear(module) else f"{start}{name}_input_scale")
+        found[name] = Encoded(data, scale, input_scale)
+    return found
+
+
 def _freeze_what_was_frozen(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-    """Before `load_state_dict`, which would copy FP8 values into a layer that is not frozen, and drop their scales."""
-    start, layers = {}, {}
+    """Before `load_state_dict`, which would copy FP8 values into a module that is not frozen, and drop their scales."""
+    stored, modules = {}, {}
     for name, module in model.named_modules():
-        start[name] = f"{prefix}{name}." if name else prefix
-        if is_linear(module) and not isinstance(module, FrozenModule) and f"{start[name]}weight_scale" in state:
-            weight = state.get(f"{start[name]}weight")
-            if isinstance(weight, Tensor) and (weight.dtype, weight.shape) == (E4M3.dtype, weight_of(module).shape):
-                layers[name] = module
+        if weights := _frozen_in(state, f"{prefix}{name}." if name else prefix, module):
+            stored[name], modules[name] = weights, module
 
-    def copied(name: str, _: str) -> Encoded:
-        parts, device = [state.get(start[name] + field) for field in Encoded._fields], weight_of(layers[name]).device
-        return Encoded(*[one if one is None else one.to(device, copy=True) for one in parts])  # type: ignore[arg-type]
+    def copied(name: str, attribute: str) -> Encoded:
+        device = matrices_of(modules[name])[attribute].device
+        return Encoded(*[one if one is None else one.to(device, copy=True) for one in stored[name][attribute]])  # type: ignore[arg-type]
 
-    if layers:
-        fusions = plan_fusions(model, set(layers.values()), frozen=True) if should_fuse(model, None) else None
+    if modules:
+        layers = {one for one in modules.values() if is_linear(one)}
+        fusions = plan_fusions(model, layers, frozen=True) if should_fuse(model, None) else None
         fast_accum = all(one.fast_accum for one in model.modules() if isinstance(one, FrozenModule))
-        install(model, layers, copied, fusions, fast_accum)
+        install(model, modules, copied, fusions, fast_accum)
 
 
 def install(

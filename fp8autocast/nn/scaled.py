@@ -60,8 +60,17 @@ class ScaledModule(Mixin):
             one._follow_weight()
         return result
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in [prefix + one._home()[1] for one in self._scaled()]:
+            has_scale = f"{key}_scale" in state_dict or f"{key}_scale_inv" in state_dict
+            if has_scale and isinstance(given := state_dict.get(key), torch.Tensor) and given.itemsize == 1:
+                errors = kwargs["error_msgs"] if kwargs else args[-1]
+                errors.append(
+                    f"{key} is {given.dtype} with a scale, which this weight would drop; "
+                    "call quantize_model_fp8 first, or open the checkpoint with fp8autocast.load."
+                )
+                return
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         for one in self._scaled():
             one._follow_weight()
 

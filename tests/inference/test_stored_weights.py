@@ -161,3 +161,24 @@ def test_offloaded_weights_compute_the_same(scheme):
     expected = model(ids).logits
     offloaded = pytest.importorskip("accelerate").cpu_offload(model, "cpu", offload_buffers=True)
     assert error(offloaded(ids).logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["Mixtral", "GptOss"])
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_state_dict_with_frozen_experts_freezes_those_that_were_skipped(kind, converted):
+    source, target = (llama(kind, num_local_experts=4, num_experts_per_tok=2) for _ in range(2))
+    fp8.quantize_model_fp8(source)
+    fp8.quantize_model_fp8(fp8.convert(target) if converted else target, skip="experts")
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target(tokens()).logits, source(tokens()).logits)
+
+
+@pytest.mark.parametrize("suffix", ["_scale", "_scale_inv"])
+def test_a_converted_model_refuses_fp8_weights_whose_scales_it_would_drop(suffix):
+    state = frozen(llama("Mixtral"), "rowwise", None).state_dict()
+    state = {name.replace("_scale", suffix): one for name, one in state.items()}
+    model = fp8.convert(llama("Mixtral"))
+    before = {name: one.clone() for name, one in model.state_dict().items() if name + suffix in state}
+    with pytest.raises(RuntimeError, match=r"(?s)q_proj.weight is .* would drop.*experts.gate_up_proj is"):
+        model.load_state_dict(state, strict=False)
+    assert before and all(torch.equal(one, model.state_dict()[name]) for name, one in before.items())
