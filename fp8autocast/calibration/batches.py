@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..functional.loss import IGNORED_LABEL
 from ..inference.plan import CalibrationError
 from ..text import some
-from .padding import IGNORED_LABEL
 
 Forward = Callable[[nn.Module, Any], Any]
 NO_BATCHES = "batches is empty; pass at least one batch. A generator can be used only once."

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-IGNORED_LABEL = -100
+from ..functional.loss import IGNORED_LABEL
+
 # In a decoder, these layers read the encoder's tokens.
 _READS_THE_ENCODER = re.compile(r"(cross_?att\w*|encoder_attn|EncDecAttention)\.(\w+\.)?(k|v|key|value)(_proj)?$")
 

@@ -14,6 +14,7 @@ from ..inference.encoding import BLOCKWISE, ROWWISE, STATIC
 from ..inference.frozen import FrozenModule
 from ..inference.plan import scheme_for
 from ..kernels.enums import TILE
+from ..nn.layers import is_pretrained
 from ..text import some
 from . import engines, huggingface, layout, links
 from .dialects import dialect_for
@@ -25,7 +26,7 @@ from .rows import keeps_blocks, trace_rows
 def _require_exportable(model: Any) -> None:
     if any("lora_" in name for name, _ in model.named_modules()) and hasattr(model, "peft_config"):
         raise CheckpointError("The layout cannot express LoRA adapters; export model.merge_and_unload() instead.")
-    is_rescaled = huggingface.is_pretrained(model) and getattr(model.base_model, "layers_are_rescaled", False)
+    is_rescaled = is_pretrained(model) and getattr(model.base_model, "layers_are_rescaled", False)
     if is_rescaled and model.config.rescale_every:
         raise CheckpointError(
             "This RWKV model has divided its weights for inference, and a loader would divide them again. "
@@ -39,7 +40,7 @@ class Contents:
     def __init__(self, model: nn.Module, scheme: str, choice: Choice) -> None:
         _require_exportable(model)
         self.model, self.scheme, self.choice = model, scheme, choice
-        self.for_engines = huggingface.is_pretrained(model)
+        self.for_engines = is_pretrained(model)
         self.config = huggingface.config_of(model)
         self.cautions: list[str] = []
         self.places = {name: tied for tied in layout.tensors_of(model) for name in tied.places}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn.layers import is_pretrained
 from ..text import some
 from .layout import CONFIG, CheckpointError, is_wide_float
 from .shards import read_json
@@ -24,11 +25,6 @@ _NOT_FOLLOWED = re.compile(r"quantization_config|auto_map|custom_pipelines|_?(at
 _COUNTS_MODULES = re.compile(r"(.*_)?(layers?|blocks|experts|labels)")
 # What older checkpoints hold, and models now compute.
 _OBSOLETE = re.compile(r"rotary_emb\.inv_freq|(^|\.)position_ids$")
-
-
-def is_pretrained(model: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def is_diffusers(model: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from ..conversion.selection import is_linear, select_layers
 from ..inference.choice import is_transposed, matrices_of, unfit_form
 from ..inference.encoding import BLOCKWISE, Encoded
 from ..inference.frozen import FrozenModule
+from ..nn.layers import is_pretrained
 from ..text import some
 from . import huggingface, layout, links
 from .layout import CheckpointError, Spec, Tied
@@ -51,7 +52,7 @@ class Match:
         self._checkpoint = checkpoint
         companions = {name for weight in checkpoint.scaled for name in checkpoint.companions(weight)}
         stored = {name: spec for name, spec in checkpoint.specs.items() if name not in companions}
-        converted = huggingface.is_pretrained(model) and checkpoint.manifest.get("names") != ""
+        converted = is_pretrained(model) and checkpoint.manifest.get("names") != ""
         self.places, self._links, unused = pair(model, stored, converted)
         self._link_to = {name: link for link in self._links for name in link.targets}
         self._require_all_paired(model, unused)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..inference.encoding import Encoded, encode_as
 from ..inference.plan import finite_amax
+from ..nn.layers import is_pretrained
 from ..text import some
 from . import dialects, huggingface, layout
 from .contents import Contents
@@ -63,7 +64,7 @@ class Source:
         if quantised := [name for name, spec in specs.items() if layout.is_fp8(spec.dtype)]:
             raise CheckpointError(f"it is already quantised, with {some(quantised)} in FP8; start from the original.")
         self.model = huggingface.build(config, len(specs), layout.main_dtype(specs), folder)
-        places, self._links, unused = pair(self.model, specs, huggingface.is_pretrained(self.model))
+        places, self._links, unused = pair(self.model, specs, is_pretrained(self.model))
         self._link_to = {name: link for link in self._links for name in link.targets}
         if missing := absent(places, self._link_to):
             raise CheckpointError(f"it has no weights for {some(missing)}; they would be random.")

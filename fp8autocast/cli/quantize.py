@@ -32,6 +32,7 @@ from ..inference.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
 from ..inference.plan import CalibrationError
 from ..inference.quantize import LayerCount
 from ..kernels import extension
+from ..nn.layers import is_pretrained
 from ..text import printable, some, table
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 10_000_000
@@ -122,7 +123,7 @@ def _tokens(args: argparse.Namespace, tokenizer: Any) -> list[int]:
 
 def _sequences(tokens: list[int], length: int, tokenizer: Any, model: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Those to calibrate on, and those held out."""
-    if not huggingface.is_pretrained(model) or not model.can_generate() or model.config.is_encoder_decoder:
+    if not is_pretrained(model) or not model.can_generate() or model.config.is_encoder_decoder:
         raise CheckpointError(
             f"--text serves causal language models, and this is a {type(model).__name__}; drop it, or use Python."
         )

@@ -21,7 +21,7 @@ from ..nn.expert_forms import experts_obstacle, holders_of_forward, is_experts, 
 from ..nn.experts import Experts
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
-from ..nn.linear import FP8Layer
+from ..nn.linear import FP8Layer, is_frozen
 from ..text import printable, table
 from . import cost
 from .selection import Candidate, select_layers
@@ -107,10 +107,6 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     return {name: how for name, how, _ in ordered if how}, {name: why for name, _, why in ordered if why}
 
 
-def _is_frozen(layer: nn.Module) -> bool:
-    return isinstance(layer, LinearLayer) and not isinstance(layer, FP8Layer)
-
-
 def _is_bypassed(layer: nn.Module) -> bool:
     """Whether the instance was given a forward that is not known to wrap the class's."""
     if not hides_forward(layer):
@@ -141,9 +137,9 @@ def _patched_by(module: nn.Module) -> str | None:
 
 def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> LayerSummary:
     layer = candidate.module
-    if (isinstance(layer, FP8Layer) or _is_frozen(layer)) and _is_bypassed(layer):
+    if isinstance(layer, LinearLayer) and _is_bypassed(layer):
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), False, "its forward was replaced", False)
-    if _is_frozen(layer):
+    if is_frozen(layer):
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, False)
     if isinstance(layer, FP8Layer):
         small = cost.is_small(stacks.get(layer._fp8.scales.stack) or [layer])

@@ -20,7 +20,7 @@ from .autograd import refuse_double_backward, run
 from .head import head_pass, head_pass_op
 from .plan import autocast_dtype, output_dtype
 
-IGNORED = -100
+IGNORED_LABEL = -100
 _LABEL_TYPES = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 
@@ -167,7 +167,7 @@ def linear_cross_entropy(
     labels: Tensor,
     *,
     bias: Tensor | None = None,
-    ignore_index: int = IGNORED,
+    ignore_index: int = IGNORED_LABEL,
     reduction: str = "mean",
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -194,4 +194,4 @@ def token_log_probs(
 
     As in `linear_cross_entropy`; the logits are divided by `temperature` last.
     """
-    return -head_loss(hidden, weight, bias, labels, IGNORED, "none", _shaping(logit_scale, softcap, temperature))
+    return -head_loss(hidden, weight, bias, labels, IGNORED_LABEL, "none", _shaping(logit_scale, softcap, temperature))

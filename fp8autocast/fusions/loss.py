@@ -21,7 +21,7 @@ from ..functional.head import fetch_range
 from ..functional.loss import Shaping, head_loss
 from ..functional.plan import autocast_dtype
 from ..nn.class_swap import Mixin, hides_forward, mix_in, original_class
-from ..nn.layers import named_modules
+from ..nn.layers import is_pretrained, named_modules
 from ..nn.linear import FP8Layer
 from ..tensor.decoded import DecodedWeight
 from ..torch_private import forward_hooks, has_backward_hooks
@@ -126,8 +126,7 @@ def plan_fused_loss(model: nn.Module) -> Callable[[], None]:
     models: list[Any] = [
         one
         for _, one in named_modules(model)
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(one).__mro__)
-        and _place_of_labels(original_class(one).forward) is not None
+        if is_pretrained(one) and _place_of_labels(original_class(one).forward) is not None
     ]
     found = next((one for one in models if one.get_output_embeddings() is not None), None)
     if found is None:

@@ -13,9 +13,8 @@ from torch import nn
 from ..formats import HIGH_PRECISION
 from ..nn.adapted import adopt
 from ..nn.adapters import adapters_of, base_of
-from ..nn.base import LinearLayer
 from ..nn.class_swap import hides_forward, mix_in, original_class
-from ..nn.linear import FP8Layer
+from ..nn.linear import is_frozen
 from . import FUSIONS
 from .base import Fusion, Match, child_at, holders_of, layers_of
 from .fused import Fused, FusedState, Proof, forward_parameters, has_stock_forward, input_name, prove, settings_now
@@ -89,10 +88,6 @@ class FusionPlan:
             state.low_memory = low_memory
             vars(module)["_fp8"] = state
             mix_in(module, Fused)
-
-
-def is_frozen(layer: nn.Module) -> bool:
-    return isinstance(layer, LinearLayer) and not isinstance(layer, FP8Layer)
 
 
 def _state(module: nn.Module, candidates: Sequence[tuple[Fusion, Match]], width: int) -> FusedState:

@@ -14,6 +14,7 @@ from ..autocast import fp8_autocast
 from ..conversion.convert import ensure_converted, has_fp8_layers
 from ..errors import ConversionError, FP8Warning
 from ..frames import local
+from ..nn.layers import is_pretrained
 from ..recipe import Recipe, recipe_or_default
 from ..torch_private.dynamo import never_traced
 from .keeping import WeightKeeping
@@ -92,8 +93,7 @@ class _Forward:
 
 def _entry_points(model: nn.Module) -> list[nn.Module]:
     """The model, and the Hugging Face models within it, which trainers and PEFT call directly."""
-    inner = [one for one in model.modules() if any(kind.__name__ == "PreTrainedModel" for kind in type(one).__mro__)]
-    return [model, *(one for one in inner if one is not model and has_fp8_layers(one))]
+    return [model, *(one for one in model.modules() if one is not model and is_pretrained(one) and has_fp8_layers(one))]
 
 
 def always_fp8(model: Model, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> Model:

@@ -12,6 +12,7 @@ from ..functional.plan import LinearCall
 from ..kernels.quantized import matrix_shape
 from ..torch_private import has_hooks
 from ..torch_private.dynamo import run_while_tracing
+from .class_swap import without_mixins
 from .tensors import is_plain
 
 
@@ -23,9 +24,8 @@ class Adapter(NamedTuple):
 
 
 @run_while_tracing
-def _is_lora_class(kind: type) -> bool:
-    while "_fp8_bases" in vars(kind):
-        _, kind = vars(kind)["_fp8_bases"]
+def _is_lora_class(kind: type[nn.Module]) -> bool:
+    kind = without_mixins(kind)
     return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
 
 

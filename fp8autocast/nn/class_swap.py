@@ -103,7 +103,10 @@ def _with_mixin(mixin: type, kind: type) -> Any:
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
-    kind = type(module)
+    return without_mixins(type(module))
+
+
+def without_mixins(kind: type[nn.Module]) -> type[nn.Module]:
     while "_fp8_bases" in vars(kind):
         _, kind = vars(kind)["_fp8_bases"]
     return kind

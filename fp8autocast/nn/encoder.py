@@ -10,15 +10,13 @@ from torch import Tensor, nn
 from ..frames import local
 from .base import LinearLayer
 from .class_swap import Mixin, mix_in
-from .linear import FP8Layer
+from .linear import is_frozen
 
 
 class CallsItsLayers(Mixin):
     def _runs_in_fp8(self) -> bool:
         in_block = local.frame.enabled or local.frame.calibrating
-        return in_block or any(
-            [isinstance(one, LinearLayer) and not isinstance(one, FP8Layer) for one in self.children()]
-        )
+        return in_block or any([is_frozen(one) for one in self.children()])
 
     @property
     def activation_relu_or_gelu(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import nn
@@ -35,6 +36,12 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     visit(model, (), ())
     return found
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    """Whether it is a model of transformers, which this does not import."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def fp8_layers(model: nn.Module) -> dict[str, FP8Layer]:

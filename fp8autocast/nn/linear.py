@@ -112,6 +112,11 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         return super()._replicate_for_data_parallel()
 
 
+def is_frozen(layer: nn.Module) -> bool:
+    """Of a linear layer. The frozen kind is defined above this package, in inference/linear.py."""
+    return isinstance(layer, LinearLayer) and not isinstance(layer, FP8Layer)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Refuses the subclasses that the casts do not know."""
     if is_plain(tensor):
