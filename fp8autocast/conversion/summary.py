@@ -182,10 +182,14 @@ def _flop_share(matrices: Collection[_Matrix]) -> float:
     return _share(parts)
 
 
-def _routed_share(model: nn.Module, path: str, weight: Tensor) -> float:
-    """Of stacked experts, a token meets only a few."""
-    chosen = getattr(getattr(model, "config", None), "num_experts_per_tok", None)
-    return chosen / len(weight) if weight.dim() == 3 and "experts" in path.split(".") and chosen else 1.0
+def _routed_share(modules: dict[str, nn.Module], path: str, weight: Tensor) -> float:
+    """Of stacked experts, a token meets only a few. The nearest config that says how many counts."""
+    segments = path.split(".")
+    for end in range(len(segments), -1, -1) if weight.dim() == 3 and "experts" in segments else ():
+        config = getattr(modules[".".join(segments[:end])], "config", None)
+        if isinstance(chosen := getattr(config, "num_experts_per_tok", None), int) and chosen:
+            return min(chosen / len(weight), 1.0)
+    return 1.0
 
 
 def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
@@ -218,11 +222,12 @@ def _summary(model: nn.Module) -> Summary:
         backward_in_fp8 = layer.fp8 or one.name in fused
         for weight in _matrices_of(one.module):
             matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, layer.fp8, backward_in_fp8)
+    by_path = dict(modules)
     for path, module in modules:
         for name, weight in _own_weights(module, path):
             is_bias = name.endswith("bias") and is_experts(module)
             if id(weight) not in matrices and not (nn.parameter.is_lazy(weight) or is_bias) and weight.dim() > 1:
-                used = _routed_share(model, path, weight)
+                used = _routed_share(by_path, path, weight)
                 reason = _why_not(module, name.rpartition(".")[2], weight)
                 matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, not reason, not reason, used)
                 layers.append(LayerSummary(name, tuple(weight.shape), not reason, reason, False))

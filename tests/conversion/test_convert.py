@@ -11,6 +11,7 @@ from torch import nn
 import fp8autocast as fp8
 from tests.inference.test_stored_weights import frozen_experts
 from tests.support.experts import experts
+from tests.support.language_models import llama
 from tests.support.layer_steps import assert_same, input_history, peaked, state_of, step
 from tests.support.zoo import Gated, error
 
@@ -315,6 +316,13 @@ def test_frozen_experts_count_and_so_does_the_input_gradient_of_frozen_layers():
     assert {layer.name: layer.shape for layer in found.layers if layer.fp8} == shapes
     # 6,144 frozen weights have two products each, and the adapter's 2,048 have three.
     assert found.coverage == 0.75 and found.flop_share == pytest.approx(2 / 3)
+
+
+def test_a_token_meets_only_its_chosen_experts_also_inside_a_model_of_ones_own():
+    inner = llama("Mixtral", num_hidden_layers=1, num_local_experts=8, num_experts_per_tok=2)
+    attention, two_experts, router, head = 3 * 32 * 32, 2 * 3 * 32 * 64, 8 * 32, 96 * 32
+    share = (attention + two_experts) / (attention + two_experts + router + head)
+    assert fp8.summary(fp8.convert(nn.ModuleDict({"inner": inner}))).flop_share == pytest.approx(share)
 
 
 def test_a_model_without_matrices_has_an_empty_summary():
