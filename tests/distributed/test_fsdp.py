@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
 from fp8autocast.distributed import enable_fp8_all_gather, precompute_fp8_scales_for_fsdp
-from tests.support.language_models import llama, tokens
+from tests.support.language_models import llama, prepared, tokens, with_lora
 from tests.support.ops import counting_ops
 from tests.support.ranks import (
     FOUR,
@@ -30,7 +30,7 @@ from tests.support.ranks import (
     traffic,
     whole,
 )
-from tests.support.zoo import error
+from tests.support.zoo import Ops, error
 
 DELAYED = fp8.DelayedScaling(amax_history_len=4)
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -92,6 +92,26 @@ def fused_loss_matches_one_process(device, own_unit):
 def test_the_fused_loss(ranks, own_unit):
     pytest.importorskip("transformers")
     ranks.run(fused_loss_matches_one_process, own_unit)
+
+
+def adapters_match_one_process(device, base, in_fp8):
+    alone = with_lora(prepared(llama(use_cache=False), base, None)).to(device)
+    model, size = copy.deepcopy(alone), dist.get_world_size()
+    for part in (*(enable_fp8_all_gather(model) if in_fp8 else model).model.layers, model):
+        fully_shard(part, mesh=mesh_of(device))
+    for one, ranks in ((alone, range(size)), (model, [dist.get_rank()])):
+        with Ops() as ops, fp8.fp8_autocast("tensorwise"):
+            losses = [one(input_ids=tokens(rank, device), labels=tokens(rank, device)).loss for rank in ranks]
+        (sum(losses) / len(ranks)).backward()
+    assert ops.count["thin_gemm"] == 14 and not ops.count["silu"]
+    pairs = zip(model.parameters(), alone.parameters(), strict=True)
+    assert max(error(whole(a.grad), b.grad) for a, b in pairs if b.requires_grad) < 1e-4
+
+
+@pytest.mark.parametrize(("base", "in_fp8"), [("converted", False), ("converted", True), ("rowwise", False)])
+def test_lora_stays_fused(base, in_fp8):
+    pytest.importorskip("peft")
+    TWO.run(adapters_match_one_process, base, in_fp8)
 
 
 def matches_one_process(device, convert_after):

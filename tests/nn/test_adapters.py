@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -9,26 +10,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
-from tests.support.language_models import frozen, gpt2, llama, tokens
+from tests.support.checkpoints import wan
+from tests.support.language_models import frozen, gpt2, llama, prepared, tokens, with_lora
 from tests.support.zoo import Ops, error
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("error:No FP8 layer ran")
 BASES = ["converted", "rowwise", "static"]
-
-
-def with_lora(model, targets="all-linear", name="default", **options):
-    torch.manual_seed(1)
-    config = peft.LoraConfig(r=options.pop("r", 8), lora_alpha=12, target_modules=targets, **options)
-    peft.inject_adapter_in_model(config, model, name)
-    for key, one in model.named_parameters():
-        if f"lora_B.{name}" in key:
-            nn.init.normal_(one, std=0.05)
-    return model
-
-
-def prepared(model, base, batch, **options):
-    return fp8.convert(model if base == "converted" else frozen(model, base, batch), **options)
 
 
 def step(model, x, recipe=None, run=None):
@@ -216,3 +204,23 @@ def test_inductor_compiles_dropout_once_for_any_length(device):
         x = torch.randn(count, 128, device=device)
         with torch.compiler.set_stance(stance):
             assert_close(step(model, x.clone(), run=run), step(exact, x.clone()), 0.11)
+
+
+@pytest.mark.parametrize("base", ["converted", "rowwise"])
+def test_a_diffusion_transformer_takes_adapters_and_merges_them_its_own_way(base):
+    (plain, inputs), outcomes = wan(), []
+    before, latents = plain(**inputs).sample, inputs.pop("hidden_states")
+    config = peft.LoraConfig(target_modules=["to_q", "to_v", "net.0.proj", "net.2"], init_lora_weights=False)
+    for model in (copy.deepcopy(plain), prepared(plain, base, None)):
+        torch.manual_seed(1)
+        model.add_adapter(config)
+        with Ops() as ops, warnings.catch_warnings():
+            warnings.simplefilter("ignore", fp8.FP8Warning)  # the first model has no FP8 layer
+            outcomes.append(step(model, latents.clone(), run=lambda x, model=model: model(x, **inputs).sample))
+    exact, got = outcomes
+    assert_close(got, exact, 0.2)
+    assert ops.count["thin_gemm"] == 4 * 6 and not ops.count["gelu"]
+    model.fuse_lora()
+    model.unload_lora()
+    with fp8.fp8_autocast():
+        assert error(model(latents, **inputs).sample, exact["y"]) < 0.07 < error(before, exact["y"])

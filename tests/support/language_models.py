@@ -54,6 +54,21 @@ def frozen(model, scheme, batch, **options):
     return model
 
 
+def with_lora(model, targets="all-linear", name="default", **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=options.pop("r", 8), lora_alpha=12, target_modules=targets, **options)
+    peft.inject_adapter_in_model(config, model, name)
+    for key, one in model.named_parameters():
+        if f"lora_B.{name}" in key:
+            nn.init.normal_(one, std=0.05)
+    return model
+
+
+def prepared(model, base, batch, **options):
+    return fp8.convert(model if base == "converted" else frozen(model, base, batch), **options)
+
+
 def rounded(values, amax):
     """To the nearest E4M3 number and back, in float64 and without torch's FP8 types."""
     scaled = (values.double() * 448 / amax).clamp(-448, 448)
