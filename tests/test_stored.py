@@ -1,4 +1,4 @@
-"""What 0.1.1 stored opens whole, and computes what it did."""
+"""What each release stored opens whole, and computes what it did."""
 
 import copy
 import io
@@ -9,68 +9,124 @@ import torch.distributed.checkpoint as dcp
 
 import fp8autocast as fp8
 from fp8autocast.distributed import ScalingState
-from tests.support import stored
+from tests.support import stored, stored_mixtures
+from tests.support.language_models import frozen, tokens
 from tests.support.paths import FIXTURES
-
-FOLDER = FIXTURES / "stored_0.1.1"
-EXPECTED = torch.load(FOLDER / "expected.pt")
+from tests.support.zoo import error
 
 
-def unpickled(name):
-    return torch.load(FOLDER / f"{name}.pt", weights_only=False)
+class Release:
+    def __init__(self, version):
+        self.version, self.folder = version, FIXTURES / f"stored_{version}"
+        self.expected = torch.load(self.folder / "expected.pt")
+
+    def unpickled(self, name):
+        return torch.load(self.folder / f"{name}.pt", weights_only=False)
+
+    def assert_computes(self, model, name):
+        torch.testing.assert_close(stored.step(model), self.expected[name], rtol=1e-4, atol=1e-6)
+
+    def assert_trains(self, model, name):
+        """A language model has enough values for another CPU's last bits to tip one's rounding to FP8."""
+        (loss, *grads), (old_loss, *old_grads) = stored_mixtures.step(model), self.expected[name]
+        assert loss.item() == pytest.approx(old_loss.item(), rel=1e-3)
+        assert error(*(torch.cat([one.flatten() for one in both]) for both in (grads, old_grads))) < 0.02
 
 
-def assert_computes(model, name):
-    torch.testing.assert_close(stored.step(model), EXPECTED[name], rtol=1e-4, atol=1e-6)
+@pytest.fixture(params=["0.1.1", "0.2.0"])
+def release(request):
+    return Release(request.param)
+
+
+@pytest.fixture(params=["0.2.0"])
+def with_experts(request):
+    pytest.importorskip("transformers")
+    return Release(request.param)
 
 
 @pytest.mark.parametrize("name", stored.MODELS)
-def test_a_pickled_model_goes_on_where_it_stopped(name):
-    model = unpickled(name)
+def test_a_pickled_model_goes_on_where_it_stopped(name, release):
+    model = release.unpickled(name)
     torch.save(model, file := io.BytesIO())
     copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for one in (model, *copies):
-        assert_computes(one, name)
+        release.assert_computes(one, name)
     old, new = fp8.summary(model), fp8.summary(stored.MODELS[name]())
-    known_then = [name for name, how in new.fused.items() if not how.startswith("residual")]
+    known_then = [name for name, how in new.fused.items() if release.version != "0.1.1" or "residual" not in how]
     assert old.layers == new.layers and list(old.fused) == known_then
 
 
-def test_a_pickled_model_compiles_and_freezes():
+def test_a_pickled_model_compiles_and_freezes(release):
     torch.compiler.reset()
-    assert_computes(torch.compile(unpickled("fused"), backend="aot_eager", fullgraph=True), "fused")
-    assert fp8.summary(stored.frozen(unpickled("fused"), "static")).coverage == 1
+    release.assert_computes(torch.compile(release.unpickled("fused"), backend="aot_eager", fullgraph=True), "fused")
+    assert fp8.summary(stored.frozen(release.unpickled("fused"), "static")).coverage == 1
 
 
-def test_a_pickled_recipe_and_meta():
-    recipe, meta = unpickled("recipe_and_meta")
-    assert recipe == stored.RECIPE and torch.equal(meta.scale, EXPECTED["scale"])
+def test_a_pickled_recipe_and_meta(release):
+    recipe, meta = release.unpickled("recipe_and_meta")
+    assert recipe == stored.RECIPE and torch.equal(meta.scale, release.expected["scale"])
     layer = fp8.Linear(16, 16)
     with fp8.fp8_autocast(recipe):
         layer(torch.full((4, 16), 8.0))
     assert layer.fp8_meta["scaling_fwd"].scale[0] == 56
 
 
-def test_a_frozen_state_dict():
+def test_a_frozen_state_dict(release):
     model = stored.MODELS["frozen_static"]()
-    model.load_state_dict(torch.load(FOLDER / "frozen_state_dict.pt"))
-    assert_computes(model, "frozen_static")
+    model.load_state_dict(torch.load(release.folder / "frozen_state_dict.pt"))
+    release.assert_computes(model, "frozen_static")
 
 
-def test_float8_tensors():
-    values = [one.dequantize() for one in torch.load(FOLDER / "float8_tensors.pt")]
-    torch.testing.assert_close(values, EXPECTED["float8_tensors"], rtol=0, atol=0)
+def test_float8_tensors(release):
+    values = [one.dequantize() for one in torch.load(release.folder / "float8_tensors.pt")]
+    torch.testing.assert_close(values, release.expected["float8_tensors"], rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint():
+def test_a_distributed_checkpoint(release):
     model = fp8.convert(stored.Layer(stored.WIDTH, True))
-    dcp.load({"model": model, "fp8": ScalingState(model)}, checkpoint_id=FOLDER / "distributed")
-    assert_computes(model, "fused")
+    dcp.load({"model": model, "fp8": ScalingState(model)}, checkpoint_id=release.folder / "distributed")
+    release.assert_computes(model, "fused")
 
 
-def test_the_scaling_state_of_a_mixture_of_experts():
+def test_the_scaling_state_of_a_mixture_of_experts(release):
     pytest.importorskip("transformers")
     model = stored.mixture()
-    fp8.load_meta(model, FOLDER / "mixture.npz")
-    assert torch.equal(model.model.layers[0].self_attn.o_proj.fp8_meta["scaling_fwd"].scale, EXPECTED["mixture"])
+    fp8.load_meta(model, release.folder / "mixture.npz")
+    assert torch.equal(
+        model.model.layers[0].self_attn.o_proj.fp8_meta["scaling_fwd"].scale, release.expected["mixture"]
+    )
+
+
+@pytest.mark.parametrize("name", stored_mixtures.MODELS)
+def test_a_pickled_language_model(name, with_experts):
+    if stored_mixtures.versions() != with_experts.expected["versions"]:
+        pytest.skip("transformers and peft open only the pickles of their own release")
+    with_experts.assert_trains(with_experts.unpickled(name), name)
+
+
+def test_the_scaling_state_of_experts(with_experts):
+    model = fp8.convert(stored_mixtures.small())
+    fp8.load_meta(model, with_experts.folder / "experts.npz")
+    histories = {key: meta.amax_history for key, meta in model.model.layers[0].mlp.experts.fp8_meta.items()}
+    torch.testing.assert_close(histories, with_experts.expected["histories"], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_with_experts(with_experts):
+    model = fp8.convert(stored_mixtures.small(), fuse_loss=True)
+    dcp.load({"model": model, "fp8": ScalingState(model)}, checkpoint_id=with_experts.folder / "distributed_experts")
+    with_experts.assert_trains(model, "experts")
+
+
+def test_a_state_dict_with_frozen_experts(with_experts):
+    model = frozen(stored_mixtures.small(), "rowwise", None)
+    model.load_state_dict(torch.load(with_experts.folder / "frozen_experts_state_dict.pt"))
+    with_experts.assert_trains(model, "frozen_experts")
+
+
+@pytest.mark.parametrize("scheme", stored_mixtures.EXPORTS)
+def test_an_export_with_experts_computes_what_transformers_did(scheme, with_experts):
+    model = fp8.load(with_experts.folder / f"export_{scheme}")
+    limit = 0.1 if scheme == "blockwise" else 0.02  # under blocks on a CPU, transformers rounds no activation
+    assert error(model(tokens()).logits, with_experts.expected[f"export_{scheme}"]) < limit

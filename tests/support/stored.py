@@ -2,7 +2,7 @@
 
     python -m tests.support.stored FOLDER
 
-writes it all with the installed release; tests/fixtures/stored_0.1.1 came from 0.1.1.
+writes it all with the installed release. Each tests/fixtures/stored_* came from its release: never write one again.
 """
 
 import sys
@@ -14,6 +14,7 @@ from torch import nn
 
 import fp8autocast as fp8
 from fp8autocast.distributed import ScalingState, enable_fp8_all_gather
+from tests.support import stored_mixtures
 from tests.support.zoo import Layer, loss_of
 
 WIDTH = 16
@@ -98,7 +99,7 @@ def write(folder):
         model(torch.arange(16).view(2, 8))
     fp8.save_meta(model, folder / "mixture.npz")
     expected["mixture"] = model.model.layers[0].self_attn.o_proj.fp8_meta["scaling_fwd"].scale.clone()
-    torch.save(expected, folder / "expected.pt")
+    torch.save(expected | stored_mixtures.write(folder), folder / "expected.pt")
 
 
 if __name__ == "__main__":
