@@ -19,6 +19,7 @@ from .library import define
 from .low_rank import gemm_with_terms_flops, gemm_with_terms_op, thin_flops, thin_gemm_op
 from .producers import Producer, side_by_side
 from .quantized import empty_data, matrix_shape
+from .routing import Routing
 
 MAX_OUTPUTS = 3
 
@@ -66,6 +67,64 @@ class BackwardCall(NamedTuple):
     input_dtype: torch.dtype
     weight_dtype: torch.dtype
 
+    def width_of_x(self) -> int:
+        return saved_width(self.x, self.x_producer, self.x_variant)
+
+    def width_of_weight(self) -> int:
+        return saved_width(self.weight, self.weight_producer, self.weight_variant)
+
+
+class LastLayer(NamedTuple):
+    """The arguments that feed_forward_backward has before those of a BackwardCall, which are the first layer's."""
+
+    dy: Tensor
+    pre: Tensor
+    pre_stats: Tensor | None
+    activation: int
+    hidden_stats: Tensor | None  # asks for this layer's weight gradient
+    down: list[Tensor]
+    down_producer: int
+    down_variant: int
+    want_down_bias: bool
+    down_total: Tensor | None
+    down_rows: Tensor
+    down_dtype: torch.dtype
+    leaves_dw: bool  # in place of the first layer's dw, the op returns that product's first operand and its stats
+
+    def hidden_width(self) -> int:
+        return saved_width(self.down, self.down_producer, self.down_variant)
+
+
+def both_layers(args: tuple[Any, ...]) -> tuple[LastLayer, BackwardCall]:
+    count = len(LastLayer._fields)
+    return LastLayer(*args[:count]), BackwardCall(*args[count:])
+
+
+class ExpertsBackwardCall(NamedTuple):
+    """The arguments of experts_backward. `x`, `up` and `down` are stats and data; the weights' data are transposed."""
+
+    dy: Tensor
+    pre: Tensor
+    pre_stats: Tensor | None
+    activation: int
+    hidden_scale: Tensor
+    weights: Tensor  # the routing's
+    x: list[Tensor]
+    up: list[Tensor]
+    down: list[Tensor]
+    routing: list[Tensor]
+    table: Tensor
+    up_rows: Tensor
+    down_rows: Tensor
+    record: bool
+    encoding: int
+    policy: int
+    target: float
+    fast_dgrad: bool
+    fast_wgrad: bool
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+
 
 def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     call = ForwardCall(*args)
@@ -91,8 +150,8 @@ def saved_width(tensors: list[Any], producer: int, variant: int) -> int:
 def _fake_grads(dy: Tensor, width: int, call: BackwardCall) -> tuple[Tensor | None, ...]:
     returns_dw = call.x and call.total is None
     return (
-        dy.new_empty(*dy.shape[:-1], saved_width(*call[3:6]), dtype=call.input_dtype) if call.weight else None,
-        dy.new_empty(width, saved_width(*call[:3]), dtype=call.weight_dtype) if returns_dw else None,
+        dy.new_empty(*dy.shape[:-1], call.width_of_weight(), dtype=call.input_dtype) if call.weight else None,
+        dy.new_empty(width, call.width_of_x(), dtype=call.weight_dtype) if returns_dw else None,
         dy.new_empty(width) if call.want_bias else None,
     )
 
@@ -101,34 +160,57 @@ def _fake_backward(dys: list[Tensor], *rest: Any) -> tuple[Tensor | None, ...]:
     return _fake_grads(dys[0], side_by_side(dys).shape()[1], BackwardCall(*rest))
 
 
-def _fake_feed_forward_backward(dy: Tensor, pre: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    _, _, hidden_stats, *down, want_bias, total, _, dtype, leaves_dw = args[:11]
-    returns_dw, call = hidden_stats is not None and total is None, BackwardCall(*args[11:])
-    (dx, dw, db), (rows, cols) = _fake_grads(dy, pre.shape[-1], call), matrix_shape(pre)
+def _fake_feed_forward_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    last, first = both_layers(args)
+    dy, (rows, cols) = last.dy, matrix_shape(last.pre)
+    dx, dw, db = _fake_grads(dy, cols, first)
+    returns_d_down = last.hidden_stats is not None and last.down_total is None
     return (
         dx,
-        empty_data(dy, True, cols, rows, call.encoding) if leaves_dw else dw,
+        empty_data(dy, True, cols, rows, first.encoding) if last.leaves_dw else dw,
         db,
-        dy.new_empty(dy.shape[-1], saved_width(*down), dtype=dtype) if returns_dw else None,
-        dy.new_empty(dy.shape[-1]) if want_bias else None,
-        dy.new_empty(4, dtype=torch.float32) if leaves_dw else None,
+        dy.new_empty(dy.shape[-1], last.hidden_width(), dtype=last.down_dtype) if returns_d_down else None,
+        dy.new_empty(dy.shape[-1]) if last.want_down_bias else None,
+        dy.new_empty(4, dtype=torch.float32) if last.leaves_dw else None,
     )
 
 
+def _fake_experts_backward(*args: Any) -> tuple[Tensor, ...]:
+    call = ExpertsBackwardCall(*args)
+    (_, x), (_, down_t), count = call.x, call.down, Routing(*call.routing).starts.shape[0] - 1
+    return (
+        x.new_empty(x.shape, dtype=call.input_dtype),
+        call.weights.new_empty(call.weights.shape, dtype=torch.float32),
+        x.new_empty(count, call.pre.shape[1], x.shape[1], dtype=call.weight_dtype),
+        x.new_empty(count, call.dy.shape[1], down_t.shape[0], dtype=call.weight_dtype),
+    )
+
+
+# torch's FlopCounterMode passes these formulas shapes in place of tensors.
 def _forward_flops(*shapes: Any, **_: object) -> int:
-    call = dict(zip(ForwardCall._fields, shapes, strict=True))
-    tokens, (_rows, width) = call["inputs"][0][:-1].numel(), call["weights"][0]
-    return 2 * tokens * width * sum(call["widths"])
+    call: Any = ForwardCall(*shapes)
+    tokens, (_rows, width) = call.inputs[0][:-1].numel(), call.weights[0]
+    return 2 * tokens * width * sum(call.widths)
+
+
+def _flops_per_value_of_dy(call: BackwardCall) -> int:
+    return 2 * ((call.width_of_x() if call.x else 0) + (call.width_of_weight() if call.weight else 0))
 
 
 def _backward_flops(dys: list[torch.Size], *rest: Any, **_: object) -> int:
-    return sum(2 * dy.numel() * saved_width(*operand) for dy in dys for operand in (rest[:3], rest[3:6]) if operand[0])
+    return sum(dy.numel() for dy in dys) * _flops_per_value_of_dy(BackwardCall(*rest))
 
 
-def _feed_forward_backward_flops(dy: torch.Size, pre: torch.Size, *rest: Any, **_: object) -> int:
-    _, _, hidden_stats, *down = rest[:6]
-    first = _backward_flops([pre], [] if rest[10] else rest[11], *rest[12:])
-    return 2 * dy.numel() * saved_width(*down) * (1 if hidden_stats is None else 2) + first
+def _feed_forward_backward_flops(*shapes: Any, **_: object) -> int:
+    last, first = both_layers(shapes)
+    of_last = 2 * last.dy.numel() * last.hidden_width() * (1 if last.hidden_stats is None else 2)
+    return of_last + last.pre.numel() * _flops_per_value_of_dy(first._replace(x=[]) if last.leaves_dw else first)
+
+
+def _experts_backward_flops(*shapes: Any, **_: object) -> int:
+    call: Any = ExpertsBackwardCall(*shapes)
+    (rows, pre_width), (_stats, (_tokens, width)), (_stats, (hidden_width, _)) = call.pre, call.x, call.down
+    return 4 * rows * (pre_width * width + hidden_width * call.dy[1])
 
 
 forward_op = define(
@@ -147,8 +229,7 @@ _BACKWARD = (
 backward_op = define(
     f"linear_backward(Tensor[] dy, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db)", None, _fake_backward
 )
-# The last layer, the activation, and the first layer. `hidden_stats` asks for the last layer's weight gradient.
-# With `leaves_dw`, dw's place holds that product's first operand, which has `d_pre_stats`.
+# The last layer, the activation, and the first layer.
 feed_forward_backward_op = define(
     "feed_forward_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor? hidden_stats,"
     " Tensor[] down, int down_producer, int down_variant, bool want_down_bias, Tensor? down_total, Tensor down_rows,"
@@ -157,20 +238,7 @@ feed_forward_backward_op = define(
     None,
     _fake_feed_forward_backward,
 )
-
-
-def _fake_experts_backward(dy: Tensor, pre: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    _, _, _, weights, (_, x), _, (_, down), (*_, starts), *_, input_dtype, weight_dtype = args
-    count = starts.shape[0] - 1
-    return (
-        x.new_empty(x.shape, dtype=input_dtype),
-        weights.new_empty(weights.shape, dtype=torch.float32),
-        x.new_empty(count, pre.shape[1], x.shape[1], dtype=weight_dtype),
-        x.new_empty(count, dy.shape[1], down.shape[0], dtype=weight_dtype),
-    )
-
-
-# Of `_Experts` in functional/experts.py. `x`, `up` and `down` are the tensors of a `Saved`.
+# Of `_Experts` in functional/experts.py.
 experts_backward_op = define(
     "experts_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor hidden_scale, Tensor weights,"
     " Tensor[] x, Tensor[] up, Tensor[] down, Tensor[] routing, Tensor table, Tensor up_rows, Tensor down_rows,"
@@ -193,4 +261,5 @@ FLOP_FORMULAS: dict[Any, Any] = {
     add_gemm_op: add_gemm_flops,
     backward_op: _backward_flops,
     feed_forward_backward_op: _feed_forward_backward_flops,
+    experts_backward_op: _experts_backward_flops,
 }

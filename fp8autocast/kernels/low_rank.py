@@ -73,7 +73,9 @@ def _gemm_with_terms(*args: Any) -> Tensor:
 
 
 def gemm_with_terms_flops(*shapes: Any, **_: object) -> int:
-    return gemm_flops(*shapes) + sum(2 * shapes[0][0] * right.numel() for right in shapes[10])
+    *_product, lefts, rights, _starts, _masks = shapes
+    terms = sum(2 * left[0] * right.numel() for left, right in zip(lefts, rights, strict=True))
+    return gemm_flops(*shapes) + terms
 
 
 # One op, since neither a compiler nor a selective checkpoint lets a product's result be changed in place for free.

@@ -195,6 +195,23 @@ def test_opcheck(device, name, monkeypatch):
         torch.library.opcheck(op, sample)
 
 
+def argument_names(op):
+    return tuple(one.name for one in op._schema.arguments)
+
+
+def test_every_op_that_multiplies_has_a_flop_formula():
+    ops = [getattr(torch.ops.fp8autocast, name.partition("::")[2]).default for name in OPS]
+    multiplying = {op for op in ops if "gemm" in op.name() or any("fast" in name for name in argument_names(op))}
+    assert multiplying == set(linear.FLOP_FORMULAS)
+
+
+def test_the_named_arguments_are_those_of_the_schemas():
+    assert argument_names(linear.forward_op) == linear.ForwardCall._fields
+    assert argument_names(linear.backward_op) == ("dy", *linear.BackwardCall._fields)
+    assert argument_names(linear.feed_forward_backward_op) == linear.LastLayer._fields + linear.BackwardCall._fields
+    assert argument_names(linear.experts_backward_op) == linear.ExpertsBackwardCall._fields
+
+
 @pytest.mark.parametrize("op", [cast.cast_gradient_op, cast.record_gradient_op, linear.backward_op], ids=str)
 def test_an_undeclared_write_changes_only_amaxes_and_counters(device, op):
     """opcheck cannot be given these three while they record; kernels/cast.py says why their schemas leave it out."""

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8autocast as fp8
 from fp8autocast.saving import meta_of
@@ -163,6 +164,20 @@ def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, monke
     (expected, state), (got, twins_state) = results
     assert_equal(got, expected)
     assert str(twins_state) == str(state)
+
+
+@pytest.mark.parametrize("has_twin", [False, True])
+def test_the_flop_counter_counts_backward_with_its_padding(device, has_twin, monkeypatch):
+    monkeypatch.setattr("fp8autocast.nn.grouped.has_kernel", lambda device: has_twin)
+    module, (x, *routing) = fp8.convert(experts(hidden=256, device=device)), routed(device=device)
+    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
+        with fp8.fp8_autocast():  # outside the counter, whose hooks would turn the fusion off
+            loss = module(x.requires_grad_(), *routing).square().sum()
+        with Ops() as ops, FlopCounterMode(display=False) as counter:
+            loss.backward()
+    assert ops.count["experts_backward"] == has_twin
+    rows = 128 * (96 * 2 // 128 + 4 + 1)  # the tiles that the slots fill, one for each expert, and a spare one
+    assert counter.get_total_flops() == 4 * rows * 3 * 128 * 256
 
 
 @pytest.mark.parametrize("family, recipe", [("Qwen3Moe", "delayed"), ("GptOss", "delayed"), ("Qwen3Moe", "rowwise")])

@@ -12,7 +12,7 @@ from fp8autocast.functional.plan import GradsNeeded
 from fp8autocast.functional.saved import Saved, ready, save_for_backward
 from fp8autocast.kernels.cast import ScaleAccess
 from fp8autocast.kernels.enums import Granularity, Policy, ProducerKind
-from fp8autocast.kernels.linear import MAX_OUTPUTS, BackwardCall, ForwardCall
+from fp8autocast.kernels.linear import MAX_OUTPUTS, BackwardCall, ExpertsBackwardCall, ForwardCall, both_layers
 from fp8autocast.kernels.producers import Activation, Producer
 from fp8autocast.kernels.quantized import CastOutputs, Quantized
 from fp8autocast.quantizers.base import FastAccum, symmetric
@@ -55,12 +55,10 @@ def backward(dys, *args):
     return dx, dw, db.to(dys[0].dtype) if call.want_bias else None
 
 
-def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
-    (*down_t, want_bias, total, rows, dtype, leaves_dw), call, want_down = (
-        args[:8],
-        BackwardCall(*args[8:]),
-        hidden_stats is not None,
-    )
+def feed_forward_backward(*args):
+    last, call = both_layers(args)
+    dy, pre, pre_stats, activation, hidden_stats, *down_t, want_bias, total, rows, dtype, leaves_dw = last
+    want_down = hidden_stats is not None
     down, down_scales = backward_setting(call, dy.dtype, dtype, rows)
     up, scales = backward_setting(call, call.input_dtype, call.weight_dtype, call.rows)
     cast = up.quantizers.grad.quantize
@@ -83,10 +81,10 @@ def feed_forward_backward(dy, pre, pre_stats, activation, hidden_stats, *args):
     )
 
 
-def experts_backward(dy, pre, pre_stats, variant, scale, weights, x, up, down, places, table, *args):
-    names = "record", "encoding", "policy", "target", "fast_dgrad", "fast_wgrad", "input_dtype", "weight_dtype"
-    call, projections = SimpleNamespace(table=table, **dict(zip(names, args[2:], strict=True))), []
-    for rows in args[:2]:
+def experts_backward(*args):
+    call, projections = ExpertsBackwardCall(*args), []
+    dy, pre, pre_stats, variant, scale, weights, x, up, down, places, *_ = call
+    for rows in (call.up_rows, call.down_rows):
         plan, scales = backward_setting(call, call.input_dtype, call.weight_dtype, rows)
         plan.grads, plan.out_dtype = GradsNeeded(True, True, False), dy.dtype
         projections.append(GroupedCall(plan, None, None, scales, False))
