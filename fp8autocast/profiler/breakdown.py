@@ -20,7 +20,8 @@ _PEER_CAST = re.compile(
     r"|cast_transpose|transpose_optimized"
 )
 _OURS_WITH_WORK = re.compile(r"fp8_(\w+_cast|transpose|norm_forward|norm_backward|rotary|log_probs|softmax_grad)\b")
-_ALSO_IN_BF16 = "norm", "rotary", "log_probs", "softmax_grad"  # our ops for work that is not FP8's doing
+# Our ops and kernels for work that is not FP8's doing.
+_ALSO_IN_BF16 = "norm", "rotary", "log_probs", "softmax_grad", "count_slots", "place_slots", "combine", "take"
 _COMPILED_CALL = "## Call CompiledFxGraph"
 
 
@@ -42,7 +43,7 @@ def short_name(name: str) -> str:
 
 
 def _category(name: str, op: str) -> str:
-    if name.startswith("fp8_") and name != "fp8_grouped_gemm":
+    if name.startswith("fp8_") and not _PRODUCT.search(name):
         own_names = name.removeprefix("fp8_"), op.removeprefix(OURS)
         return OTHER if any(one.startswith(_ALSO_IN_BF16) for one in own_names) else OVERHEAD
     if not name.startswith("triton_") and (_ATTENTION.search(name) or "attention" in op):

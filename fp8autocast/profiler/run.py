@@ -84,7 +84,7 @@ def _check_case(case: Case, side: str, peers: bool) -> None:
     if case.mode in CAST_MODES:
         require(not peers, "peers", True, f"mode {case.mode} times only our cast")
         return
-    if side != "bf16" and not case.layers:
+    if side != "bf16" and not (case.layers or case.experts):
         raise ProfileError("The module has no layer that convert() would take; see fp8autocast.summary(module).")
     if (peers or case.convert_options) and fp8_layers(case.model):
         raise ProfileError("The module is already converted; for peers or convert_options, pass it before convert().")

@@ -19,8 +19,9 @@ from ..formats import E4M3
 from ..kernels.cast import ScaleAccess
 from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, Role
 from ..kernels.producers import Producer
-from ..kernels.quantized import CastOutputs, round_up
+from ..kernels.quantized import CastOutputs, matrix_shape, round_up
 from ..nn.base import weight_of
+from ..nn.expert_forms import is_experts, is_llama_4s, weight_names
 from ..recipe import MXFP8Scaling, Recipe
 from ..scaling.tables import ScaleTable
 from ..scaling.update import update_tables
@@ -63,11 +64,20 @@ class Case:
     def is_bf16(self) -> bool:
         return all(one.dtype == torch.bfloat16 for one in self.tensors if one.is_floating_point())
 
+    def _taken(self, experts: bool) -> list[str]:
+        skip, filter_fn = self.convert_options.get("skip", ()), self.convert_options.get("filter_fn")
+        found = select_layers(self.model, skip, filter_fn, experts=True)
+        return [one.name for one in found if one.reason is None and is_experts(one.module) == experts]
+
     @functools.cached_property
     def layers(self) -> list[str]:
         """The linear layers that `convert` takes, and so the ones that the peers are given too."""
-        found = select_layers(self.model, self.convert_options.get("skip", ()), self.convert_options.get("filter_fn"))
-        return [one.name for one in found if one.reason is None]
+        return self._taken(experts=False)
+
+    @functools.cached_property
+    def experts(self) -> list[str]:
+        """The modules of experts that `convert` takes. The peers leave those as they are."""
+        return self._taken(experts=True)
 
     def copy_model(self) -> nn.Module:
         """Its parameters are new, with gradients of their own, but share the originals' memory."""
@@ -161,17 +171,28 @@ def _products(case: Case) -> list[tuple[int, int, int, bool]]:
     """(m, k, n, is forward) of every product in a step, from one forward pass."""
     found, model = [], case.copy_model()
 
-    def note(layer: nn.Module, _: Any, output: Tensor) -> None:
-        weight = weight_of(layer)
-        outputs, inputs = weight.shape
-        tokens = output.numel() // max(outputs, 1)
+    def note(tokens: int, weight: Tensor) -> None:
+        outputs, inputs = weight.shape[-2:]
         found.append((tokens, inputs, outputs, True))
         if case.mode == TRAIN:
             found.append((tokens, outputs, inputs, False))
-            found.extend([(outputs, tokens, inputs, False)] * weight.requires_grad)
+        if case.mode == TRAIN and weight.requires_grad:
+            found.append((outputs, tokens, inputs, False))
+
+    def note_layer(layer: nn.Module, _: Any, output: Tensor) -> None:
+        note(matrix_shape(output)[0], weight_of(layer))
+
+    def note_experts(module: Any, args: Any, kwargs: Any, output: Tensor) -> None:
+        """As if one expert took all the rows. Llama 4's get no choices, but a row for each slot."""
+        choices = [one for one in tensors_in((args, kwargs)) if not one.is_floating_point()]
+        slots = choices[0].numel() if choices else matrix_shape(output)[0]
+        for weight in (getattr(module, name) for name in weight_names(module)):
+            note(slots, weight.mT if is_llama_4s(module) or module.is_transposed else weight)
 
     for name in case.layers:
-        model.get_submodule(name).register_forward_hook(note)
+        model.get_submodule(name).register_forward_hook(note_layer)
+    for name in case.experts:
+        model.get_submodule(name).register_forward_hook(note_experts, with_kwargs=True)
     ModelStep(case, model, contextlib.nullcontext).infer()
     return [(m, round_up(k), round_up(n), forward) for m, k, n, forward in found if m * k * n]
 

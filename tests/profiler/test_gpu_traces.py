@@ -98,6 +98,9 @@ def test_an_unexpected_number_of_launches_gives_no_rate():
         ("void transformer_engine::detail::cast_transpose_general_kernel<4ul>(int)", "fp8_overhead"),
         ("void transformer_engine::normalization::rmsnorm_fwd_tuned_kernel<8>(int)", "other"),
         (f"void {SPACE}fp8_norm_backward<__nv_bfloat16, true>(fp8::Norm)", "other"),
+        (f"void {SPACE}fp8_grouped_gemm<true>(fp8::Grouped)", "product"),
+        (f"void {SPACE}fp8_thin_gemm<false>(fp8::Thin)", "product"),
+        (f"void {SPACE}fp8_combine<float>(fp8::Combine)", "other"),
         (f"{SPACE}fp8_update_scales(fp8::Update)", "fp8_overhead"),
     ],
 )

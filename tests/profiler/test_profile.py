@@ -15,6 +15,8 @@ from fp8autocast.profiler import ProfileError, profile, timing
 from fp8autocast.profiler.contenders import OURS, TORCHAO, Contender
 from fp8autocast.profiler.steps import Case
 from fp8autocast.profiler.workloads import FEED_FORWARD, LINEAR, LLAMA, WORKLOADS, Workload
+from tests.support.experts import experts, routed
+from tests.support.language_models import llama, tokens
 
 QUICK = {"rounds": 1, "seconds": 0}
 TOKENS, WIDTH, HIDDEN = 48, 32, 64
@@ -119,6 +121,23 @@ def test_any_module_is_profiled_and_left_as_it_was(eager_peers):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert type(model.used) is nn.Linear and model.used.weight.grad.eq(1).all()
     assert by.grad is None and model.skipped.weight.grad is None and torch.equal(torch.get_rng_state(), random)
+
+
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_experts_are_profiled_and_count_in_the_floor(family, eager_peers):
+    module, (x, choices, weights) = experts(family, hidden=256), routed()
+    results = profile(module, x.requires_grad_(), choices, weights, peers=True, **QUICK).results
+    assert results["fp8"]["categories_ms"]["fp8_overhead"] > 0
+    shapes = {kernel["work"] for kernel in results["floor"]["kernels"] if kernel["flops"]}
+    assert {"192 x 128 x 512", "192 x 256 x 128"} <= shapes
+    assert total(results["floor"], "flops") == total(results["bf16"], "flops") == 6 * 192 * 3 * 128 * 256
+
+
+def test_experts_can_be_skipped_in_a_profile(eager_peers):
+    options = {"convert_options": {"skip": ["experts"]}, "side": "fp8"}
+    model = llama("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    names = {kernel["name"] for kernel in profile(model, tokens(), **options, **QUICK).results["fp8"]["kernels"]}
+    assert "fp8autocast::cast_and_record" in names and "fp8autocast::route" not in names
 
 
 def test_a_converted_module_keeps_its_scaling_state():
