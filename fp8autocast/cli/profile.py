@@ -15,6 +15,11 @@ from ..profiler.results import SHOWN_KERNELS
 from ..profiler.workloads import CPU_SHRINK, SIZES, WORKLOADS, Workload, workload_from_name
 from ..recipe import RECIPES
 
+# Options that `profile` takes under the same name.
+_PASSED_ON = (
+    *("recipe", "mode", "side", "compile", "cuda_graph", "checkpoint", "peers", "rounds", "seconds"),
+    *("traces", "kernel_source", "snapshots"),
+)
 _SIZE_HELP = {
     "batch": "sequences",
     "tokens": "tokens in each sequence",
@@ -63,7 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _device(name: str | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     name = ("cuda" if gpus else "cpu") if name is None else name
-    options.require_choice("device", name, ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{i}" for i in range(gpus))])
+    gpu_names = ["cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else []
+    options.require_choice("device", name, ["cpu", *gpu_names])
     return torch.device(name)
 
 
@@ -89,13 +95,13 @@ def run(args: argparse.Namespace) -> int:
         require(not args.json.is_dir(), "json", str(args.json), "pass a file name, not a folder")
         options.output_folder("json", args.json.parent)
     workload = _workload(args, device)
-    asked = {"low_memory": args.low_memory, "skip_small": args.skip_small, "fuse": not args.no_fuse}
-    changed = {name: value for name, value in asked.items() if value != (name == "fuse")}
-    passed = "recipe mode side compile cuda_graph checkpoint peers rounds seconds traces kernel_source snapshots"
+    changed = {name: True for name in ("low_memory", "skip_small") if getattr(args, name)}
+    if args.no_fuse:
+        changed["fuse"] = False
     try:
         torch.manual_seed(0)
         model, x = workload.build(device)
-        result = profile(model, x, convert_options=changed, **{name: getattr(args, name) for name in passed.split()})
+        result = profile(model, x, convert_options=changed, **{name: getattr(args, name) for name in _PASSED_ON})
     except torch.OutOfMemoryError as error:
         raise ProfileError(f"A workload of {workload} does not fit on {device}; pass smaller sizes.") from error
     print(result.text(args.top))

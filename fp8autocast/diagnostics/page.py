@@ -94,9 +94,10 @@ def _history(records: list[Record]) -> str:
     )
     merged = pictures.binned(layers[0].history, steps).shape[1]
     notes = "A row is a layer, in the model's order; point at it for its figures."
-    notes += f" One name in {every} is shown." * (every > 1) + f" A column is the largest of {merged} steps." * (
-        merged > 1
-    )
+    if every > 1:
+        notes += f" One name in {every} is shown."
+    if merged > 1:
+        notes += f" A column is the largest of {merged} steps."
     notes += ' Hatching means no record.<br><i class="key warn"></i>frequent repairs <i class="key bad"></i>non-finite'
     switch = (
         '<input type="radio" name="view" id="relative" checked>'
@@ -117,7 +118,8 @@ def _events(record: Record) -> str:
         for count, noun in ((record.overflows, "overflow"), (record.underflows, "underflow"))
         if count
     ]
-    parts += [f"{record.nonfinite:,} non-finite"] * bool(record.nonfinite)
+    if record.nonfinite:
+        parts.append(f"{record.nonfinite:,} non-finite")
     return f"{', '.join(parts) or 'no repair'} in {counted(record.casts, 'cast')}"
 
 
@@ -138,10 +140,10 @@ def _curves(worst: list[Record]) -> str:
         f"{pictures.curve(record)}</figure>"
         for record in _telling(worst)
     ]
+    if not figures:
+        return ""
     note = "Amax by step, on a logarithmic axis. The dashed line is the amax that the present scale was chosen for."
-    return f'<section><h2>Worst tensors</h2><p>{note}</p><div class="curves">{"".join(figures)}</div></section>' * bool(
-        figures
-    )
+    return f'<section><h2>Worst tensors</h2><p>{note}</p><div class="curves">{"".join(figures)}</div></section>'
 
 
 def _repairs(worst: list[Record]) -> str:
@@ -158,7 +160,8 @@ def _repairs(worst: list[Record]) -> str:
         return f"<tr><td>{_name(record, 60)}</td><td>{record.tensor}</td>{cells}</tr>"
 
     note = 'Casts whose scale was stale: <i class="key over"></i>overflow, <i class="key under"></i>underflow.'
-    note += f" The worst {BARS} of {len(repaired):,} tensors are shown." * (len(repaired) > BARS)
+    if len(repaired) > BARS:
+        note += f" The worst {BARS} of {len(repaired):,} tensors are shown."
     lines = "".join(map(line, repaired[:BARS]))
     return f'<section><h2>Repairs</h2><p>{note}</p><div class="wide"><table>{lines}</table></div></section>'
 

@@ -66,7 +66,7 @@ class Health:
         parts = [advice.headline(self._records)]
         if shown:
             rest = len(self._records) - len(shown)
-            more = f"\n({advice.counted(rest, 'more tensor')}, none worse)" * bool(rest)
+            more = f"\n({advice.counted(rest, 'more tensor')}, none worse)" if rest else ""
             parts.append(table(advice.HEADER, map(advice.cells, shown), right=range(2, len(advice.HEADER))) + more)
         wrapper = textwrap.TextWrapper(_LINE, "- ", "  ", break_long_words=False, break_on_hyphens=False)
         parts.append("\n".join(wrapper.fill(f"{one.fact} {one.remedy}") for one in advice.findings(self._records)))

@@ -20,9 +20,8 @@ def scale_of_each(data: Tensor, scale: Tensor) -> Tensor:
     """Broadcastable to the data."""
     if stored_granularity(data, scale) != Granularity.BLOCK_128X128:
         return scale
-    return scale.repeat_interleave(TILE, -2)[..., : data.shape[-2], :].repeat_interleave(TILE, -1)[
-        ..., : data.shape[-1]
-    ]
+    rows, cols = data.shape[-2:]
+    return scale.repeat_interleave(TILE, -2)[..., :rows, :].repeat_interleave(TILE, -1)[..., :cols]
 
 
 def decode(data: Tensor, scale: Tensor) -> Tensor:
