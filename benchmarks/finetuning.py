@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fp8autocast as fp8
+from fp8autocast.cli.arguments import positive
 
 
 class Variant(NamedTuple):
@@ -102,8 +103,8 @@ def markdown(report: tables.Report) -> str:
 
 def main(argv: Sequence[str]) -> None:
     parser = pretrained.parser_for(__doc__, length=256, batch=2)
-    parser.add_argument("--steps", type=pretrained.positive, default=100)
-    parser.add_argument("--held-out", type=pretrained.positive, default=32, help="sequences")
+    parser.add_argument("--steps", type=positive, default=100)
+    parser.add_argument("--held-out", type=positive, default=32, help="sequences")
     pretrained.run(parser, study, markdown, argv)
 
 

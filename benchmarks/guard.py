@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fp8autocast as fp8
+from fp8autocast.cli.arguments import positive
 
 RECIPES = {
     "guarded": fp8.DelayedScaling(),
@@ -135,7 +136,7 @@ def markdown(report: tables.Report) -> str:
 
 def main(argv: Sequence[str]) -> None:
     parser = pretrained.parser_for(__doc__, length=256, batch=1)
-    parser.add_argument("--steps", type=pretrained.positive, default=12, help="in each event")
+    parser.add_argument("--steps", type=positive, default=12, help="in each event")
     pretrained.run(parser, study, markdown, argv)
 
 

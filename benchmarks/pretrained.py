@@ -17,6 +17,7 @@ import transformers
 from harness import command_line, header
 from torch import Tensor, nn
 
+from fp8autocast.cli.arguments import positive
 from fp8autocast.profiler.run import device_name
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,12 +44,6 @@ def load_model(args: argparse.Namespace) -> Any:
 def loss_in_bf16(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
     with torch.autocast(tokens.device.type, torch.bfloat16):
         return model(input_ids=tokens, labels=labels, use_cache=False).loss
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
-    return int(text)
 
 
 def parser_for(description: str | None, length: int, batch: int) -> argparse.ArgumentParser:

@@ -28,17 +28,12 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import fp8autocast as fp8
 from fp8autocast.calibration.corpus import read_examples
+from fp8autocast.cli.arguments import positive
 from fp8autocast.integrations.huggingface import FP8Callback
 from fp8autocast.recipe import RECIPES
 from fp8autocast.text import printable
 
 MAX_DATA_BYTES = 256 << 20  # the file is tokenised in memory
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
-    return int(text)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:

@@ -20,10 +20,11 @@ try:
     import datasets
     import torch
     import trl
-    from finetune_hf import MAX_DATA_BYTES, checkpoint_to_resume, date_examples, positive
+    from finetune_hf import MAX_DATA_BYTES, checkpoint_to_resume, date_examples
 
     import fp8autocast as fp8
     from fp8autocast.calibration.corpus import read_lines
+    from fp8autocast.cli.arguments import positive
     from fp8autocast.integrations.huggingface import FP8Callback
     from fp8autocast.recipe import RECIPES
     from fp8autocast.text import printable

@@ -23,7 +23,6 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from train_llama import ranged
 from training import (
     BETAS,
     HEAD_WIDTH,
@@ -38,6 +37,7 @@ from training import (
 )
 
 import fp8autocast as fp8
+from fp8autocast.cli.arguments import between, positive
 from fp8autocast.distributed import ScalingState, enable_fp8_all_gather, precompute_fp8_scales_for_fsdp
 from fp8autocast.recipe import RECIPES
 from fp8autocast.text import printable
@@ -51,25 +51,25 @@ PER_TENSOR = ("delayed", "tensorwise")
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add, count = parser.add_argument, ranged(int, 1, 10**9)
+    add = parser.add_argument
     add("--text", nargs="+", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
     add("--encoding", help="of those files (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
     add("--device", choices=list(DEFAULTS), help="default: cuda if it has FP8 tensor cores")
     add("--recipe", default="delayed", choices=[*RECIPES, "none"], help="none trains in bf16, for comparison")
     add("--gather", choices=["fp8", "bf16"], help="how weights travel (default: fp8 where the recipe allows it)")
-    add("--steps", type=count, default=100)
-    add("--width", type=ranged(int, HEAD_WIDTH, 16384), help=f"a multiple of {HEAD_WIDTH}")
-    add("--layers", type=ranged(int, 1, 256))
-    add("--context", type=ranged(int, 2, 1 << 17), help="bytes in a sequence")
-    add("--batch", type=count, help="sequences on each rank")
-    add("--lr", type=ranged(float, 1e-9, 1), help="the peak learning rate")
+    add("--steps", type=positive, default=100)
+    add("--width", type=between(int, HEAD_WIDTH, 16384), help=f"a multiple of {HEAD_WIDTH}")
+    add("--layers", type=between(int, 1, 256))
+    add("--context", type=between(int, 2, 1 << 17), help="bytes in a sequence")
+    add("--batch", type=positive, help="sequences on each rank")
+    add("--lr", type=between(float, 1e-9, 1), help="the peak learning rate")
     add("--optimizer", default="adamw", choices=OPTIMIZERS, help="adamw8bit keeps its moments in 8 bits")
-    add("--seed", type=ranged(int, 0, 2**32), default=0)
+    add("--seed", type=between(int, 0, 2**32), default=0)
     add("--compile", action="store_true", help="torch.compile each layer")
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from here; all ranks must see it")
-    add("--save-every", type=count, default=100, metavar="N")
-    add("--stop-at", type=count, metavar="STEP", help="pause after this step")
-    add("--log-every", type=count, default=10, metavar="N")
+    add("--save-every", type=positive, default=100, metavar="N")
+    add("--stop-at", type=positive, metavar="STEP", help="pause after this step")
+    add("--log-every", type=positive, default=10, metavar="N")
     args = parser.parse_args()
     args.device = args.device or ("cuda" if fp8.is_fp8_available()[0] else "cpu")
     vars(args).update({name: value for name, value in DEFAULTS[args.device].items() if getattr(args, name) is None})

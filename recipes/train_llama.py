@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ try:
     )
 
     import fp8autocast as fp8
+    from fp8autocast.cli.arguments import between, positive
     from fp8autocast.files import replacing
     from fp8autocast.kernels.extension import backend
     from fp8autocast.text import printable
@@ -52,39 +53,30 @@ HELD_OUT_BATCHES = 16
 CHECKPOINT = "checkpoint.pt"
 
 
-def ranged(kind: type, low: float, high: float) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
-        return kind(text)
-
-    return number
-
-
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, count = parser.add_argument, ranged(int, 1, 10**9)
+    add = parser.add_argument
     add("--text", nargs="+", type=Path, metavar="FILE", help="text to train on, up to 1 GiB; 5%% is held out")
     add("--encoding", help="of those files (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
     add("--precision", choices=["fp8", "bf16"], help="default: fp8")
     add("--recipe", help="the FP8 recipe's name (default: delayed)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if it has FP8 tensor cores")
-    add("--steps", type=count, help="optimizer steps")
-    add("--width", type=ranged(int, HEAD_WIDTH, 16384), help=f"a multiple of {HEAD_WIDTH}")
-    add("--layers", type=ranged(int, 1, 256))
-    add("--experts", type=ranged(int, 2, 1024), metavar="N", help="a mixture of so many experts, as in Mixtral")
-    add("--context", type=ranged(int, 2, 1 << 17), help="bytes in a sequence")
-    add("--batch", type=count, help="sequences in a forward pass")
-    add("--lr", type=ranged(float, 1e-9, 1), help="the peak learning rate")
+    add("--steps", type=positive, help="optimizer steps")
+    add("--width", type=between(int, HEAD_WIDTH, 16384), help=f"a multiple of {HEAD_WIDTH}")
+    add("--layers", type=between(int, 1, 256))
+    add("--experts", type=between(int, 2, 1024), metavar="N", help="a mixture of so many experts, as in Mixtral")
+    add("--context", type=between(int, 2, 1 << 17), help="bytes in a sequence")
+    add("--batch", type=positive, help="sequences in a forward pass")
+    add("--lr", type=between(float, 1e-9, 1), help="the peak learning rate")
     add("--optimizer", choices=OPTIMIZERS, help="adamw8bit takes 6 bytes for each weight, and adamw, the default, 20")
-    add("--seed", type=ranged(int, 0, 2**32))
-    add("--accumulate", type=count, metavar="N", help="forward passes in a step, which share the weights' casts")
+    add("--seed", type=between(int, 0, 2**32))
+    add("--accumulate", type=positive, metavar="N", help="forward passes in a step, which share the weights' casts")
     add("--checkpointing", action="store_true", help="recompute each layer in backward")
     add("--compile", action="store_true", help="torch.compile each layer")
     add("--cuda-graph", action="store_true", help="replay the whole step as one CUDA graph")
     add("--save", type=Path, metavar="DIR", help="save here at the end, and on Ctrl-C")
-    add("--save-every", type=count, metavar="N", help="and every N steps")
-    add("--stop-at", type=count, metavar="STEP", help="pause after this step")
+    add("--save-every", type=positive, metavar="N", help="and every N steps")
+    add("--stop-at", type=positive, metavar="STEP", help="pause after this step")
     add("--resume", type=Path, metavar="DIR", help="go on from a saved run, with its settings")
     return parser.parse_args(argv)
 

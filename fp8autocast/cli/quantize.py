@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +34,11 @@ from ..inference.quantize import LayerCount
 from ..kernels import extension
 from ..nn.layers import is_pretrained
 from ..text import printable, some, table
+from .arguments import between
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 10_000_000
 HELD_OUT = 4  # the last quarter of the tokens
 Figure = tuple[str, str, float, float]  # a label, a format, and the values before and after
-
-
-def _between(kind: type, low: float, high: float) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
-        return kind(text)
-
-    return number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
     add("--scheme", choices=SCHEMES, help="default: static with --text, otherwise rowwise")
     add("--observer", choices=OBSERVERS, default=MAX, help="how static input scales are chosen (default: max)")
-    add("--tokens", type=_between(int, FEWEST_TOKENS, MOST_TOKENS), default=16384,
+    add("--tokens", type=between(int, FEWEST_TOKENS, MOST_TOKENS), default=16384,
         help="how many to read; the last quarter is held out (default: 16384)")  # fmt: skip
-    add("--length", type=_between(int, 8, MOST_TOKENS), default=512, help="tokens in one sequence (default: 512)")
+    add("--length", type=between(int, 8, MOST_TOKENS), default=512, help="tokens in one sequence (default: 512)")
     add("--skip", metavar="PATTERN", action="append", default=[], help="layers to leave alone; repeatable")
     add("--blocks-only", action="store_true", help="leave the layers outside the numbered blocks alone")
-    add("--keep", metavar="SHARE", type=_between(float, 0, 1), default=0.0,
+    add("--keep", metavar="SHARE", type=between(float, 0, 1), default=0.0,
         help="leave the most sensitive layers alone, up to this share of the weights, such as 0.15")  # fmt: skip
     add("--round-weights", action="store_true", help="round the weights so that their errors cancel on the text")
     add("--kv-cache", action="store_true", help="add scales for an FP8 KV cache")
