@@ -78,11 +78,9 @@ def _reason(error: BaseException) -> str:
     """For an exception from code that was written for real values."""
     if isinstance(error, Stop):
         return str(error)
-    return (
-        "may raise an exception"
-        if sandbox.was_raised_on_purpose(error)
-        else f"cannot be followed ({type(error).__name__})"
-    )
+    if sandbox.was_raised_on_purpose(error):
+        return "may raise an exception"
+    return f"cannot be followed ({type(error).__name__})"
 
 
 def _original_forward(module: nn.Module, _: None, default: object) -> object:
@@ -99,20 +97,16 @@ class Tracer(Recorder):
         root, x = self.begin(trace, choices), StandIn(self, Computed(trace.input, True))
 
         def argument(mark: object) -> Any:
-            unknown = mark in (PLAIN_VALUE, ANY_OBJECT)
-            return (
-                x
-                if mark == THE_INPUT
-                else StandIn(self, Computed(Node(ARGUMENT), mark == PLAIN_VALUE))
-                if unknown
-                else mark
-            )
+            if mark in (PLAIN_VALUE, ANY_OBJECT):
+                return StandIn(self, Computed(Node(ARGUMENT), mark == PLAIN_VALUE))
+            return x if mark == THE_INPUT else mark
 
         args, kwargs = map(argument, signature.args), {name: argument(one) for name, one in signature.kwargs}
-        reader, key = (
-            (read_inherited, (mixin, "forward")) if isinstance(self.module, mixin) else (_original_forward, None)
-        )
-        return self.run_function(self.read(self._real(root), reader, key), (root, *args), kwargs)
+        if isinstance(self.module, mixin):
+            forward = self.read(self._real(root), read_inherited, (mixin, "forward"))
+        else:
+            forward = self.read(self._real(root), _original_forward, None)
+        return self.run_function(forward, (root, *args), kwargs)
 
     def run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         trace = self.trace
