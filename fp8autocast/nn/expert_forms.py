@@ -64,10 +64,15 @@ def is_experts(module: nn.Module) -> bool:
     return isinstance(module, GroupedLayer) or _decorated(module) is not None or is_llama_4s(module)
 
 
+def has_gate(module: nn.Module) -> bool:
+    """Before transformers 5.3 all experts had one, and no flag for it."""
+    return getattr(module, "has_gate", True)
+
+
 def weight_names(module: nn.Module) -> tuple[str, ...]:
     if isinstance(module, GroupedLayer):
         return tuple(module._fp8.weights)
-    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+    return "gate_up_proj" if has_gate(module) else "up_proj", "down_proj"
 
 
 def experts_obstacle(module: Any) -> str | None:
@@ -92,6 +97,13 @@ def has_default_gate(module: Any) -> bool:
     """Whether gate and up are the two halves, and give `act_fn(gate) * up`."""
     stock = _full_name(type(module)._apply_gate) == f"{_INTERFACE}._default_apply_gate"
     return stock and "_apply_gate" not in module.__dict__
+
+
+def post_expert_norm(module: Any, rows: Tensor, experts: Tensor) -> Tensor:
+    """transformers first called the norm itself, and later a method that is told each row's expert."""
+    if hasattr(module, "_apply_post_expert_norm"):
+        return module._apply_post_expert_norm(rows, experts)
+    return module.post_expert_norm(rows)
 
 
 def activation_kind(act: object) -> int | None:

@@ -18,7 +18,15 @@ from ..functional.plan import GradsNeeded
 from ..kernels.producers import Activation
 from ..kernels.routing import Routing, route_op
 from .class_swap import Mixin, mix_in
-from .expert_forms import activation_kind, has_default_gate, holders_of_forward, is_llama_4s, weight_names
+from .expert_forms import (
+    activation_kind,
+    has_default_gate,
+    has_gate,
+    holders_of_forward,
+    is_llama_4s,
+    post_expert_norm,
+    weight_names,
+)
 from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
 from .tensors import is_distributed
 
@@ -78,18 +86,19 @@ class Experts(Mixin):
         return y[:, :width].contiguous() if padded else y
 
     def _routed(self: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        first = self._fp8.weights["gate_up_proj" if self.has_gate else "up_proj"]
+        gated = has_gate(self)
+        first = self._fp8.weights["gate_up_proj" if gated else "up_proj"]
         count, transposed = first.operand(self, x).shape[0], self._multiplies_transposed()
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
-        is_plain_form = not (self.has_bias or has_norm) and (not self.has_gate or has_default_gate(self))
-        if is_plain_form and (y := self._fused(x, weights, routing, transposed, self.has_gate)) is not None:
+        is_plain_form = not (self.has_bias or has_norm) and (not gated or has_default_gate(self))
+        if is_plain_form and (y := self._fused(x, weights, routing, transposed, gated)) is not None:
             return y.to(x.dtype)
 
         pre = first.project(self, x, routing, transposed, False)
         if self.has_bias:
             pre = with_bias(pre, _local(getattr(self, f"{first.name}_bias")), routing)
-        hidden = self._apply_gate(pre) if self.has_gate else self.act_fn(pre)
+        hidden = self._apply_gate(pre) if gated else self.act_fn(pre)
         if not (has_norm or self.has_bias):
             return self._last(hidden, weights, routing, transposed).to(x.dtype)
         ids, weights = choices.clamp(0, count - 1), weights.where(routing.rows >= 0, 0)
@@ -99,7 +108,7 @@ class Experts(Mixin):
             return (y + shares.to(bias.dtype) @ bias).to(x.dtype)
         ys = self._last(hidden, weights.new_ones(weights.numel(), 1), routing.per_slot(), transposed)
         ys = ys + _local(self.down_proj_bias)[ids.flatten()].to(ys.dtype) if self.has_bias else ys
-        ys = self._apply_post_expert_norm(ys, ids.flatten())
+        ys = post_expert_norm(self, ys, ids.flatten())
         return (ys.view(*weights.shape, ys.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
 
     def _sorted(self: Any, hidden_states: Tensor) -> Tensor:

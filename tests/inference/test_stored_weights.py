@@ -108,7 +108,7 @@ def test_a_change_that_cannot_be_stored_changes_nothing():
 
 def frozen_experts(module, scheme):
     module, turn = copy.deepcopy(module), torch.Tensor.mT.__get__ if module.is_transposed else torch.Tensor.detach
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = [name for name, one in module.named_parameters() if one.dim() == 3]
     freeze_experts(module, {name: encode_as(turn(getattr(module, name)), scheme) for name in names}, True)
     return module
 

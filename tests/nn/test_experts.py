@@ -1,6 +1,8 @@
 import contextlib
 import copy
+import inspect
 import io
+import sys
 import warnings
 
 import pytest
@@ -276,11 +278,11 @@ def test_a_changed_or_watched_activation_is_obeyed():
 def test_a_norm_after_each_expert():
     module, inputs = experts(), routed()
     if not hasattr(module, "has_post_expert_norm"):
-        pytest.skip("needs transformers 5.27")
+        pytest.skip("this transformers has no such experts")
     module.has_post_expert_norm, module.config._experts_implementation = True, "batched_mm"
-    module._apply_post_expert_norm = lambda y, ids: (
-        torch.nn.functional.rms_norm(y, (128,), eps=1e-6) * (ids[:, None] + 1)
-    )
+    module.post_expert_norm = torch.nn.RMSNorm(128, 1e-6, elementwise_affine=False)
+    if "_apply_post_expert_norm" in inspect.getsource(sys.modules["transformers.integrations.moe"]):
+        module._apply_post_expert_norm = lambda y, ids: module.post_expert_norm(y) * (ids[:, None] + 1)
     assert_close(outcome(fp8.convert(module), inputs), exact(module, inputs), 0.13)
 
 

@@ -19,6 +19,8 @@ FAMILIES = {
 def experts(family="Qwen3Moe", count=4, width=128, hidden=128, device="cpu", dtype=torch.float32, **changes):
     transformers = pytest.importorskip("transformers")
     package, kind, config, count_name, hidden_name = FAMILIES[family]
+    if not hasattr(transformers, config):
+        pytest.skip(f"this transformers has no {family}")
     config = getattr(transformers, config)(hidden_size=width, **{count_name: count, hidden_name: hidden}, **changes)
     config._experts_implementation = "eager"
     module = getattr(importlib.import_module(f"transformers.models.{package}.modeling_{package}"), kind)(config)
