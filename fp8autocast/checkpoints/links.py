@@ -76,17 +76,18 @@ def _split_llama_4_experts(model: Any) -> list[Any]:
     gate, up, down = (f"feed_forward.experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
     return [
         WeightConverter(
-            [gate, up], "feed_forward.experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), Transpose(1, 2)]
+            [gate, up],
+            "feed_forward.experts.gate_up_proj",
+            operations=[MergeModulelist(0), Concatenate(1), Transpose(1, 2)],
         ),
-        WeightConverter(down, "feed_forward.experts.down_proj", [MergeModulelist(0), Transpose(1, 2)]),
+        WeightConverter(down, "feed_forward.experts.down_proj", operations=[MergeModulelist(0), Transpose(1, 2)]),
     ]
 
 
 def _by_kind(table: list[Any]) -> tuple[list[Any], list[Any]]:
     """Renamings, and converters."""
-    return [one for one in table if not hasattr(one, "operations")], [
-        one for one in table if hasattr(one, "operations")
-    ]
+    converters = [one for one in table if hasattr(one, "operations")]
+    return [one for one in table if not hasattr(one, "operations")], converters
 
 
 def to_disk(model: Any, tensors: Tensors, split_experts: bool) -> list[Link]:
@@ -132,6 +133,8 @@ def _apply(converter: Any, target: str, patterns: Mapping[str, str], model: Any,
     for name, pattern in patterns.items():
         converter.add_tensor(target, name, pattern, values[name])
     results = converter.convert(target, model=model, config=model.config)
+    if isinstance(results, tuple):  # transformers 5.0 adds a record of errors
+        results, _ = results
     return {name: one[0] if isinstance(one, list) else one for name, one in results.items()}
 
 
