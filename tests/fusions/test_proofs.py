@@ -149,6 +149,23 @@ def test_what_cannot_be_proved_is_left_with_its_reason_and_no_trace(reason):
     assert sys.gettrace() is tracer
 
 
+@pytest.mark.parametrize("changed", ["source", "result"])
+def test_a_cast_under_autocast_may_return_the_same_tensor(changed):
+    def formula(m, x):
+        up = m.up(x)
+        source = F.gelu(up).pow(1)  # under autocast, its type depends on the device
+        result = source.to(up.dtype)
+        if m.log:
+            (source if changed == "source" else result).mul_(4)
+        return m.down(result if changed == "source" else source.to(up.dtype))
+
+    model = fp8.convert(Block(formula))
+    assert fp8.summary(model).fused
+    model.log.append("on")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error(in_fp8(model, tokens()), model(tokens())) < 0.07
+
+
 def test_registers_of_subclasses_keep_the_users_class():
     seen = []
 

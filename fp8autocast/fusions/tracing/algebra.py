@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .graph import INPUT, LAYER, TENSOR, Node, NotFusable
-from .torch_ops import CAST, COLUMNS, METADATA
+from .torch_ops import CAST, COLUMNS, METADATA, may_share_memory
 
 MAX_TERMS = 64
 Term = frozenset[tuple[Hashable, float]]  # atoms with their exponents
@@ -108,7 +108,7 @@ class Algebra:
         """Raises unless every step is arithmetic on single tokens, in `narrowest` or in a wider type."""
         self._formulas: dict[Node, Formula] = {}
         self._dtypes = narrowest, torch.float32, torch.float64
-        aliased = {one for step in steps if step.op in (COLUMNS, "contiguous") for one in (step, step.args[0])}
+        aliased = {one for step in steps if may_share_memory(step) for one in (step, step.args[0])}
         for step in steps:
             if step.in_place and (step.args[0] in aliased or getattr(step.args[0], "op", INPUT) in (INPUT, TENSOR)):
                 raise _not_fusable(f"changes a tensor in place with {step.op}")

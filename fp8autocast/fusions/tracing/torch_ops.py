@@ -87,6 +87,11 @@ def is_metadata(node: Node) -> bool:
     return on_sizes or node.op in _METADATA
 
 
+def may_share_memory(node: Node) -> bool:
+    """With its operand, for the steps of a formula. A cast copies nothing if the operand has that type already."""
+    return node.op in (COLUMNS, "contiguous") or (node.op == CAST and node.operands()[0].dtype is None)
+
+
 def known_shape(node: Node) -> object:
     """Of a tensor attribute, also after a cast or arithmetic with numbers."""
     while node.op in (CAST, "add", "sub", "mul") and len(operands := node.operands()) == 1:
