@@ -28,10 +28,11 @@ _ON_SIZES = {"getitem", "add", "sub", "mul", "floor_divide", "remainder", "eq", 
 _NOT_IN_ATEN = {"type", "getitem", "T", "mT", *_CASTS, *_METADATA}
 # They change state although their names do not end in an underscore.
 _STATEFUL = {"backward", "retain_grad", "record_stream", "batch_norm", "instance_norm", "embedding", "embedding_bag"}
+_NORMS = {"layer_norm", "rms_norm"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "erf", "tanh"}
-_ELEMENTWISE |= {"sigmoid", "silu", "gelu", "relu", "dropout", "contiguous", "clone", "layer_norm", "rms_norm", COLUMNS}
+_ELEMENTWISE |= {"sigmoid", "silu", "gelu", "relu", "dropout", "contiguous", "clone", *_NORMS, COLUMNS}
 _REDUCTIONS = {"mean", "sum", "var"}
-_WIDENED_BY_AUTOCAST = {"pow", "square", "rsqrt", "reciprocal", "sum", "layer_norm", "rms_norm"}
+_WIDENED_BY_AUTOCAST = {"pow", "square", "rsqrt", "reciprocal", "sum", *_NORMS}
 # Positional parameters after the tensor itself.
 _PARAMETERS = {
     "mean": ("dim", "keepdim"),
@@ -99,15 +100,21 @@ def known_shape(node: Node) -> object:
     return node.args[0] if node.op == TENSOR else None
 
 
+def _is_widened_by_autocast(node: Node) -> bool:
+    divides_a_number = node.op == "div" and not isinstance(node.args[0], Node)  # torch runs `1 / x` as a reciprocal
+    return divides_a_number or node.op in _WIDENED_BY_AUTOCAST
+
+
 def infer(node: Node, autocast: bool) -> None:
     """Sets the type and the width where they are certain."""
     operands = node.operands()
     if node.op not in {*_ELEMENTWISE, *_REDUCTIONS, "cat", "unsqueeze"} or not operands or "dtype" in node.kwargs:
         return
-    dtypes: list[Any] = [one.dtype for one in (operands[:1] if node.in_place else operands)]
+    keeps_first_type = node.in_place or node.op in _NORMS
+    dtypes: list[Any] = [one.dtype for one in (operands[:1] if keeps_first_type else operands)]
     if None not in dtypes:
         node.dtype = functools.reduce(torch.promote_types, dtypes)
-        if autocast and node.op in _WIDENED_BY_AUTOCAST and node.dtype != torch.float32:
+        if autocast and _is_widened_by_autocast(node) and node.dtype != torch.float32:
             node.dtype = None  # it depends on the device
     widths: list[Any] = [one.width for one in operands]
     if node.op in _ELEMENTWISE:
