@@ -16,12 +16,13 @@ from torch.utils import _pytree as pytree
 
 from ..conversion.selection import select_layers
 from ..formats import E4M3
+from ..inference.choice import matrices_of
 from ..kernels.cast import ScaleAccess
 from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, Role
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, matrix_shape, round_up
 from ..nn.base import weight_of
-from ..nn.expert_forms import is_experts, is_llama_4s, weight_names
+from ..nn.expert_forms import is_experts
 from ..recipe import MXFP8Scaling, Recipe
 from ..scaling.tables import ScaleTable
 from ..scaling.update import update_tables
@@ -64,20 +65,21 @@ class Case:
     def is_bf16(self) -> bool:
         return all(one.dtype == torch.bfloat16 for one in self.tensors if one.is_floating_point())
 
-    def _taken(self, experts: bool) -> list[str]:
+    @functools.cached_property
+    def _taken(self) -> dict[str, nn.Module]:
         skip, filter_fn = self.convert_options.get("skip", ()), self.convert_options.get("filter_fn")
         found = select_layers(self.model, skip, filter_fn, experts=True)
-        return [one.name for one in found if one.reason is None and is_experts(one.module) == experts]
+        return {one.name: one.module for one in found if one.reason is None}
 
     @functools.cached_property
     def layers(self) -> list[str]:
         """The linear layers that `convert` takes, and so the ones that the peers are given too."""
-        return self._taken(experts=False)
+        return [name for name, module in self._taken.items() if not is_experts(module)]
 
     @functools.cached_property
     def experts(self) -> list[str]:
         """The modules of experts that `convert` takes. The peers leave those as they are."""
-        return self._taken(experts=True)
+        return [name for name, module in self._taken.items() if is_experts(module)]
 
     def copy_model(self) -> nn.Module:
         """Its parameters are new, with gradients of their own, but share the originals' memory."""
@@ -183,11 +185,11 @@ def _products(case: Case) -> list[tuple[int, int, int, bool]]:
         note(matrix_shape(output)[0], weight_of(layer))
 
     def note_experts(module: Any, args: Any, kwargs: Any, output: Tensor) -> None:
-        """As if one expert took all the rows. Llama 4's get no choices, but a row for each slot."""
-        choices = [one for one in tensors_in((args, kwargs)) if not one.is_floating_point()]
+        """As if one expert took all the rows. Llama 4's and GroupedLinear get no choices, but a row for each slot."""
+        choices = [one for one in tensors_in((args, kwargs)) if one.dim() == 2 and not one.is_floating_point()]
         slots = choices[0].numel() if choices else matrix_shape(output)[0]
-        for weight in (getattr(module, name) for name in weight_names(module)):
-            note(slots, weight.mT if is_llama_4s(module) or module.is_transposed else weight)
+        for weight in matrices_of(module).values():
+            note(slots, weight)
 
     for name in case.layers:
         model.get_submodule(name).register_forward_hook(note_layer)

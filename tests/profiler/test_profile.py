@@ -133,6 +133,12 @@ def test_experts_are_profiled_and_count_in_the_floor(family, eager_peers):
     assert total(results["floor"], "flops") == total(results["bf16"], "flops") == 6 * 192 * 3 * 128 * 256
 
 
+def test_the_floor_of_a_grouped_linear_has_its_rows(eager_peers):
+    x, offsets = torch.randn(48, 32, requires_grad=True), torch.tensor([16, 48], dtype=torch.int32)
+    results = profile(fp8.GroupedLinear(2, 32, 64), x, offsets, peers=True, **QUICK).results
+    assert total(results["floor"], "flops") == 6 * 48 * 32 * 64
+
+
 def test_experts_can_be_skipped_in_a_profile(eager_peers):
     options = {"convert_options": {"skip": ["experts"]}, "side": "fp8"}
     model = llama("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
