@@ -15,6 +15,7 @@ from ..kernels.routing import Routing, combine_op, gathered
 from . import grouped
 from .autograd import refuse_double_backward, run
 from .grouped import GroupedCall
+from .native import backward_settings
 from .saved import Saved, save_for_backward, saved_operands
 
 
@@ -101,12 +102,11 @@ class _Experts(torch.autograd.Function):
         (first, last, activation, _), routing = ctx.call, Routing(*places.tensors)
         pre, pre_stats, scale, weights = kept.tensors
         if _has_twin(first, last, up, down) and dy.dtype == last.plan.out_dtype:
-            quantizer, (table, amax_out, up_rows) = first.plan.quantizers.grad, first.grad_scales
+            scales = first.grad_scales
             return None, None, *experts_backward_op(
                 dy, pre, pre_stats, activation.variant(), scale, weights, x.tensors, up.tensors, down.tensors,
-                places.tensors, table, up_rows, last.grad_scales.rows, amax_out is not None, quantizer.encoding,
-                quantizer.policy, quantizer.target, *first.plan.quantizers.fast_accum[1:], first.plan.input_dtype,
-                first.plan.weight_dtype,
+                places.tensors, scales.table, scales.rows, last.grad_scales.rows,
+                *backward_settings(first.plan, scales),
             )  # fmt: skip
         row_weights, d_hidden = routing.per_row(weights), grouped.hidden_grad(dy, down, routing, last)
         d_pre, dots, hidden_t = first.plan.quantizers.grad.quantize(

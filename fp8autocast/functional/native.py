@@ -17,7 +17,7 @@ from .plan import LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved
 from .weights import CastEachCall
 
-__all__ = ["backward_arguments", "backward_op", "linear_forward"]
+__all__ = ["backward_arguments", "backward_op", "backward_settings", "linear_forward"]
 
 
 def linear_forward(
@@ -52,10 +52,15 @@ def linear_forward(
 def backward_arguments(
     x: Saved, weight: Saved, want_bias: bool, total: Tensor | None, plan: LinearPlan, scales: Any
 ) -> tuple[Any, ...]:
-    """Those that both backward ops end with."""
+    """Those that both dense backward ops end with."""
+    return *x, *weight, want_bias, total, scales.rows, scales.table, *backward_settings(plan, scales)
+
+
+def backward_settings(plan: LinearPlan, scales: Any) -> tuple[Any, ...]:
+    """The last arguments of every backward op, the experts' too."""
     quantizer: Any = plan.quantizers.grad
-    (table, amax_out, rows), (_, fast_dgrad, fast_wgrad) = scales, plan.quantizers.fast_accum
+    _, fast_dgrad, fast_wgrad = plan.quantizers.fast_accum
     return (
-        *x, *weight, want_bias, total, rows, table, amax_out is not None, quantizer.encoding, quantizer.policy,
-        quantizer.target, fast_dgrad, fast_wgrad, plan.input_dtype, plan.weight_dtype,
+        scales.amax_out is not None, quantizer.encoding, quantizer.policy, quantizer.target, fast_dgrad, fast_wgrad,
+        plan.input_dtype, plan.weight_dtype,
     )  # fmt: skip

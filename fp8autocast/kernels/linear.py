@@ -221,10 +221,13 @@ forward_op = define(
     None,
     _fake_forward,
 )
+_SETTINGS = (
+    "bool record, int encoding, int policy, float target, bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype,"
+    " ScalarType weight_dtype"
+)
 _BACKWARD = (
     "Tensor[] x, int x_producer, int x_variant, Tensor[] weight, int weight_producer, int weight_variant,"
-    " bool want_bias, Tensor? total, Tensor rows, Tensor table, bool record, int encoding, int policy, float target,"
-    " bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype, ScalarType weight_dtype"
+    f" bool want_bias, Tensor? total, Tensor rows, Tensor table, {_SETTINGS}"
 )
 backward_op = define(
     f"linear_backward(Tensor[] dy, {_BACKWARD}) -> (Tensor? dx, Tensor? dw, Tensor? db)", None, _fake_backward
@@ -242,8 +245,7 @@ feed_forward_backward_op = define(
 experts_backward_op = define(
     "experts_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor hidden_scale, Tensor weights,"
     " Tensor[] x, Tensor[] up, Tensor[] down, Tensor[] routing, Tensor table, Tensor up_rows, Tensor down_rows,"
-    " bool record, int encoding, int policy, float target, bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype,"
-    " ScalarType weight_dtype) -> (Tensor dx, Tensor d_weights, Tensor d_up, Tensor d_down)",
+    f" {_SETTINGS}) -> (Tensor dx, Tensor d_weights, Tensor d_up, Tensor d_down)",
     None,
     _fake_experts_backward,
 )

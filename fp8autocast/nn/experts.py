@@ -86,8 +86,8 @@ class Experts(Mixin):
         return y[:, :width].contiguous() if padded else y
 
     def _routed(self: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        first, _ = self._fp8.weights.values()
         gated = has_gate(self)
-        first = self._fp8.weights["gate_up_proj" if gated else "up_proj"]
         count, transposed = first.operand(self, x).shape[0], self._multiplies_transposed()
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
