@@ -8,14 +8,12 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// `x`, `up` and `down` are each a cast's stats and its data, which for the weights is the transpose.
-std::tuple<Tensor, Tensor, Tensor, Tensor> experts_backward(Tensor dy, Tensor pre, OptionalTensor pre_stats,
-                                                            int64_t activation, Tensor hidden_scale, Tensor weights,
-                                                            Tensors x, Tensors up, Tensors down, Tensors routing,
-                                                            Tensor table, Tensor up_rows, Tensor down_rows, bool record,
-                                                            int64_t encoding, int64_t policy, double target,
-                                                            bool fast_dgrad, bool fast_wgrad, ScalarType input_dtype,
-                                                            ScalarType weight_dtype) {
+// `x` is a cast's stats and its data. Each weight is a Saved.
+std::tuple<Tensor, Tensor, Tensor, Tensor> experts_backward(
+    Tensor dy, Tensor pre, OptionalTensor pre_stats, int64_t activation, Tensor hidden_scale, Tensor weights, Tensors x,
+    Tensors up, int64_t up_producer, Tensors down, int64_t down_producer, Tensors routing, Tensor table, Tensor up_rows,
+    Tensor down_rows, bool record, int64_t encoding, int64_t policy, double target, bool fast_dgrad, bool fast_wgrad,
+    ScalarType input_dtype, ScalarType weight_dtype) {
   Call call(dy);
   const Tensor &rows = routing.at(0), &slots = routing.at(1), &tokens = routing.at(2);
   const auto cast = [&](const Tensors& inputs, Producer producer, int64_t variant, CastOutputs wants,
@@ -32,8 +30,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> experts_backward(Tensor dy, Tensor pr
   const auto taken = [](OptionalTensor& tensor) { return *std::exchange(tensor, std::nullopt); };
 
   CastResult dy8 = cast({dy}, Producer::Rows, 0, {true}, down_rows, Role::GradOutput);
-  Tensors inputs{pre, product(gathered_bytes(taken(dy8.data), tokens, false, {}), *dy8.stats, down.at(1), down[0],
-                              Stacking::BByColumns)};
+  Tensors inputs{pre, product(gathered_bytes(taken(dy8.data), tokens, false, {}), *dy8.stats,
+                              Saved{down, down_producer, 0}.transposed(call), down.at(0), Stacking::BByColumns)};
   if (pre_stats) inputs.push_back(*pre_stats);
   Tensor ones = call.empty({4}, Element::FP32);
   torch::stable::fill_(ones, 1);
@@ -46,7 +44,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> experts_backward(Tensor dy, Tensor pr
                              down_rows, Role::WeightedGrad);
   const Tensor d_down =
       product(taken(weighted.data_t), *weighted.stats, taken(d_pre.hidden_t), ones, Stacking::SummedRows);
-  OptionalTensor d_rows = product(taken(d_pre.data), *d_pre.stats, up.at(1), up[0], Stacking::BByColumns);
+  OptionalTensor d_rows = product(taken(d_pre.data), *d_pre.stats, Saved{up, up_producer, 0}.transposed(call), up.at(0),
+                                  Stacking::BByColumns);
   const Tensor dx = combined(taken(d_rows), rows, {}, input_dtype);
   const Tensor d_up =
       product(taken(d_pre.data_t), *d_pre.stats, gathered_bytes(x.at(1), tokens, true, {}), x[0], Stacking::SummedRows);

@@ -37,21 +37,6 @@ linear_forward(Tensors inputs, int64_t producer, int64_t variant, Tensors weight
   return {x.data_t, *x.stats, w.data_t, w.stats, y[0].value(), y[1], y[2]};
 }
 
-// An operand as forward left it; see fp8autocast/functional/saved.py. Without tensors, no gradient needs it.
-struct Saved {
-  const Tensors& tensors;  // the stats, and then the FP8 transpose or a producer's inputs
-  int64_t producer, variant;
-
-  explicit operator bool() const { return !tensors.empty(); }
-
-  Tensor transposed(Call& call) const {
-    if (producer == kReady) return tensors.at(1);
-    const Tensors inputs(tensors.begin() + 1, tensors.end());
-    if (inputs.at(0).element_size() == 1) return transposed_bytes(call, inputs, width(inputs[0]));
-    return cast_with(call, inputs, static_cast<Producer>(producer), variant, true, Encoding::E4M3, tensors[0]);
-  }
-};
-
 // What the layers of one backward op have in common.
 struct Backward {
   Call& call;

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..nn.base import weight_shape
+from ..nn.grouped import ExpertWeight
 
 # Fitted on an H100 by benchmarks/cost_model.py, for forward and backward at this many tokens.
 TOKENS = 8192
@@ -40,5 +41,10 @@ def should_recompute(layers: Iterable[Any]) -> bool:
 
 
 def is_cheap_to_recast(layer: Any) -> bool:
-    """Not float32 weights, which have twice the bytes to read; nor experts, each of which serves few of the tokens."""
-    return layer.weight.dim() == 2 and layer.weight.itemsize < 4
+    """Not float32 weights, which have twice the bytes to read.
+
+    An expert serves few of the tokens, so its cast weighs more. Only the last projection, the smaller, is recast.
+    """
+    if layer.weight.itemsize >= 4:
+        return False
+    return not isinstance(layer, ExpertWeight) or layer.is_last_of_two()

@@ -101,7 +101,7 @@ def both_layers(args: tuple[Any, ...]) -> tuple[LastLayer, BackwardCall]:
 
 
 class ExpertsBackwardCall(NamedTuple):
-    """The arguments of experts_backward. `x`, `up` and `down` are stats and data; the weights' data are transposed."""
+    """The arguments of experts_backward. `x` is stats and data. Each weight is a `Saved`, without its variant."""
 
     dy: Tensor
     pre: Tensor
@@ -111,7 +111,9 @@ class ExpertsBackwardCall(NamedTuple):
     weights: Tensor  # the routing's
     x: list[Tensor]
     up: list[Tensor]
+    up_producer: int
     down: list[Tensor]
+    down_producer: int
     routing: list[Tensor]
     table: Tensor
     up_rows: Tensor
@@ -124,6 +126,9 @@ class ExpertsBackwardCall(NamedTuple):
     fast_wgrad: bool
     input_dtype: torch.dtype
     weight_dtype: torch.dtype
+
+    def hidden_width(self) -> int:
+        return saved_width(self.down, self.down_producer, 0)
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
@@ -177,12 +182,12 @@ def _fake_feed_forward_backward(*args: Any) -> tuple[Tensor | None, ...]:
 
 def _fake_experts_backward(*args: Any) -> tuple[Tensor, ...]:
     call = ExpertsBackwardCall(*args)
-    (_, x), (_, down_t), count = call.x, call.down, Routing(*call.routing).starts.shape[0] - 1
+    (_, x), count = call.x, Routing(*call.routing).starts.shape[0] - 1
     return (
         x.new_empty(x.shape, dtype=call.input_dtype),
         call.weights.new_empty(call.weights.shape, dtype=torch.float32),
         x.new_empty(count, call.pre.shape[1], x.shape[1], dtype=call.weight_dtype),
-        x.new_empty(count, call.dy.shape[1], down_t.shape[0], dtype=call.weight_dtype),
+        x.new_empty(count, call.dy.shape[1], call.hidden_width(), dtype=call.weight_dtype),
     )
 
 
@@ -209,8 +214,8 @@ def _feed_forward_backward_flops(*shapes: Any, **_: object) -> int:
 
 def _experts_backward_flops(*shapes: Any, **_: object) -> int:
     call: Any = ExpertsBackwardCall(*shapes)
-    (rows, pre_width), (_stats, (_tokens, width)), (_stats, (hidden_width, _)) = call.pre, call.x, call.down
-    return 4 * rows * (pre_width * width + hidden_width * call.dy[1])
+    (rows, pre_width), (_stats, (_tokens, width)) = call.pre, call.x
+    return 4 * rows * (pre_width * width + call.hidden_width() * call.dy[1])
 
 
 forward_op = define(
@@ -244,8 +249,8 @@ feed_forward_backward_op = define(
 # Of `_Experts` in functional/experts.py.
 experts_backward_op = define(
     "experts_backward(Tensor dy, Tensor pre, Tensor? pre_stats, int activation, Tensor hidden_scale, Tensor weights,"
-    " Tensor[] x, Tensor[] up, Tensor[] down, Tensor[] routing, Tensor table, Tensor up_rows, Tensor down_rows,"
-    f" {_SETTINGS}) -> (Tensor dx, Tensor d_weights, Tensor d_up, Tensor d_down)",
+    " Tensor[] x, Tensor[] up, int up_producer, Tensor[] down, int down_producer, Tensor[] routing, Tensor table,"
+    f" Tensor up_rows, Tensor down_rows, {_SETTINGS}) -> (Tensor dx, Tensor d_weights, Tensor d_up, Tensor d_down)",
     None,
     _fake_experts_backward,
 )

@@ -96,6 +96,10 @@ class ExpertWeight(ScaledWeight, Projection):
     def _home(self) -> tuple[Any, str]:
         return self.owner(), self.name
 
+    def is_last_of_two(self) -> bool:
+        module, name = self._home()
+        return list(module._fp8.weights).index(name) == 1
+
     def quantizers(self, module: Any) -> LinearQuantizers:
         return self._fp8.quantizers()
 

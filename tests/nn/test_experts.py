@@ -158,10 +158,9 @@ def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, monke
         module = fp8.convert(copy.deepcopy(plain), low_memory=low_memory)
         run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiles else None
         with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-            # `low_memory` casts the weights again, unless they are kept.
-            results.append([steps(module, device, run, is_first_microbatch=False), meta_of(module)])
+            results.append([steps(module, device, run), meta_of(module)])  # `low_memory` casts the weights again
             with Ops() as ops:
-                outcome(module, routed(device=device), is_first_microbatch=False)
+                outcome(module, routed(device=device))
         assert ops.count["experts_backward"] == has_twin
     (expected, state), (got, twins_state) = results
     assert_equal(got, expected)
@@ -252,17 +251,17 @@ def test_only_the_pre_activations_wait_for_backward(low_memory, bytes_per_value)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_large_model_keeps_its_experts_transposes_unless_it_is_sharded(sharded, monkeypatch):
+def test_a_large_model_keeps_the_first_projections_transpose_unless_it_is_sharded(sharded, monkeypatch):
     monkeypatch.setattr("fp8autocast.conversion.cost.RECOMPUTE_FROM_WEIGHTS", 0)
     module, (x, indices, weights) = (
-        fp8.convert(experts(count=2, width=1024, dtype=BF16)),
-        routed(4, 2, 1, 1024, dtype=BF16),
+        fp8.convert(experts(count=2, width=4096, dtype=BF16)),
+        routed(4, 2, 1, 4096, dtype=BF16),
     )
     if sharded:
         module._is_fsdp_managed_module = True
     with fp8.fp8_autocast():
         kept = saved_bytes(lambda: module(x.requires_grad_(), indices, weights), [x, *module.parameters()])
-    assert (kept > sum(one.numel() for one in module.parameters())) != sharded
+    assert 0 < kept - (0 if sharded else module.gate_up_proj.numel()) < module.down_proj.numel()
 
 
 def test_a_changed_or_watched_activation_is_obeyed():

@@ -83,14 +83,15 @@ def feed_forward_backward(*args):
 
 def experts_backward(*args):
     call, projections = ExpertsBackwardCall(*args), []
-    dy, pre, pre_stats, variant, scale, weights, x, up, down, places, *_ = call
+    dy, pre, pre_stats, variant, scale, weights, x, up, up_kind, down, down_kind, places, *_ = call
     for rows in (call.up_rows, call.down_rows):
         plan, scales = backward_setting(call, call.input_dtype, call.weight_dtype, rows)
         plan.grads, plan.out_dtype = GradsNeeded(True, True, False), dy.dtype
         projections.append(GroupedCall(plan, None, None, scales, False))
     ctx = SimpleNamespace(call=(*projections, Activation.of(variant), False))
     ctx.save_for_backward = lambda *kept: vars(ctx).update(saved_tensors=kept)
-    save_for_backward(ctx, *map(Saved, (places, (pre, pre_stats, scale, weights), x, up, down)))
+    kept = map(Saved, (places, (pre, pre_stats, scale, weights), x))
+    save_for_backward(ctx, *kept, Saved(up, up_kind), Saved(down, down_kind))
     with torch.no_grad():
         return experts._Experts.backward(ctx, dy)[2:]
 
