@@ -26,9 +26,11 @@ Tensor gemm_op(Tensor a, Tensor a_scale, int64_t a_granularity, Tensor b, Tensor
                   matrix_of(call, b, b_scale, static_cast<Granularity>(b_granularity)), a, dtype, fast_accum, bias);
 }
 
-void add_gemm_op(Tensor total, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, bool fast_accum) {
+void add_gemm_op(Tensor total, Tensor a, Tensor a_scale, int64_t a_granularity, Tensor b, Tensor b_scale,
+                 int64_t b_granularity, bool fast_accum) {
   Call call(a);
-  add_product(call, matrix_of(call, a, a_scale), matrix_of(call, b, b_scale), total, fast_accum);
+  add_product(call, matrix_of(call, a, a_scale, static_cast<Granularity>(a_granularity)),
+              matrix_of(call, b, b_scale, static_cast<Granularity>(b_granularity)), total, fast_accum);
 }
 
 void launch(Call& call, const Matrix& a, const Matrix& b, const Tensor& out, const void* bias, bool fast_accum,

@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..kernels.low_rank import LowRank, thin_gemm_op
@@ -58,14 +57,6 @@ def backward(dy8: Quantized, saved: Saved, plan: LinearPlan, trains: bool) -> Ad
         if trains:
             grads.d_b.append(thin_gemm_op(*own_dy, True, h, 1.0, b.dtype))
     return grads
-
-
-def input_terms(grads: AdapterGrads) -> list[LowRank]:
-    """As one term where that can be, since each is a pass over dx."""
-    terms = grads.terms
-    if len(terms) < 2 or any([term.mask is not None for term in terms]):
-        return terms
-    return [LowRank(torch.cat([term.left for term in terms], 1), torch.cat([term.right for term in terms]))]
 
 
 def parameter_grads(grads: AdapterGrads, x: Saved, plan: LinearPlan) -> list[Tensor | None]:

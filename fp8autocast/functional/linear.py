@@ -85,7 +85,7 @@ def input_grad(dy: Quantized, weight: Saved, plan: LinearPlan, like: Tensor, dy_
     """dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T, with the leading dimensions of `like`."""
     quantizers = plan.quantizers
     product = dy, weight.transposed(quantizers.weight_t, dy.data), plan.input_dtype, quantizers.fast_accum.dgrad
-    dx = gemm_with_terms(*product, None, adapters.input_terms(dy_t)) if plan.adapters else gemm(*product)
+    dx = gemm_with_terms(*product, None, dy_t.terms) if plan.adapters else gemm(*product)
     return dx if like.dim() == 2 else dx.view(*like.shape[:-1], dx.shape[1])
 
 

@@ -76,41 +76,37 @@ def gemm_flops(a: torch.Size, a_scale: torch.Size, a_granularity: int, b: torch.
     return 2 * a[0] * a[1] * b[0]
 
 
-_GEMM = (
-    "(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity, Tensor? bias,"
-    " ScalarType dtype, bool fast_accum) -> Tensor"
-)
-gemm_op = define(f"gemm{_GEMM}", _gemm, _fake_gemm)
+_OPERANDS = "Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity"
+GEMM_ARGUMENTS = f"{_OPERANDS}, Tensor? bias, ScalarType dtype, bool fast_accum"
+gemm_op = define(f"gemm({GEMM_ARGUMENTS}) -> Tensor", _gemm, _fake_gemm)
 # Serves the granularities that cuBLASLt lacks on the device.
-portable_gemm_op = define(f"portable_gemm{_GEMM}", _gemm, _fake_gemm, has_kernel=False)
+portable_gemm_op = define(f"portable_gemm({GEMM_ARGUMENTS}) -> Tensor", _gemm, _fake_gemm, has_kernel=False)
 
 
-def _add_gemm(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, fast_accum: bool) -> None:
-    total += _gemm(a, a_scale, Granularity.TENSOR, b, b_scale, Granularity.TENSOR, None, total.dtype, fast_accum)
+def _add_gemm(total: Tensor, *args: Any) -> None:
+    *operands, fast_accum = args
+    total += _gemm(*operands, None, total.dtype, fast_accum)
 
 
 def add_gemm_flops(total: torch.Size, a: torch.Size, *_: object, **__: object) -> int:
     return 2 * total.numel() * a[1]
 
 
-add_gemm_op = define(
-    "add_gemm(Tensor(a!) total, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, bool fast_accum) -> ()",
-    _add_gemm,
-    in_place,
-)
-
-
-def add_gemm(total: Tensor, a: Quantized, b: Quantized, fast_accum: bool = False) -> None:
-    """`total += a[m, k] @ b[n, k].T`, with one scale for each and n a multiple of 16."""
-    add_gemm_op(total, a.data, a.scale, b.data, b.scale, fast_accum)
+add_gemm_op = define(f"add_gemm(Tensor(a!) total, {_OPERANDS}, bool fast_accum) -> ()", _add_gemm, in_place)
 
 
 @run_while_tracing
 def _cublas_has(granularity: int, device: torch.device) -> bool:
+    if granularity == Granularity.TENSOR:
+        return True
     if not extension.serves(device):
         return False
     major, _ = torch.cuda.get_device_capability(device)
     return major >= 10 if granularity == Granularity.MX else major == 9
+
+
+def _is_ragged(a: Quantized, b: Quantized) -> bool:
+    return b.data.shape[0] % 16 != 0 or (a.granularity in _BLOCK_SCALED and a.data.shape[0] % 16 != 0)
 
 
 def _pad_rows(matrix: Quantized, extra: int) -> Quantized:
@@ -150,16 +146,25 @@ def gemm(
         if decoding and torch.compiler.is_dynamo_compiling() and m <= FEW_TOKENS:
             return _for_few_tokens(a, b, dtype, bias)
         a, b, granularity = _per_row(a), _per_row(b), Granularity.ROW
-    in_blocks = granularity in _BLOCK_SCALED
-    ragged = n % 16 != 0 or (in_blocks and m % 16 != 0)
+    in_blocks, ragged = granularity in _BLOCK_SCALED, _is_ragged(a, b)
     if ragged:
         a, b = _pad_rows(a, -m % 16) if in_blocks else a, _pad_rows(b, -n % 16)
     inside = None
     if bias is not None and not ragged and not in_blocks and dtype != torch.float32:
         inside, bias = bias.to(dtype), None
-    op = gemm_op if granularity == Granularity.TENSOR or _cublas_has(granularity, a.data.device) else portable_gemm_op
+    op = gemm_op if _cublas_has(granularity, a.data.device) else portable_gemm_op
     out = op(a.data, a.scale, granularity, b.data, b.scale, b.granularity, inside, dtype, fast_accum and not in_blocks)
     if ragged:
         out = out[:m, :n].clone(memory_format=torch.contiguous_format)
     # Not in place: Dynamo 2.11 gives zero gradients to an autograd function whose output aliases an intermediate.
     return out if bias is None else out + bias.to(dtype)
+
+
+def add_gemm(total: Tensor, a: Quantized, b: Quantized, fast_accum: bool = False) -> None:
+    """`total += a[m, k] @ b[n, k].T`, within the product where the hardware can."""
+    if a.granularity == Granularity.ROW or b.granularity == Granularity.ROW:
+        a, b = _per_row(a), _per_row(b)
+    if _is_ragged(a, b) or not _cublas_has(a.granularity, a.data.device):
+        total += gemm(a, b, total.dtype, fast_accum)
+    else:
+        add_gemm_op(total, *a[:3], *b[:3], fast_accum and a.granularity not in _BLOCK_SCALED)

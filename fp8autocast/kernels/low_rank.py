@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from .gemm import gemm, gemm_flops
+from .gemm import GEMM_ARGUMENTS, add_gemm, gemm_flops
 from .library import define
 from .quantized import Quantized, inverse_scales
 
@@ -52,7 +53,7 @@ thin_gemm_op = define(
 
 
 class LowRank(NamedTuple):
-    """`(left @ right) * mask`, to be added to a product's columns from `start` on."""
+    """`(left @ right) * mask`, to be added to a product's columns from `start` on. With a mask, to all of them."""
 
     left: Tensor
     right: Tensor
@@ -60,15 +61,28 @@ class LowRank(NamedTuple):
     mask: Tensor | None = None
 
 
+def _side_by_side(terms: Sequence[LowRank], width: int) -> tuple[Tensor, Tensor]:
+    """The factors of the terms' sum, since each product would be a pass over the result."""
+    if len(terms) == 1 and terms[0].right.shape[1] == width:
+        return terms[0].left, terms[0].right
+    rights = [F.pad(one.right, (one.start, width - one.start - one.right.shape[1])) for one in terms]
+    return torch.cat([one.left for one in terms], 1), torch.cat(rights)
+
+
 def _gemm_with_terms(*args: Any) -> Tensor:
-    bias, dtype, fast_accum, *fields = args[6:]
-    out = gemm(Quantized(*args[:3]), Quantized(*args[3:6]), dtype, fast_accum, bias)
-    for left, right, start, mask in zip(*fields, strict=True):
-        part, left, right = out.narrow(1, start, right.shape[1]), left.to(dtype), right.to(dtype)
-        if mask is None:
-            part.addmm_(left, right)
-        else:
-            part.addcmul_(left @ right, mask)
+    """The terms come first. The FP8 product, which is bound by arithmetic, then reads them at little cost."""
+    a, b, (bias, dtype, fast_accum, *fields) = Quantized(*args[:3]), Quantized(*args[3:6]), args[6:]
+    terms = [LowRank(left.to(dtype), right.to(dtype), *rest) for left, right, *rest in zip(*fields, strict=True)]
+    whole, masked = [one for one in terms if one.mask is None], [one for one in terms if one.mask is not None]
+    if whole:
+        left, right = _side_by_side(whole, len(b.data))
+        out = F.linear(left, right.t(), None if bias is None else bias.to(dtype))
+    else:
+        left, right, _, mask = masked.pop()
+        out = (left @ right).mul_(mask) if bias is None else torch.addcmul(bias.to(dtype), left @ right, mask)
+    for left, right, _, mask in masked:
+        out.addcmul_(left @ right, mask)
+    add_gemm(out, a, b, fast_accum)
     return out
 
 
@@ -80,9 +94,7 @@ def gemm_with_terms_flops(*shapes: Any, **_: object) -> int:
 
 # One op, since neither a compiler nor a selective checkpoint lets a product's result be changed in place for free.
 gemm_with_terms_op = define(
-    "gemm_with_terms(Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity,"
-    " Tensor? bias, ScalarType dtype, bool fast_accum, Tensor[] lefts, Tensor[] rights, SymInt[] starts,"
-    " Tensor?[] masks) -> Tensor",
+    f"gemm_with_terms({GEMM_ARGUMENTS}, Tensor[] lefts, Tensor[] rights, SymInt[] starts, Tensor?[] masks) -> Tensor",
     _gemm_with_terms,
     lambda *args: args[0].new_empty(args[0].shape[0], args[3].shape[0], dtype=args[7]),
     has_kernel=False,

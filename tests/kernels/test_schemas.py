@@ -9,7 +9,7 @@ import torch
 from fp8autocast.formats import E4M3
 from fp8autocast.functional.head import head_pass_op
 from fp8autocast.kernels import cast, enums, linear, rotary, routing, softmax
-from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Status
+from fp8autocast.kernels.enums import READY, ActivationKind, Granularity, Policy, ProducerKind, Slot, Status
 from fp8autocast.kernels.gemm import add_gemm_op, gemm_op, portable_gemm_op
 from fp8autocast.kernels.grouped import grouped_gemm_op, one_by_one_op
 from fp8autocast.kernels.line_cast import cast_lines_op
@@ -61,7 +61,7 @@ def experts_sample(device, table, rows):
     stats, count = stats_with(2.0).to(device), len(places[1])
     dy, pre = (torch.randn(shape, device=device).bfloat16() for shape in ((12, 16), (count, 64)))
     scale, weights = torch.ones(count, device=device), torch.rand(12, 2, device=device)
-    saved = [
+    x, up, down = [
         [stats, torch.randn(shape, device=device).to(torch.float8_e4m3fn)] for shape in ((12, 16), (16, 128), (32, 32))
     ]
     settings = False, 1, Policy.GUARDED, 57344.0, False, False, torch.bfloat16, torch.bfloat16
@@ -72,7 +72,7 @@ def experts_sample(device, table, rows):
         Activation(0, True).variant(),
         scale,
         weights,
-        *saved,
+        *(x, up, READY, down, READY),
         list(places),
         table,
         rows,
@@ -106,7 +106,7 @@ def samples(device):
         cast_lines_op: (*Producer([x]), *BOTH_AND_SUMS, 0, Granularity.MX, True, None),
         gemm_op: (*operands, bias, bf16, True),
         portable_gemm_op: (*operands, None, bf16, False),
-        add_gemm_op: (dy.clone(), x8, stats, w8, stats, False),
+        add_gemm_op: (dy.clone(), x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR, False),
         linear.forward_op: (
             *norm,
             [w, w],
