@@ -100,4 +100,4 @@ def precompute_fp8_scales_for_fsdp(model: nn.Module | Iterable[nn.Module]) -> No
         for scales in by_group.values():
             measure(scales)
             for scale in scales:
-                scale.precomputed_for = scale.contents()
+                scale.finish_precomputing()

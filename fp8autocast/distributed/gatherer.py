@@ -67,6 +67,7 @@ class Gatherer:
     def _begin(self, managed: Managed, scale: WeightScale) -> None:
         self.managed, self.scale, self.is_attached = managed, scale, True
         self.stats: Tensor | None = None
+        self.stats_in_place: Tensor | None = None  # those that `whole_stats` is a copy of
         self.buffers: dict[str, Tensor] = {}
         self.arriving: set[str] = set()
         self.backward_needs: set[str] = set()
@@ -82,11 +83,8 @@ class Gatherer:
             self.backward_needs.add(form)
 
     def _cast(self, values: Tensor, dtype: torch.dtype, stats: Tensor) -> Tensor:
-        return (
-            cast_fixed(rounded_to(values, dtype), stats)
-            .data.view(torch.uint8)[:, : values.shape[-1]]
-            .reshape(values.shape)
-        )
+        data = cast_fixed(rounded_to(values, dtype), stats).data.view(torch.uint8)
+        return data if data.shape == values.shape else data[:, : values.shape[-1]].reshape(values.shape)
 
     def _to_shard_shape(self, part: Tensor) -> Tensor:
         missing = self.managed.shard_shape[0] - part.shape[0]
@@ -131,9 +129,10 @@ class Gatherer:
         in_fp8 = PRECISE not in self.arriving
         if not in_backward():
             self.note_need(FP8 if in_fp8 else PRECISE)
-        if FP8 in self.arriving and self.stats is not None:
+        if FP8 in self.arriving and self.stats is not None and not (in_fp8 and self.stats is self.stats_in_place):
             with bookkeeping():
                 self.whole_stats.data.copy_(self.stats)
+                self.stats_in_place = self.stats
                 if not in_fp8:
                     self._allocate(FP8).copy_(self._cast(self.whole[PRECISE], self.whole[PRECISE].dtype, self.stats))
         if parameter is not None:

@@ -34,10 +34,12 @@ class WeightScale:
             self.stored = ScaleAccess(
                 self.table, None, torch.arange(len(shards), dtype=torch.int32).to(self.table.device)
             )
-        self.target = self.measured_target = E4M3.max  # of the last block, and of the last measurement
+        self.quantizer: PerTensorQuantizer | None = None  # of the last block
+        self.measured_target = E4M3.max
+        self._stats: Tensor | None = None  # for that quantiser and the last measurement
         self.measured_for: object = None
         self.precomputed_for: object = None
-        self._chosen: dict[Managed, Tensor] = {}  # for the siblings that this gather has yet to send
+        self._unsent: set[Managed] = set()  # the siblings that this gather has yet to send
 
     def contents(self) -> list[tuple[int, int, int]]:
         """Changes whenever a shard does."""
@@ -48,18 +50,31 @@ class WeightScale:
 
     def choose(self, shard: Managed, quantizer: PerTensorQuantizer) -> Tensor:
         """The stats to cast with. The amax is known before the cast, so the guard is free, and always on."""
-        if shard not in self._chosen:
-            self.target = quantizer.target
+        if shard not in self._unsent:
+            if quantizer != self.quantizer:
+                self.quantizer, self._stats = quantizer, None
             if self.precomputed_for != self.contents():
                 measure([self])
+            self._unsent = set(self.shards)
+        self._unsent.remove(shard)
+        return self._judge(quantizer)
+
+    def _judge(self, quantizer: PerTensorQuantizer) -> Tensor:
+        if self._stats is None:
             summary = self.summary
-            if self.measured_target != self.target:  # underflow was counted under another margin
+            if self.measured_target != quantizer.target:  # underflow was counted under another margin
                 summary = summary.clone()
                 summary[:, SMALL_AT] = summary[:, AMAX_AT] * SMALL
             policy, stored = (Policy.GUARDED, self.stored) if quantizer.uses_history else (quantizer.policy, None)
-            cast = cast_tensor(Producer([summary.view(1, -1)]), NO_OUTPUTS, E4M3.code, policy, self.target, stored)
-            self._chosen = dict.fromkeys(self.shards, cast.matrix.scale)
-        return self._chosen.pop(shard)
+            cast = cast_tensor(Producer([summary.view(1, -1)]), NO_OUTPUTS, E4M3.code, policy, quantizer.target, stored)
+            self._stats = cast.matrix.scale
+        return self._stats
+
+    def finish_precomputing(self) -> None:
+        """The host has time to spare during the optimizer's step, and none in forward."""
+        self.precomputed_for = self.contents()
+        if self.quantizer is not None:
+            self._judge(self.quantizer)
 
     def measure_shards(self) -> list[Tensor]:
         # An unchanged weight keeps its scale, so that any backward pass still to come regathers the very same bytes.
@@ -68,9 +83,9 @@ class WeightScale:
             slots = [one.scales.tables.forward.slots[one.scales.row, Role.WEIGHT] for one in self.layers]
             self.table[:, 0] = torch.stack(slots)
             self.measured_for = now
-        self.measured_target = self.target
+        self.measured_target, self._stats = E4M3.max if self.quantizer is None else self.quantizer.target, None
         shards = [Producer([managed.shard.plain.to(managed.device)]) for managed in self.shards]
-        settings = NO_OUTPUTS, E4M3.code, Policy.GUARDED, self.target, self.stored
+        settings = NO_OUTPUTS, E4M3.code, Policy.GUARDED, self.measured_target, self.stored
         return [cast_tensor(shard, *settings).matrix.scale for shard in shards]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -49,6 +50,9 @@ class ShardedWeight(Tensor):
         layer = module if self.name_in_module is None else module._fp8.weights[self.name_in_module]
         gatherer = layer._fp8.gatherer
         return (gatherer.send(layer, self.plain, policy.param_dtype or self.dtype),), gatherer
+
+    # FSDP2 inspects it at every gather, which would take longer than the cast's launch.
+    fsdp_pre_all_gather.__signature__ = inspect.signature(fsdp_pre_all_gather)  # type: ignore[attr-defined]
 
     def fsdp_post_all_gather(self, outputs: Any, gatherer: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
         return gatherer.receive(out)
