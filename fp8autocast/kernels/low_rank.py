@@ -73,14 +73,14 @@ def _gemm_with_terms(*args: Any) -> Tensor:
     """The terms come first. The FP8 product, which is bound by arithmetic, then reads them at little cost."""
     a, b, (bias, dtype, fast_accum, *fields) = Quantized(*args[:3]), Quantized(*args[3:6]), args[6:]
     terms = [LowRank(left.to(dtype), right.to(dtype), *rest) for left, right, *rest in zip(*fields, strict=True)]
-    whole, masked = [one for one in terms if one.mask is None], [one for one in terms if one.mask is not None]
-    if whole:
+    masked = [(one.left, one.right, one.mask) for one in terms if one.mask is not None]
+    if whole := [one for one in terms if one.mask is None]:
         left, right = _side_by_side(whole, len(b.data))
         out = F.linear(left, right.t(), None if bias is None else bias.to(dtype))
     else:
-        left, right, _, mask = masked.pop()
+        left, right, mask = masked.pop()
         out = (left @ right).mul_(mask) if bias is None else torch.addcmul(bias.to(dtype), left @ right, mask)
-    for left, right, _, mask in masked:
+    for left, right, mask in masked:
         out.addcmul_(left @ right, mask)
     add_gemm(out, a, b, fast_accum)
     return out
