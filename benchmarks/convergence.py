@@ -62,7 +62,7 @@ class Study:
         # After the first seed, so that running out of time costs a repeat and not the only run of its kind.
         first = len(args.variants)
         self.jobs[first:first] = [(variant, 0, True) for variant in args.variants if args.shocks and variant in SHOCKED]
-        names = "width", "layers", "context", "batch", "experts", "lr", "held_out_tokens", "device"
+        names = "width", "layers", "context", "batch", "experts", "compile", "lr", "held_out_tokens", "device"
         self.results: dict[str, Any] = {"settings": {name: getattr(args, name) for name in names}}
         self.results |= {"runs": [], "missing": []}
 
@@ -154,6 +154,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--experts", type=int, default=0, help="a mixture of so many experts, of which a token takes two")
+    add("--compile", action="store_true", help="torch.compile each layer, which pays for large models")
     add("--no-shocks", dest="shocks", action="store_false", help="leave out the runs with shocks")
     add("--lr", type=float, default=1e-3)
     add("--text-megabytes", type=float, default=40)

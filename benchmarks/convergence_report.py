@@ -115,13 +115,15 @@ def _draw_shocks(axes: Any, groups: dict[str, dict[int, Run]], steps: int) -> No
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((13, 4.2), layout="constrained")
-    curves, gaps, shocks = figure.subplots(1, 3)
+    shocked = grouped(results, True)
+    figure = Figure((13 if shocked else 9, 4.2), layout="constrained")
+    curves, gaps, *shocks = figure.subplots(1, 3 if shocked else 2)
     _draw_curves(curves, grouped(results, False))
     _draw_gaps(gaps, grouped(results, False))
-    _draw_shocks(shocks, grouped(results, True), results["settings"]["steps"])
+    for axes in shocks:
+        _draw_shocks(axes, shocked, results["settings"]["steps"])
     curves.legend(frameon=False)
-    for axes in (curves, gaps, shocks):
+    for axes in (curves, gaps, *shocks):
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(caption(results), fontsize=10)
     figure.savefig(path, dpi=130)

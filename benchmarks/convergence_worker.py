@@ -50,6 +50,7 @@ class Bench:
 
     def __init__(self, folder: Path, settings: dict[str, Any], variant: str) -> None:
         self.variant, self.device, self.peak_rate = variant, torch.device(settings["device"]), settings["lr"]
+        self.compile = settings["compile"]
         self.size = Size(*(settings[name] for name in ("width", "layers", "context", "batch", "experts")))
         self.text = {path.name: windows(path.read_bytes(), self.size.context, self.device) for path in folder.iterdir()}
         wanted = max(1, settings["held_out_tokens"] // self.size.context)
@@ -62,7 +63,7 @@ class Run:
     def __init__(self, bench: Bench, seed: int, shocks: bool, steps: int) -> None:
         self.bench, self.seed, self.shocks, self.steps = bench, seed, shocks, steps
         options = {name: bench.variant == name for name in ("low_memory", "fuse_loss")}
-        options["cuda_graph"] = bench.device.type == "cuda"
+        options |= {"cuda_graph": bench.device.type == "cuda", "compile": bench.compile}
         self.trainer = Trainer(build_llama(bench.size, seed, bench.device), RECIPES[bench.variant], **options)
         # Every seed sees the same rows, in its own order, which takes the choice of text out of the spread.
         code = bench.text["code.train"]
