@@ -1,6 +1,7 @@
 """One layer of experts, against transformers' compiled `grouped_mm` in bf16. Needs a GPU.
 
-    python benchmarks/experts.py [WORKLOAD ...] [--kernels]
+    python benchmarks/experts.py [WORKLOAD ...] [--kernels] [--out experts.json]
+    python benchmarks/experts.py --render experts.json        (needs no GPU)
 
 Training is forward + backward. The other workloads are frozen, and decode in a CUDA graph.
 The routing is uneven: the busiest expert gets several times the median's tokens.
@@ -12,11 +13,12 @@ import argparse
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from tables import table
+from tables import Report, origin, parser_for, publish, table
 from torch import Tensor
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
@@ -89,27 +91,41 @@ def contenders(plain: Any, inputs: tuple[Tensor, ...]) -> dict[str, Callable[[],
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS, *FROZEN, []])
-    parser.add_argument("--kernels", action="store_true", help="print the kernels of our eager step")
-    args, traces = parser.parse_args(), []
-    print(torch.cuda.get_device_name())
-    for workloads, make in ((WORKLOADS, contenders), (FROZEN, frozen_contenders)):
-        results = {}
+def measure(args: argparse.Namespace) -> Report:
+    report: Report = {"device": torch.cuda.get_device_name(), "training": {}, "frozen": {}}
+    traces = []
+    for kind, workloads, make in (("training", WORKLOADS, contenders), ("frozen", FROZEN, frozen_contenders)):
         for name in [name for name in workloads if name in (args.workloads or workloads)]:
             steps: dict[str, Any] = make(*layer(*workloads[name]))
             timers = {title: functools.partial(timing.time_steps, step, DEVICE) for title, step in steps.items()}
-            results[name] = {title: row["ms"] for title, row in timing.race(timers, 5, 0.2).items()}
+            report[kind][name] = {title: row["ms"] for title, row in timing.race(timers, 5, 0.2).items()}
             traces += list(steps.values())[1:2] * args.kernels
+    for step in traces:  # last, because launches stay slower after tracing
+        print(kernel_table(breakdown(tracing.record(step, DEVICE, 3), 3, True, 2)["kernels"], 16))
+    return report
+
+
+def markdown(report: Report) -> str:
+    parts = [origin(report)]
+    for kind, heading in (("training", "Forward + backward, ms"), ("frozen", "Frozen, ms")):
+        results = report[kind]
         body = [
             [title, *(f"{ms[title]:.3g} ({ms['bf16, compiled'] / ms[title]:.2f}x)" for ms in results.values())]
             for title in next(iter(results.values()), ())
         ]
-        print(f"\n{table(['Milliseconds', *(f'`{name}`' for name in results)], body)}" if results else "")
-    for step in traces:  # last, because launches stay slower after tracing
-        print(kernel_table(breakdown(tracing.record(step, DEVICE, 3), 3, True, 2)["kernels"], 16))
+        parts += [table([heading, *(f"`{name}`" for name in results)], body)] if results else []
+    return "\n\n".join(parts)
+
+
+def main(argv: list[str]) -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS, *FROZEN, []])
+    parser.add_argument("--kernels", action="store_true", help="print the kernels of our eager step")
+    args, (available, reason) = parser.parse_args(argv), fp8.is_fp8_available()
+    if not (available or args.render):
+        parser.error(f"this benchmark needs an FP8 GPU: {reason}")
+    publish(__file__, argv, args, functools.partial(measure, args), markdown)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,7 +1,7 @@
 """Does a pretrained model fine-tuned in FP8 end where it would in bf16? In full, with LoRA, and on an FP8 base.
 
 python benchmarks/finetuning.py --out benchmarks/results/finetuning.json
-python benchmarks/finetuning.py --report benchmarks/results/finetuning.json    # the table in docs/results.md
+python benchmarks/finetuning.py --render benchmarks/results/finetuning.json    # the table in docs/results.md
 """
 
 from __future__ import annotations

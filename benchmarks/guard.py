@@ -1,7 +1,7 @@
 """Where does the guard help? Each step's gradient error against bf16, through events that real runs have.
 
     python benchmarks/guard.py --out benchmarks/results/guard.json
-    python benchmarks/guard.py --report benchmarks/results/guard.json    # the tables in docs/results.md
+    python benchmarks/guard.py --render benchmarks/results/guard.json    # the tables in docs/results.md
 
 One model trains in bf16. Every recipe has a copy that shares its weights and keeps its own scaling state, so all
 gradients of a step are taken at the same weights, and training's chaos does not enter.

@@ -1,6 +1,7 @@
 """Prefill and decode of a stack of Hugging Face Llama layers: bf16, torchao row-wise, and both of our schemes.
 
     python benchmarks/inference.py [--out FILE.json] [--only NAME,NAME]
+    python benchmarks/inference.py --render FILE.json        (needs no GPU)
 
 Every layer is compiled; a decode step is then captured in one CUDA graph, and reads a full cache of --context tokens.
 Each contender and workload compiles in its own process. They then take the GPU one at a time, in rounds, so that they
@@ -14,17 +15,16 @@ import contextlib
 import functools
 import gc
 import inspect
-import json
 import math
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import tables
 import torch
-from harness import Worker, WorkerError, command_line, header, share_cores
+from harness import Worker, WorkerError, share_cores
 from torch import Tensor, nn
 
 import fp8autocast as fp8
@@ -196,24 +196,23 @@ def measure(workers: dict[str, Worker], rows: dict[str, Row]) -> None:
         print(f"  {name:16}", *figures, row.get("failed", ""), flush=True)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    parser = tables.parser_for(__doc__)
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(CONTENDERS))
     parser.add_argument("--workloads", type=lambda text: text.split(","), default=list(WORKLOADS))
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--context", type=int, default=512, help="cached tokens in each decoded sequence")
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--out", type=Path)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if unknown := set(args.only) - set(CONTENDERS) | set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join([*CONTENDERS, *WORKLOADS])}")
-    if not args.tiny and not fp8.is_fp8_available()[0]:
+    if not (args.tiny or args.render or fp8.is_fp8_available()[0]):
         parser.error(f"{fp8.is_fp8_available()[1]}; pass --tiny to try the script")
     return args
 
 
-def main() -> None:
-    args, began = parse_arguments(), time.monotonic()
+def benchmark(args: argparse.Namespace) -> tables.Report:
+    began = time.monotonic()
     share_cores(compile_threads=1)
     table: dict[str, dict[str, Row]] = {workload: {name: {} for name in args.only} for workload in args.workloads}
     jobs = [(workload, name) for workload, rows in table.items() for name in rows]
@@ -231,11 +230,25 @@ def main() -> None:
         for (workload, name), worker in workers.items():
             worker.send("kernels")
             collect(worker, table[workload][name])
-    if args.out:
-        report = header(command_line("inference.py", sys.argv[1:], args.out), device_name(DEVICE))
-        report |= {"layers": args.layers, "context": args.context, "workloads": table}
-        args.out.write_text(json.dumps(report, indent=1))
+    return {"device": device_name(DEVICE), "layers": args.layers, "context": args.context, "workloads": table}
+
+
+def markdown(report: tables.Report) -> str:
+    def cell(row: Row) -> str:
+        return f"{row['ms']:.3g} ({row['speedup']:.2f}x)" if "ms" in row else row["failed"]
+
+    workloads, body = report["workloads"], []
+    for name, first in next(iter(workloads.values())).items():
+        weights = f"{first['weights']:.2f}x" if "weights" in first else ""
+        body.append([f"`{name}`", weights, *(cell(rows[name]) for rows in workloads.values())])
+    titles = ["Milliseconds", "Weights' memory", *(f"`{name}`" for name in workloads)]
+    return f"{tables.origin(report)}\n\n{tables.table(titles, body)}"
+
+
+def main(argv: list[str]) -> None:
+    args = parse_arguments(argv)
+    tables.publish(__file__, argv, args, functools.partial(benchmark, args), markdown)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,18 +1,21 @@
 """The casts against the card's streaming bandwidth, the scale update, and the host's time per layer.
 
-python benchmarks/kernel_times.py
+python benchmarks/kernel_times.py [--out kernel_times.json]
+python benchmarks/kernel_times.py --render kernel_times.json        (needs no GPU)
 """
 
 from __future__ import annotations
 
 import contextlib
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from tables import Report, origin, parser_for, publish, table
 from torch import Tensor, nn
 
 import fp8autocast as fp8
@@ -24,8 +27,8 @@ from fp8autocast.kernels.producers import Activation, Producer, activation_grad,
 from fp8autocast.kernels.quantized import CastOutputs
 from fp8autocast.kernels.update import update_op
 from fp8autocast.scaling.tables import DeviceScales
-from fp8autocast.text import table
 
+DEVICE = torch.device("cuda")
 TOKENS, WIDTH, HIDDEN = 8192, 4096, 14336
 ONE_WAY, BOTH, WITH_HIDDEN = CastOutputs(), CastOutputs(data_t=True), CastOutputs(data_t=True, hidden_t=True)
 
@@ -48,11 +51,11 @@ def device_seconds(work: Callable[[], object], repeats: int = 10) -> float:
 
 
 def random(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
 
 def guarded(x: Producer, outputs: CastOutputs, scale: float = 8.0) -> Callable[[], Any]:
-    slots, row = DeviceScales(1, torch.device("cuda")).forward.slots, torch.zeros(1, dtype=torch.int32, device="cuda")
+    slots, row = DeviceScales(1, DEVICE).forward.slots, torch.zeros(1, dtype=torch.int32, device=DEVICE)
     slots[..., Slot.SCALE], slots[..., Slot.TARGET] = scale, 448.0
     return partial(cast_tensor, x, outputs, 0, Policy.GUARDED, 448.0, ScaleAccess(slots, slots, row))
 
@@ -85,29 +88,24 @@ def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
         11 * size,
         by_lines(activation_grad(pre, big, swiglu, None, None), WITH_HIDDEN),
     )
-    norm = partial(norm_op, x, weight, None, 1e-6, False, False)
-    dy, stats = norm()
+    norm = partial(norm_op, x, None, weight, None, 1e-6, False, False)
+    dy, stats, _ = norm()
     yield "RMSNorm", 4 * x.numel(), norm
     yield "RMSNorm + cast", 4 * x.numel(), guarded(norm_of(x, stats, weight, None, False), BOTH)
-    yield "RMSNorm backward", 6 * x.numel(), partial(norm_backward_op, dy, x, stats, weight, False, False, True, False)
-
-
-def report_casts() -> None:
-    source = random(1 << 29)
-    rate = 4 * source.numel() / device_seconds(partial(torch.neg, source, out=torch.empty_like(source)), 3)
-    rows = []
-    for name, size, work in casts():
-        seconds = device_seconds(work)
-        rows.append((name, f"{seconds * 1e6:.0f}", f"{size / seconds / 1e12:.2f}", f"{size / seconds / rate:.0%}"))
-    print(
-        f"An elementwise kernel streams {rate / 1e12:.2f} TB/s.",
-        table(("kernel", "us", "TB/s", "of that"), rows, (1, 2, 3)),
-        sep="\n",
+    yield (
+        "RMSNorm backward",
+        6 * x.numel(),
+        partial(norm_backward_op, dy, None, x, stats, weight, False, False, True, False),
     )
 
 
-def report_update() -> None:
-    tables = DeviceScales(1000, torch.device("cuda"))
+def streaming_rate() -> float:
+    source = random(1 << 29)
+    return 4 * source.numel() / device_seconds(partial(torch.neg, source, out=torch.empty_like(source)), 3)
+
+
+def update_seconds() -> float:
+    tables = DeviceScales(1000, DEVICE)
     state = tables.forward.slots, tables.forward.history, tables.backward.slots, tables.backward.history
 
     def fill() -> None:  # or the update would pass over every slot
@@ -118,12 +116,12 @@ def report_update() -> None:
         fill()
         update_op(*state, None, 448.0, 57344.0, False, False)
 
-    print(f"The update of 1,000 layers, history 1024: {(device_seconds(update) - device_seconds(fill)) * 1e6:.1f} us")
+    return device_seconds(update) - device_seconds(fill)
 
 
-def report_host_time(layers: int = 64) -> None:
+def host_seconds(layers: int = 64) -> dict[str, float]:
     def stack() -> nn.Module:
-        return nn.Sequential(*(nn.Linear(256, 256, device="cuda", dtype=torch.bfloat16) for _ in range(layers)))
+        return nn.Sequential(*(nn.Linear(256, 256, device=DEVICE, dtype=torch.bfloat16) for _ in range(layers)))
 
     sides = {"nn.Linear": (stack(), contextlib.nullcontext), "fp8.Linear": (fp8.convert(stack()), fp8.fp8_autocast)}
     x, grad = random(256, 256).requires_grad_(), random(256, 256)
@@ -136,18 +134,37 @@ def report_host_time(layers: int = 64) -> None:
             with context():
                 y = model(x)
             y.backward(grad)
-            samples[name].append((time.perf_counter() - start) / layers * 1e6)
-    plain, ours = map(statistics.median, samples.values())
-    print(
-        f"Host time per layer, forward and backward: nn.Linear {plain:.0f} us, ours {ours:.0f} us ({ours / plain:.2f}x)"
+            samples[name].append((time.perf_counter() - start) / layers)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def measure() -> Report:
+    kernels = {name: {"bytes": size, "seconds": device_seconds(work)} for name, size, work in casts()}
+    figures = {"bytes_per_second": streaming_rate(), "update_seconds": update_seconds(), "host_seconds": host_seconds()}
+    return {"device": torch.cuda.get_device_name(), "kernels": kernels} | figures
+
+
+def markdown(report: Report) -> str:
+    streaming, (plain, ours), body = report["bytes_per_second"], report["host_seconds"].values(), []
+    for name, row in report["kernels"].items():
+        rate = row["bytes"] / row["seconds"]
+        body.append([name, f"{row['seconds'] * 1e6:.0f}", f"{rate / 1e12:.2f}", f"{rate / streaming:.0%}"])
+    return (
+        f"{origin(report)} An elementwise kernel streams {streaming / 1e12:.2f} TB/s.\n\n"
+        f"{table(['Kernel', 'Microseconds', 'TB/s', 'Of the streaming rate'], body)}\n\n"
+        f"The update of 1,000 layers with a history of 1024 is one launch of {report['update_seconds'] * 1e6:.1f} "
+        f"microseconds.\nThe host spends {ours * 1e6:.0f} microseconds on a 256 x 256 layer's forward and backward, "
+        f"{ours / plain:.2f}x the {plain * 1e6:.0f} of `nn.Linear`."
     )
 
 
+def main(argv: list[str]) -> None:
+    parser = parser_for(__doc__)
+    args, (available, reason) = parser.parse_args(argv), fp8.is_fp8_available()
+    if not (available or args.render):
+        parser.error(f"this benchmark needs an FP8 GPU: {reason}")
+    publish(__file__, argv, args, measure, markdown)
+
+
 if __name__ == "__main__":
-    available, reason = fp8.is_fp8_available()
-    if not available:
-        raise SystemExit(f"This benchmark needs an FP8 GPU: {reason}.")
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    report_casts()
-    report_update()
-    report_host_time()
+    main(sys.argv[1:])

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import json
 import platform
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import tables
 import torch
 import transformers
-from harness import command_line, header
 from torch import Tensor, nn
 
 from fp8autocast.cli.arguments import positive
@@ -47,10 +44,7 @@ def loss_in_bf16(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
 
 
 def parser_for(description: str | None, length: int, batch: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    mode = parser.add_mutually_exclusive_group(required=True)
-    mode.add_argument("--out", type=Path, help="run, and write the results here")
-    mode.add_argument("--report", type=Path, help="print the tables from such results")
+    parser = tables.parser_for(description, required=True)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence")
@@ -66,14 +60,13 @@ def run(
     argv: Sequence[str],
 ) -> None:
     args = parser.parse_args(argv)
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        script = Path(str(sys.modules[study.__module__].__file__)).name
+
+    def measure() -> tables.Report:
+        settings = {name: value for name, value in vars(args).items() if name not in ("out", "render")}
         device = device_name(torch.empty(0, device=args.device).device)
-        report = header(command_line(script, argv, args.out), device) | {"python": platform.python_version()}
-        report["settings"] = {name: value for name, value in vars(args).items() if name not in ("out", "report")}
-        args.out.write_text(json.dumps(report | study(args)) + "\n", encoding="utf-8")
-    print(markdown(tables.read(args.out or args.report, markdown)))
+        return {"device": device, "python": platform.python_version(), "settings": settings} | study(args)
+
+    tables.publish(str(sys.modules[study.__module__].__file__), argv, args, measure, markdown)
 
 
 def provenance(report: tables.Report) -> str:

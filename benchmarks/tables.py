@@ -1,11 +1,14 @@
-"""What the speed benchmarks' Markdown has in common."""
+"""A benchmark's report as JSON and as Markdown."""
 
 from __future__ import annotations
 
+import argparse
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from harness import command_line, header
 
 from fp8autocast.profiler import ProfileError
 
@@ -23,21 +26,48 @@ def read(path: Path, markdown: Callable[[Report], str]) -> Report:
     return report
 
 
-def table(header: Sequence[str], body: Sequence[Sequence[str]], labels: int = 1) -> str:
-    rule = ["---"] * labels + ["---:"] * (len(header) - labels)
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))
+def parser_for(description: str | None, required: bool = False) -> argparse.ArgumentParser:
+    """With the options that `publish` reads."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    mode = parser.add_mutually_exclusive_group(required=required)
+    mode.add_argument("--out", type=Path, help="write the results here")
+    mode.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; print this run's Markdown tables")
+    return parser
+
+
+def publish(
+    script: str, argv: Sequence[str], args: Any, measure: Callable[[], Report], markdown: Callable[[Report], str]
+) -> None:
+    """Prints the tables of a saved run, or of a new one. `measure` gives the figures, and the name of the `device`."""
+    if args.render:
+        return print(markdown(read(args.render, markdown)))
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+    report = header(command_line(Path(script).name, argv, args.out), "unknown") | measure()
+    if args.out:
+        args.out.write_text(json.dumps(report) + "\n", encoding="utf-8")
+    print(markdown(report))
+
+
+def table(titles: Sequence[str], body: Sequence[Sequence[str]], labels: int = 1) -> str:
+    rule = ["---"] * labels + ["---:"] * (len(titles) - labels)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (titles, rule, *body))
 
 
 def by_workload(workloads: dict[str, Rows], body: list[list[str]]) -> str:
     return table(["", *(f"`{name}`" for name in workloads)], [line for line in body if any(line[1:])])
 
 
-def provenance(report: Report) -> str:
+def origin(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    return f"`{report['command']}` on {report['device']}; {versions}."
+
+
+def provenance(report: Report) -> str:
     spreads = [row["spread"] for rows in report["workloads"].values() for row in rows.values() if "spread" in row]
     spreads = sorted(spreads) or [0]
     return (
-        f"`{report['command']}` on {report['device']}; {versions}. Times are medians of {report['rounds']} rounds, "
+        f"{origin(report)} Times are medians of {report['rounds']} rounds, "
         f"whose extremes differed by {spreads[len(spreads) // 2]:.0%} typically and {spreads[-1]:.0%} at most."
     ) + f" Sizes were divided by {report['shrink']}." * (report["shrink"] > 1)
 
