@@ -26,9 +26,8 @@ TensorCast settings(const Call& call, int64_t policy, double target, const Optio
 using Five = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 template <bool kRecord, class Table>
-Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums,
-                 bool hidden_t, int64_t encoding, int64_t policy, double target, Table table, Table rows,
-                 int64_t role) {
+Five cast_tensor(Tensors inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
+                 int64_t encoding, int64_t policy, double target, Table table, Table rows, int64_t role) {
   Call call(inputs.at(0));
   TensorCast cast = settings(call, policy, target, table, rows, role);
   if (kRecord) cast.amax_out = cast.slots.table;
@@ -38,15 +37,15 @@ Five cast_tensor(std::vector<Tensor> inputs, int64_t producer, int64_t variant, 
           or_empty(call, r.hidden_t)};
 }
 
-Tensor cast_fixed(std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool transposed, int64_t encoding,
-                  Tensor stats, OptionalTensor) {
+Tensor cast_fixed(Tensors inputs, int64_t producer, int64_t variant, bool transposed, int64_t encoding, Tensor stats,
+                  OptionalTensor) {
   Call call(inputs.at(0));
   return cast_with(call, inputs, static_cast<Producer>(producer), variant, transposed, static_cast<Encoding>(encoding),
                    stats);
 }
 
-void fill_cache(std::vector<Tensor> weights, int64_t policy, double target, OptionalTensor table, OptionalTensor rows,
-                int64_t role, Tensor refresh, Tensor row, Tensor col, Tensor stats) {
+void fill_cache(Tensors weights, int64_t policy, double target, OptionalTensor table, OptionalTensor rows, int64_t role,
+                Tensor refresh, Tensor row, Tensor col, Tensor stats) {
   Call call(weights.at(0));
   const Source s = describe(call, weights, Producer::Rows, 0);
   Outputs out{target_for(s.rows, s.cols, encoding_of(row))};
@@ -59,7 +58,7 @@ void fill_cache(std::vector<Tensor> weights, int64_t policy, double target, Opti
   tensor_cast(s, out, cast, call.stream);
 }
 
-void record(Tensor table, Tensor rows, std::vector<int64_t> roles, std::vector<Tensor> stats) {
+void record(Tensor table, Tensor rows, std::vector<int64_t> roles, Tensors stats) {
   Call call(table);
   STD_TORCH_CHECK(stats.size() <= kMaxParts, "fp8autocast: one call records at most ", kMaxParts, " casts");
   Reports reports{static_cast<int>(stats.size())};
@@ -95,9 +94,11 @@ Tensor empty_scales(const Call& call, Granularity granularity, int64_t lines, in
   }
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(
-    std::vector<Tensor> inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
-    int64_t encoding, int64_t granularity, bool pow2, OptionalTensor) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(Tensors inputs, int64_t producer,
+                                                                              int64_t variant, bool data, bool data_t,
+                                                                              bool sums, bool hidden_t,
+                                                                              int64_t encoding, int64_t granularity,
+                                                                              bool pow2, OptionalTensor) {
   const CastOutputs wants{data, data_t, sums, hidden_t};
   Call call(inputs.at(0));
   const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
@@ -127,7 +128,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(
           or_empty(call, r.sums), or_empty(call, r.hidden_t), or_empty(call, hidden_scale)};
 }
 
-Tensor transpose(std::vector<Tensor> parts, int64_t cols, OptionalTensor) {
+Tensor transpose(Tensors parts, int64_t cols, OptionalTensor) {
   Call call(parts.at(0));
   return transposed_bytes(call, parts, cols);
 }
@@ -175,7 +176,7 @@ void finish_sums(const Call& call, const Source& s, const Outputs& out, const Ca
            pointer<void>(*result.sums), element_of(result.sums->scalar_type()), call.stream);
 }
 
-Tensor transposed_bytes(Call& call, const std::vector<Tensor>& parts, int64_t cols) {
+Tensor transposed_bytes(Call& call, const Tensors& parts, int64_t cols) {
   int64_t rows = 0;
   for (const Tensor& part : parts) {
     STD_TORCH_CHECK(
@@ -194,8 +195,8 @@ Tensor transposed_bytes(Call& call, const std::vector<Tensor>& parts, int64_t co
   return result;
 }
 
-CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant,
-                           CastOutputs wants, Encoding encoding, TensorCast cast, bool round_sums) {
+CastResult run_tensor_cast(Call& call, const Tensors& inputs, Producer producer, int64_t variant, CastOutputs wants,
+                           Encoding encoding, TensorCast cast, bool round_sums) {
   const Source s = describe(call, inputs, producer, variant);
   CastResult result;
   const Outputs out = allocate(call, s, wants, encoding, result, round_sums ? s.element : Element::FP32);
@@ -209,7 +210,7 @@ CastResult run_tensor_cast(Call& call, const std::vector<Tensor>& inputs, Produc
   return result;
 }
 
-Tensor cast_with(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant, bool transposed,
+Tensor cast_with(Call& call, const Tensors& inputs, Producer producer, int64_t variant, bool transposed,
                  Encoding encoding, const Tensor& stats) {
   TensorCast cast{Policy::Fixed};
   cast.stats = const_cast<Stats*>(stats_of(call, stats));

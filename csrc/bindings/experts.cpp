@@ -6,8 +6,6 @@
 namespace fp8 {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
 // `x` is a cast's stats and its data. Each weight is a Saved.
 std::tuple<Tensor, Tensor, Tensor, Tensor> experts_backward(
     Tensor dy, Tensor pre, OptionalTensor pre_stats, int64_t activation, Tensor hidden_scale, Tensor weights, Tensors x,

@@ -8,8 +8,6 @@
 namespace fp8 {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
 // With `weight_stats`, the weight is one matrix that is in FP8 already.
 std::tuple<OptionalTensor, Tensor, OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor>
 linear_forward(Tensors inputs, int64_t producer, int64_t variant, Tensors weights, OptionalTensor weight_stats,

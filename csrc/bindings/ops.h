@@ -25,26 +25,26 @@ TensorCast delayed(const Call&, const Tensor& table, const Tensor& rows, Role, i
                    const OptionalTensor& amax_out);
 
 // The sums are float32, or with `round_sums` of the source's type.
-CastResult run_tensor_cast(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, CastOutputs, Encoding,
-                           TensorCast, bool round_sums = false);
+CastResult run_tensor_cast(Call&, const Tensors& inputs, Producer, int64_t variant, CastOutputs, Encoding, TensorCast,
+                           bool round_sums = false);
 
 // One launch with the scale in `stats`, which writes the matrix or its transpose.
-Tensor cast_with(Call&, const std::vector<Tensor>& inputs, Producer, int64_t variant, bool transposed, Encoding,
+Tensor cast_with(Call&, const Tensors& inputs, Producer, int64_t variant, bool transposed, Encoding,
                  const Tensor& stats);
 
 // The transpose of the first `cols` columns of FP8 matrices that are stacked by rows.
-Tensor transposed_bytes(Call&, const std::vector<Tensor>& parts, int64_t cols);
+Tensor transposed_bytes(Call&, const Tensors& parts, int64_t cols);
 
 // An operand as forward left it; see fp8autocast/functional/saved.py. Without tensors, no gradient needs it.
 struct Saved {
-  const std::vector<Tensor>& tensors;  // the stats, and then the FP8 transpose or a producer's inputs
+  const Tensors& tensors;  // the stats, and then the FP8 transpose or a producer's inputs
   int64_t producer, variant;
 
   explicit operator bool() const { return !tensors.empty(); }
 
   Tensor transposed(Call& call) const {
     if (producer == kReady) return tensors.at(1);
-    const std::vector<Tensor> inputs(tensors.begin() + 1, tensors.end());
+    const Tensors inputs(tensors.begin() + 1, tensors.end());
     if (inputs.at(0).element_size() == 1) return transposed_bytes(call, inputs, width(inputs[0]));
     return cast_with(call, inputs, static_cast<Producer>(producer), variant, true, Encoding::E4M3, tensors[0]);
   }

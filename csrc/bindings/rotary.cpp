@@ -6,7 +6,6 @@
 namespace fp8 {
 namespace {
 
-using Tensors = std::vector<Tensor>;
 using Order = std::array<int, 3>;  // the leading dimensions, as they lie in the result's memory
 
 // Broadcast against `like`, and copied unless each head is contiguous and 16-byte aligned.

@@ -27,7 +27,7 @@ Tensor taken_at(Tensor values, Tensor places, OptionalTensor factors) {
   return out;
 }
 
-std::tuple<Tensor, Tensor> cast_hidden_op(std::vector<Tensor> inputs, int64_t producer, int64_t variant) {
+std::tuple<Tensor, Tensor> cast_hidden_op(Tensors inputs, int64_t producer, int64_t variant) {
   Call call(inputs.at(0));
   const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
   CastResult result;

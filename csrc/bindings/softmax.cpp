@@ -4,13 +4,6 @@
 namespace fp8 {
 namespace {
 
-template <class T>
-const T* one_per_row(Call& call, const Tensor& values, ScalarType type, int64_t rows) {
-  STD_TORCH_CHECK(values.numel() == rows && values.scalar_type() == type, "fp8autocast: expected ", rows,
-                  " labels in int64, and as many normalisers and weights in float32");
-  return call.read<T>(values);
-}
-
 Logits describe_logits(Call& call, const Tensor& logits, const Tensor& labels, int64_t classes, double inner,
                        double outer) {
   const int64_t rows = height(logits), cols = width(logits);
@@ -21,7 +14,7 @@ Logits describe_logits(Call& call, const Tensor& logits, const Tensor& labels, i
           rows,
           cols,
           classes,
-          one_per_row<int64_t>(call, labels, ScalarType::Long, rows),
+          numbers<int64_t>(call, labels, rows),
           static_cast<float>(inner),
           static_cast<float>(outer)};
 }
@@ -43,8 +36,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> softmax_grad_op(Tenso
   const Source shape{Producer::Rows, z.element, z.rows, z.cols};
   CastResult result;
   const Outputs out = allocate(call, shape, {data, data_t, sums}, Encoding::E5M2, result);
-  softmax_grad(z, one_per_row<float>(call, normalizers, ScalarType::Float, z.rows),
-               one_per_row<float>(call, weights, ScalarType::Float, z.rows), out, call.stream);
+  softmax_grad(z, numbers<float>(call, normalizers, z.rows), numbers<float>(call, weights, z.rows), out, call.stream);
   finish_sums(call, shape, out, result);
   return {result.data, result.data_t, result.sums};
 }

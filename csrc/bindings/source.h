@@ -26,7 +26,7 @@ inline void set_part(Call& call, Source& s, int index, const Tensor& part) {
   s.parts[index] = padded_rows(call, part), s.strides[index] = round_up(width(part), 8);
 }
 
-inline void describe_stack(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
+inline void describe_stack(Call& call, Source& s, const Tensors& inputs, int64_t variant) {
   s.rounding = variant == 1 ? Element::BF16 : variant == 2 ? Element::FP16 : Element::FP32;
   STD_TORCH_CHECK(inputs.size() <= kMaxParts, "fp8autocast: a cast stacks at most ", kMaxParts, " matrices, got ",
                   inputs.size());
@@ -59,15 +59,7 @@ inline const Stats* stats_of(Call& call, const Tensor& stats) {
   return call.read<Stats>(stats);
 }
 
-template <class T>
-const T* numbers(Call& call, const Tensor& values, int64_t count) {
-  const ScalarType type = std::is_same_v<T, float> ? ScalarType::Float : ScalarType::Int;
-  STD_TORCH_CHECK(values.numel() == count && values.scalar_type() == type, "fp8autocast: expected ", count,
-                  " places in int32, and as many weights and scales in float32");
-  return call.read<T>(values);
-}
-
-inline void describe_norm(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
+inline void describe_norm(Call& call, Source& s, const Tensors& inputs, int64_t variant) {
   set_part(call, s, 0, inputs[0]);
   s.stats = norm_stats(call, inputs.at(1), inputs[0]);
   size_t next = 2;
@@ -76,7 +68,7 @@ inline void describe_norm(Call& call, Source& s, const std::vector<Tensor>& inpu
   s.weight_offset = variant & kOnePlusWeight ? 1.f : 0.f;
 }
 
-inline void describe_activation(Call& call, Source& s, const std::vector<Tensor>& inputs, int64_t variant) {
+inline void describe_activation(Call& call, Source& s, const Tensors& inputs, int64_t variant) {
   s.activation = static_cast<Activation>(variant % kGated), s.gated = variant & kGated;
   s.parts[0] = call.read(inputs[0]), s.strides[0] = s.cols;
   STD_TORCH_CHECK(s.cols % (s.gated ? 32 : 16) == 0,
@@ -98,14 +90,14 @@ inline void describe_activation(Call& call, Source& s, const std::vector<Tensor>
   s.row_dots = call.scratch<float>(ceil_div(s.cols, kTile) * s.rows);
 }
 
-inline void describe_gather(Call& call, Source& s, const std::vector<Tensor>& inputs) {
+inline void describe_gather(Call& call, Source& s, const Tensors& inputs) {
   set_part(call, s, 0, inputs[0]);
   s.gathered_rows = s.rows, s.rows = inputs.at(1).numel();
   s.parts[1] = numbers<int32_t>(call, inputs[1], s.rows);
   if (inputs.size() > 2) s.parts[2] = numbers<float>(call, inputs[2], s.rows);
 }
 
-inline void describe_stored(Call& call, Source& s, const std::vector<Tensor>& inputs, Granularity granularity) {
+inline void describe_stored(Call& call, Source& s, const Tensors& inputs, Granularity granularity) {
   STD_TORCH_CHECK(s.element == Element::E4M3 && s.cols % 8 == 0,
                   "fp8autocast: a stored weight is E4M3, with a width that is a multiple of 8");
   constexpr int kAll = 31, kTileShift = 7;
@@ -117,7 +109,7 @@ inline void describe_stored(Call& call, Source& s, const std::vector<Tensor>& in
   s.parts[1] = numbers<float>(call, inputs.at(1), ceil_div(s.rows, int64_t{1} << s.starts[0]) * s.strides[1]);
 }
 
-inline Source describe(Call& call, const std::vector<Tensor>& inputs, Producer producer, int64_t variant) {
+inline Source describe(Call& call, const Tensors& inputs, Producer producer, int64_t variant) {
   const Tensor& first = inputs.at(0);
   Source s{producer, element_of(first.scalar_type()), height(first), width(first)};
   if (producer == Producer::Rows || producer == Producer::Columns) {

@@ -23,6 +23,7 @@ using torch::headeronly::IntHeaderOnlyArrayRef;
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
 
 inline Element element_of(ScalarType type) {
   switch (type) {
@@ -170,11 +171,24 @@ class Call {
 
  private:
   torch::stable::accelerator::DeviceGuard guard_;
-  std::vector<Tensor> held_;
+  Tensors held_;
   static constexpr int64_t kLeastWorkspace = 1 << 16;
   uint8_t* workspace_ = nullptr;
   int64_t workspace_bytes_ = 0;
 };
+
+// So many labels, places, weights or scales.
+template <class T>
+const T* numbers(Call& call, const Tensor& values, int64_t count) {
+  constexpr bool kFloat = std::is_same_v<T, float>, kLong = sizeof(T) == 8;
+  const ScalarType type = kFloat ? ScalarType::Float : kLong ? ScalarType::Long : ScalarType::Int;
+  STD_TORCH_CHECK(values.numel() == count && values.scalar_type() == type, "fp8autocast: expected ", count,
+                  " numbers in ",
+                  kFloat  ? "float32"
+                  : kLong ? "int64"
+                          : "int32");
+  return call.read<T>(values);
+}
 
 inline Slot* slots_of(const Call& call, const Tensor& table) {
   STD_TORCH_CHECK(table.dim() == 3 && table.size(2) * 4 == sizeof(Slot) && table.scalar_type() == ScalarType::Float,

@@ -160,11 +160,18 @@ struct Normalized {
   }
 };
 
+constexpr float kLog2E = 1.44269504f;
+
 // __expf and __fdividef spend most of their instructions on subnormals, which make no difference here.
+__device__ inline float exp2_fast(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 __device__ inline float sigmoid(float x) {
-  float exponential, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + exponential));
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + exp2_fast(x * -kLog2E)));
   return result;
 }
 

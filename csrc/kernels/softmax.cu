@@ -8,13 +8,6 @@ namespace fp8 {
 namespace {
 
 constexpr int kRowThreads = 256, kAhead = 4;
-constexpr float kLog2E = 1.44269504f;
-
-__device__ inline float exp2_fast(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 // What the softmax takes, and its slope apart from the constant factors.
 template <bool kCapped>
