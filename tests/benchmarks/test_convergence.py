@@ -33,7 +33,7 @@ def test_a_seed_starts_every_variant_alike(experts, tmp_path, device):
     worker = importlib.import_module("convergence_worker")
     for name in ("code.train", "code.held_out", "prose.train", "prose.held_out"):
         (tmp_path / name).write_bytes((ROOT / "LICENSE").read_bytes())
-    settings = SIZES | {"device": device.type, "lr": 3e-3, "experts": experts}
+    settings = SIZES | {"device": device.type, "lr": 3e-3, "experts": experts, "compile": False}
     variants = ["bf16", "fuse_loss"] if experts else convergence.VARIANTS
     runs = [worker.Run(worker.Bench(tmp_path, settings, name), 1, False, 10).finish() for name in variants]
     assert len({run["start"] for run in runs}) == 1 and len({run["loss"] for run in runs}) == len(runs)

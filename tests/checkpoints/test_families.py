@@ -42,7 +42,10 @@ def test_experts_are_written_in_fp8_under_the_names_of_save_pretrained(kind, sch
     fp8.quantize_model_fp8(model, scheme)
     assert torch.equal(loaded(ids).logits, model.to(device)(ids).logits)
     theirs = in_transformers(tmp_path / "first").model.layers[0].mlp.experts
-    torch.testing.assert_close(theirs.gate_up_proj, loaded.model.layers[0].mlp.experts.gate_up_proj.cpu().clone())
+    values, ours = theirs.gate_up_proj, loaded.model.layers[0].mlp.experts.gate_up_proj.cpu().clone()
+    if values.dtype == FP8:  # beside a GPU, transformers keeps blocks in FP8
+        values = values.float() * theirs.gate_up_proj_scale_inv.repeat_interleave(128, 1).repeat_interleave(128, 2)
+    torch.testing.assert_close(values, ours.to(values.dtype))  # some releases give bfloat16, whatever is asked for
     fp8.export(loaded, tmp_path / "again")
     assert config_in(tmp_path / "again") == config_in(tmp_path / "first")
     assert all(torch.equal(one, written[name]) for name, one in dequantised(tmp_path / "again").items())
