@@ -43,6 +43,7 @@ class Contender:
     library: str
     compile: bool = True
     low_memory: bool = False
+    guard: bool = True
     fp8_all_gather: bool = True  # under FSDP2
     keeps_weights: bool = False  # across micro-batches
     fp8_base: bool = False  # under LoRA
@@ -57,6 +58,7 @@ CONTENDERS = {
     "ours_eager": Contender("fp8autocast, eager", "fp8autocast", compile=False),
     "ours": Contender("fp8autocast, compiled", "fp8autocast"),
     "ours_low_memory": Contender("fp8autocast, compiled, `low_memory`", "fp8autocast", low_memory=True),
+    "ours_unguarded": Contender("fp8autocast, compiled, `guard=False`", "fp8autocast", guard=False),
     "ours_kept_eager": Contender("fp8autocast, eager, kept weights", "fp8autocast", False, keeps_weights=True),
     "ours_kept": Contender("fp8autocast, compiled, kept weights", "fp8autocast", keeps_weights=True),
     "ours_bf16_gather": Contender("fp8autocast, compiled, bf16 all-gather", "fp8autocast", fp8_all_gather=False),

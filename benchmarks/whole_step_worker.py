@@ -125,7 +125,7 @@ class Trainer:
         return RebuiltLlama(model, self.work)
 
     def _with_fp8autocast(self, model: Any) -> Any:
-        self.block = fp8.fp8_autocast
+        self.block = functools.partial(fp8.fp8_autocast, fp8.DelayedScaling(guard=self.who.guard))
         if self.who.fp8_base:
             fp8.quantize_model_fp8(model)
         fp8.convert(model, fuse_loss=True, low_memory=self.who.low_memory)
