@@ -105,7 +105,7 @@ def markdown(report: Report) -> str:
         _figures(workloads, "peak_mb"),
     ]
     if recipes := _recipes(workloads):
-        parts += ["### Recipes (compiled, except Transformer Engine)", recipes]
+        parts += ["### Recipes", "All are compiled, except Transformer Engine.", recipes]
     return "\n\n".join(parts + failures(report))
 
 

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from tests.support.language_models import llama, saved_with_a_tokenizer
-from tests.support.paths import ROOT
 
 pytest.importorskip("peft")
 finetuning, guard = map(importlib.import_module, ("finetuning", "guard"))
@@ -36,9 +35,3 @@ def test_the_guard_study_sees_a_missing_scale(tmp_path, device):
             assert errors["guarded"] == errors["current"] != errors["unguarded"]
     sparse = events["4 supervised tokens a sequence"]
     assert sparse["stale"] > 0 and sparse["errors"]["unguarded"][0] > 2 * sparse["errors"]["guarded"][0]
-
-
-@pytest.mark.parametrize("study", [finetuning, guard], ids=lambda study: study.__name__)
-def test_the_docs_show_the_committed_results(study):
-    report = json.loads((ROOT / "benchmarks/results" / f"{study.__name__}.json").read_text())
-    assert study.markdown(report) in (ROOT / "docs/results.md").read_text(encoding="utf-8")

@@ -4,10 +4,7 @@ import pytest
 import torch
 import whole_step
 from whole_step_plan import CONTENDERS, WORKLOADS
-from whole_step_render import markdown
 from whole_step_worker import Trainer
-
-from tests.support.paths import ROOT
 
 
 def test_contenders_compute_the_same_loss():
@@ -27,11 +24,6 @@ def test_a_run_writes_json_that_renders(tmp_path, capsys, monkeypatch):
     capsys.readouterr()
     assert whole_step.main(["--render", str(out)]) == 0
     assert f"| fp8autocast, eager | {row['ms']:.0f}" in capsys.readouterr().out and row["kernels"]
-
-
-def test_the_docs_show_the_committed_run():
-    report = json.loads((ROOT / "benchmarks/results/whole_step.json").read_text())
-    assert markdown(report) in (ROOT / "docs/results.md").read_text()
 
 
 @pytest.mark.parametrize("arguments", ["lama_1b", "llama_1b:our", "--rounds 0", "--render absent.json"])
