@@ -150,7 +150,8 @@ def test_ways_that_change_no_bit(device, family, way):
 
 @pytest.mark.parametrize("low_memory", [False, True])
 @pytest.mark.parametrize("compiles", [False, True])
-def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, monkeypatch):
+@pytest.mark.parametrize("first", [None, False], ids=["cast", "kept"])
+def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, first, monkeypatch):
     plain, results = experts(hidden=256, device=device), []
     for has_twin in (False, True):
         torch.compiler.reset()
@@ -158,9 +159,10 @@ def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, monke
         module = fp8.convert(copy.deepcopy(plain), low_memory=low_memory)
         run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiles else None
         with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-            results.append([steps(module, device, run), meta_of(module)])  # `low_memory` casts the weights again
+            # `low_memory` casts the weights again, unless they are kept.
+            results.append([steps(module, device, run, is_first_microbatch=first), meta_of(module)])
             with Ops() as ops:
-                outcome(module, routed(device=device))
+                outcome(module, routed(device=device), is_first_microbatch=first)
         assert ops.count["experts_backward"] == has_twin
     (expected, state), (got, twins_state) = results
     assert_equal(got, expected)
