@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tables import Report, origin, parser_for, publish, table
+from tables import Report, origin, parse_for_gpu, parser_for, publish, table
 from torch import Tensor
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
@@ -121,9 +121,7 @@ def main(argv: list[str]) -> None:
     parser = parser_for(__doc__)
     parser.add_argument("workloads", nargs="*", choices=[*WORKLOADS, *FROZEN, []])
     parser.add_argument("--kernels", action="store_true", help="print the kernels of our eager step")
-    args, (available, reason) = parser.parse_args(argv), fp8.is_fp8_available()
-    if not (available or args.render):
-        parser.error(f"this benchmark needs an FP8 GPU: {reason}")
+    args = parse_for_gpu(parser, argv)
     publish(__file__, argv, args, functools.partial(measure, args), markdown)
 
 

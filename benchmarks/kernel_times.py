@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from tables import Report, origin, parser_for, publish, table
+from tables import Report, origin, parse_for_gpu, parser_for, publish, table
 from torch import Tensor, nn
 
 import fp8autocast as fp8
@@ -159,10 +159,7 @@ def markdown(report: Report) -> str:
 
 
 def main(argv: list[str]) -> None:
-    parser = parser_for(__doc__)
-    args, (available, reason) = parser.parse_args(argv), fp8.is_fp8_available()
-    if not (available or args.render):
-        parser.error(f"this benchmark needs an FP8 GPU: {reason}")
+    args = parse_for_gpu(parser_for(__doc__), argv)
     publish(__file__, argv, args, measure, markdown)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness import command_line, header
 
+from fp8autocast import is_fp8_available
 from fp8autocast.profiler import ProfileError
 
 Report = dict[str, Any]
@@ -33,6 +34,14 @@ def parser_for(description: str | None, required: bool = False) -> argparse.Argu
     mode.add_argument("--out", type=Path, help="write the results here")
     mode.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; print this run's Markdown tables")
     return parser
+
+
+def parse_for_gpu(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """For a benchmark that can only render without an FP8 GPU."""
+    args, (available, reason) = parser.parse_args(argv), is_fp8_available()
+    if not (available or args.render):
+        parser.error(f"this benchmark needs an FP8 GPU: {reason}")
+    return args
 
 
 def publish(
