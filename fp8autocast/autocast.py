@@ -16,24 +16,12 @@ from .frames import DEFAULT_RECIPE, AutocastFrame, local
 from .process import process
 from .recipe import Recipe, as_recipe
 from .runtime import checkpointing
-from .scaling.tables import DeviceScales
 from .scaling.update import PendingUpdate
-from .scaling.weight_cache import WeightCache, invalidate
-from .torch_private import bookkeeping
+from .scaling.weight_cache import as_refresh_flag, invalidate_missed
 from .torch_private.dynamo import never_traced
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-@dataclass(eq=False)
-class _Entry:
-    """One use of a block. The same block may be open several times, and on several threads."""
-
-    thread: dict[str, Any]  # the fields of `local` on the thread that entered
-    frame: AutocastFrame
-    update: PendingUpdate
-    earlier_amaxes: dict[DeviceScales, Tensor]  # to go back to after an exception
 
 
 @dataclass
@@ -100,76 +88,61 @@ class fp8_autocast(contextlib.ContextDecorator):
         if first is not None and not (isinstance(first, Tensor) and first.numel() == 1):
             first = _flag("is_first_microbatch", first, "pass True, False, None or a tensor of one element")
         self._first = first
-        self._entries: list[_Entry] = []
+        self._frames: list[AutocastFrame] = []  # a block may be open several times, and on several threads
 
-    def _frame_within(self, outer: AutocastFrame, update: PendingUpdate) -> AutocastFrame:
-        recipe, first = self._recipe or outer.recipe, self._first
-        if isinstance(first, Tensor):
-            with bookkeeping():
-                first = first.ne(0).to(torch.int32).reshape(1)
-        return AutocastFrame(
+    @never_traced
+    def __enter__(self) -> None:
+        outer, first = local.frame, self._first
+        recipe, update = self._recipe or outer.recipe, outer.update or checkpointing.open_update()
+        frame = AutocastFrame(
             recipe=recipe,
             quantizers=recipe.quantizers,
             enabled=self._enabled,
             calibrating=self._calibrating,
             recording=self._calibrating or (self._enabled and update.recording and recipe.delayed is not None),
             group=outer.group if self._group is None else self._group,
-            first_microbatch=outer.first_microbatch if first is None else first,
+            first_microbatch=outer.first_microbatch if first is None else as_refresh_flag(first),
             caches_weights=outer.caches_weights or first is not None,
             refreshed=outer.refreshed if first is None else set(),
             depth=outer.depth + 1,
             update=update,
             outer=outer,
+            thread=vars(local),
         )
-
-    @never_traced
-    def __enter__(self) -> None:
-        update = local.frame.update or checkpointing.open_update()
-        frame = self._frame_within(local.frame, update)
         update.expected_fp8 |= frame.enabled or frame.calibrating
-        records, recipe = frame.recording and local.recomputing is None, frame.recipe.delayed or DEFAULT_RECIPE
-        if records and frame.group is not None and recipe.reduce_amax:
-            update.groups.setdefault(frame.group, recipe)
-        earlier = update.forward_amaxes() if records and update.recorded else {}
-        self._entries.append(_Entry(vars(local), frame, update, earlier))
+        if frame.recording and local.recomputing is None:
+            frame.earlier_amaxes = update.begin_recording(frame.group, recipe.delayed or DEFAULT_RECIPE)
+        self._frames.append(frame)
         local.frame = frame
         process.forget_compiled_inputs()
 
-    def _pop(self) -> tuple[_Entry, bool]:
-        """Closes this block's frame, and says whether that was the calling thread's innermost."""
-        entry = next((one for one in self._entries[::-1] if one.thread is vars(local)), self._entries[-1])
-        self._entries.remove(entry)
-        in_order, entry.frame.closed = entry.frame is local.frame, True
-        while entry.thread["frame"].closed:
-            entry.thread["frame"] = entry.thread["frame"].outer
-        process.forget_compiled_inputs()
-        return entry, in_order
-
     @never_traced
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        entry, in_order = self._pop()
+        in_order = local.frame in self._frames
+        frame = local.frame if in_order else self._stray_frame()
+        self._frames.remove(frame)
+        frame.close()
         if not in_order and kind is None:
             raise StateError(
                 "An fp8_autocast block was left on another thread, or before one that was opened inside it, as when "
                 "asyncio tasks or generators overlap. Do not await or yield inside a block."
             )
-        if local.recomputing is not None:
-            return
-        outermost = in_order and local.frame.update is None
-        if kind is not None and (entry.frame.recording or outermost):
-            entry.update.discard_forward_amaxes(entry.earlier_amaxes)
-        self._finish(entry, outermost and kind is None)
+        if local.recomputing is None and frame.update is not None:
+            outermost = in_order and local.frame.update is None
+            if kind is not None and (frame.recording or outermost):
+                frame.update.discard_forward_amaxes(frame.earlier_amaxes)
+            self._finish(frame, frame.update if outermost and kind is None else None)
 
-    def _finish(self, entry: _Entry, updates: bool) -> None:
-        first = entry.frame.first_microbatch
-        if self._first is not None and first is not False:
-            # Weights may have changed in layers too that this micro-batch did not reach.
-            missed = [cache for cache in WeightCache.filled if cache not in entry.frame.refreshed]
-            invalidate(missed, first if isinstance(first, Tensor) else None)
-        if updates:
-            entry.update.apply()
-            tally.training_blocks += entry.update.recording
-            if entry.update.expected_fp8 and not entry.update.ran and not entry.update.recorded:
+    def _stray_frame(self) -> AutocastFrame:
+        return next((one for one in self._frames[::-1] if one.thread is vars(local)), self._frames[-1])
+
+    def _finish(self, frame: AutocastFrame, update: PendingUpdate | None) -> None:
+        if self._first is not None and self._first is not False:
+            invalidate_missed(frame.refreshed, frame.first_microbatch)
+        if update is not None:
+            update.apply()
+            tally.training_blocks += update.recording
+            if update.expected_fp8 and not update.ran and not update.recorded:
                 message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
                 warnings.warn(message, FP8Warning, stacklevel=3)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .process import process
 from .quantizers.base import LinearQuantizers
 from .recipe import DelayedScaling, Recipe
+from .scaling.tables import DeviceScales
 from .scaling.update import PendingUpdate
 from .scaling.weight_cache import WeightCache
 
@@ -38,7 +39,16 @@ class AutocastFrame:
     depth: int = 0
     update: PendingUpdate | None = None  # shared with the frames around it
     outer: AutocastFrame | None = None
+    thread: dict[str, Any] = field(default_factory=dict)  # the fields of `local` on the thread that entered
+    earlier_amaxes: dict[DeviceScales, Tensor] | None = None  # to go back to after an exception
     closed: bool = False
+
+    def close(self) -> None:
+        """A frame that is closed out of order stays on its thread's stack until those above it are closed too."""
+        self.closed = True
+        while self.thread["frame"].closed:
+            self.thread["frame"] = self.thread["frame"].outer
+        process.forget_compiled_inputs()
 
 
 OUTSIDE = AutocastFrame(DEFAULT_RECIPE, DEFAULT_RECIPE.quantizers)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -83,6 +83,19 @@ def invalidate(caches: Iterable[WeightCache], only_if: Tensor | None = None) -> 
                 scale.masked_fill_(only_if.to(scale.device) != 0, 0)
         elif scales:
             torch._foreach_zero_(scales)
+
+
+def invalidate_missed(refreshed: Container[WeightCache], first: bool | Tensor | None) -> None:
+    """After a first micro-batch. Weights may have changed in layers too that it did not reach."""
+    invalidate(
+        [one for one in WeightCache.filled if one not in refreshed], first if isinstance(first, Tensor) else None
+    )
+
+
+def as_refresh_flag(first: bool | Tensor) -> bool | Tensor:
+    """`is_first_microbatch`, with a tensor as the kernels read it."""
+    with bookkeeping():
+        return first.ne(0).to(torch.int32).reshape(1) if isinstance(first, Tensor) else first
 
 
 def _after_step(*_: object) -> None:
