@@ -45,7 +45,7 @@ def linear_forward(
         x, quantizers.input, other, call.scales, Role.INPUT, plan.grads.weight, recast_input
     )
     weight8, weight_t = call.weight.quantize(weights, plan, call.scales)
-    low_rank = adapters.forward(x8, parameters[2 * count :], plan)
+    low_rank = adapters.forward(x8, parameters[2 * count :], plan) if plan.adapters else NOT_SAVED
     if ctx is not None:
         save_for_backward(ctx, input_t, weight_t, low_rank, early=plan.checkpointed and plan.differentiable)
     # A product for each output, since slices of a shared one could not be changed in place, nor freed one by one.
@@ -54,7 +54,7 @@ def linear_forward(
         part = weight8 if len(biases) == 1 else quantizers.weight.slice_rows(weight8, start, start + width)
         # y[tokens, out] = x[tokens, in] @ W[out, in].T
         product = x8, part, plan.out_dtype, quantizers.fast_accum.fprop, bias
-        terms = adapters.output_terms(low_rank, plan, start, start + width)
+        terms = adapters.output_terms(low_rank, plan, start, start + width) if plan.adapters else ()
         outputs.append(gemm_with_terms(*product, terms) if terms else gemm(*product, plan.frozen))
         start += width
     return outputs, input_t, weight_t, low_rank

@@ -125,7 +125,8 @@ def project(
     """Each layer's output for x, or that of its wrapper in `holders`. `norm` computes x, and is read in its place."""
     own_x, parameters, sharded = local_operands(layers, x)
     call = layers[0]._fp8_call(layers, own_x, parameters, sharded is not None)
-    parameters, call = with_adapters(holders, own_x, parameters, call)
+    if holders:
+        parameters, call = with_adapters(holders, own_x, parameters, call)
     plan = call.plan
     if plan.adapters:  # each adapter's gradient comes from its own layer's output
         call = call._replace(plan=plan._replace(widths=plan.out_features))
