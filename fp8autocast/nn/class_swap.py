@@ -72,7 +72,7 @@ def _mixed_class(mixin: Any, base: Any) -> Any:
     forward.__code__ = forward.__code__.replace()
     forward.__wrapped__ = base.forward  # type: ignore[attr-defined]
     fields = {"forward": forward, "__init__": init, "__reduce_ex__": reduce}
-    fields |= {"__module__": base.__module__, "_fp8_bases": (mixin, base)}
+    fields |= {"__module__": base.__module__, "_fp8_bases": (mixin, base), "_fp8_original": without_mixins(base)}
     # Past any metaclass of the user's, for the reason that Mixin gives.
     create: Any = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__
     kind = create(type(base), base.__name__, (mixin, base), fields)
@@ -107,9 +107,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 
 def without_mixins(kind: type[nn.Module]) -> type[nn.Module]:
-    while "_fp8_bases" in vars(kind):
-        _, kind = vars(kind)["_fp8_bases"]
-    return kind
+    return vars(kind).get("_fp8_original", kind)
 
 
 def hides_forward(module: nn.Module) -> bool:
