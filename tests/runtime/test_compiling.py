@@ -1,6 +1,7 @@
 """With real Inductor, since aot_eager hides the faults that matter here."""
 
 import cProfile
+import dataclasses
 import functools
 import pstats
 
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import fp8autocast as fp8
 from fp8autocast.frames import local
 from fp8autocast.nn.layers import fp8_layers
+from fp8autocast.quantizers.base import FastAccum, symmetric
+from fp8autocast.quantizers.current import CurrentQuantizer
 from tests.support.zoo import (
     RECIPES,
     WIDTH,
@@ -315,6 +318,25 @@ def test_compiled_code_guards_on_the_block_but_not_on_our_functions(device):
         run(x)
     ours = [name for name in guards if name.startswith("G['__import_fp8autocast")]
     assert any(name.endswith("frame.enabled") for name in ours) and not any("plan_for" in name for name in ours)
+    assert any(name.endswith(".margin") for name in ours)
+    assert not any(name.startswith("dict(type(") and "quantizers" in name for name in guards)
+
+
+def test_compiled_code_follows_the_class_of_a_quantiser_that_is_not_ours(device):
+    @dataclasses.dataclass(frozen=True)
+    class Mine(CurrentQuantizer):
+        pass
+
+    class MyRecipe(fp8.TensorwiseScaling):
+        quantizers = symmetric(Mine(), Mine(), Mine(), FastAccum())
+
+    model, x = plain_stack(device), batches(device, 1)[0]
+    compiled, results = torch.compile(model, backend="aot_eager", fullgraph=True), []
+    for Mine.target in (property(lambda _: 448.0), property(lambda _: 300.0)):
+        with fp8.fp8_autocast(MyRecipe()):
+            results.append(compiled(x))
+            assert torch.equal(results[-1], model(x))
+    assert not torch.equal(*results)
 
 
 def test_a_memory_budget_records_each_cast_once(device, inductor):
