@@ -96,7 +96,8 @@ add_gemm_op = define(f"add_gemm(Tensor(a!) total, {_OPERANDS}, bool fast_accum) 
 
 
 @run_while_tracing
-def _cublas_has(granularity: int, device: torch.device) -> bool:
+def _gemm_op_takes(granularity: int, device: torch.device) -> bool:
+    """One scale on any device; otherwise what cuBLASLt has there."""
     if granularity == Granularity.TENSOR:
         return True
     if not extension.serves(device):
@@ -152,7 +153,7 @@ def gemm(
     inside = None
     if bias is not None and not ragged and not in_blocks and dtype != torch.float32:
         inside, bias = bias.to(dtype), None
-    op = gemm_op if _cublas_has(granularity, a.data.device) else portable_gemm_op
+    op = gemm_op if _gemm_op_takes(granularity, a.data.device) else portable_gemm_op
     out = op(a.data, a.scale, granularity, b.data, b.scale, b.granularity, inside, dtype, fast_accum and not in_blocks)
     if ragged:
         out = out[:m, :n].clone(memory_format=torch.contiguous_format)
@@ -164,7 +165,7 @@ def add_gemm(total: Tensor, a: Quantized, b: Quantized, fast_accum: bool = False
     """`total += a[m, k] @ b[n, k].T`, within the product where the hardware can."""
     if a.granularity == Granularity.ROW or b.granularity == Granularity.ROW:
         a, b = _per_row(a), _per_row(b)
-    if _is_ragged(a, b) or not _cublas_has(a.granularity, a.data.device):
+    if _is_ragged(a, b) or not _gemm_op_takes(a.granularity, a.data.device):
         total += gemm(a, b, total.dtype, fast_accum)
     else:
         add_gemm_op(total, *a[:3], *b[:3], fast_accum and a.granularity not in _BLOCK_SCALED)

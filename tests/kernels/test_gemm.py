@@ -36,7 +36,7 @@ def test_mx_values_fit_bfloat16_exactly(device, encoding):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_row_scales_stay_on_fp8_tensor_cores_where_cublaslt_has_none(dtype, monkeypatch):
     calls, product = [], torch._scaled_mm
-    monkeypatch.setattr("fp8autocast.kernels.gemm._cublas_has", lambda *_: False)
+    monkeypatch.setattr("fp8autocast.kernels.gemm._gemm_op_takes", lambda *_: False)
     monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **options: calls.append(1) or product(*args, **options))
     (a, a64), (b, b64) = (quantized(heavy_tailed(n, 256, dtype).cuda(), Granularity.ROW, 0) for n in (33, 64))
     bias = torch.randn(64, device="cuda", dtype=dtype)
