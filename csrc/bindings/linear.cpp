@@ -106,10 +106,11 @@ feed_forward_backward(Tensor grad, Tensor pre, OptionalTensor pre_stats, int64_t
       pass.cast(inputs, Producer::ActivationGrad, activation, {bool(weight), bool(x), want_bias, want_down}, rows);
   inputs.clear();  // frees the gradient of `hidden`
 
+  // The input's gradient comes first, so that a weight that it casts again is gone before any weight's gradient exists.
+  const OptionalTensor dx = pass.input_grad(d_pre, weight, grad, input_dtype);
   if (want_down) inputs = {*hidden_stats, *std::exchange(d_pre.hidden_t, std::nullopt)};
   const OptionalTensor d_down = pass.weight_grad(dy, {inputs, kReady, 0}, down_total, down_dtype);
   inputs.clear();
-  const OptionalTensor dx = pass.input_grad(d_pre, weight, grad, input_dtype);
   if (leaves_dw) return {dx, d_pre.data_t, d_pre.sums, d_down, dy.sums, d_pre.stats};
   return {dx, pass.weight_grad(d_pre, x, total, weight_dtype), d_pre.sums, d_down, dy.sums, std::nullopt};
 }
