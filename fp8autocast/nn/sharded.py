@@ -24,13 +24,13 @@ class Split(NamedTuple):
 
 
 def _split(weight: Placement, x: Placement, last: int) -> Split:
-    if type(weight) is Shard and weight.dim == 0:
+    if isinstance(weight, Shard) and weight.dim == 0:
         return Split(Replicate(), weight, Shard(last), Partial(), weight, weight)
-    if type(weight) is Shard:
+    if isinstance(weight, Shard):
         return Split(Shard(last), Replicate(), Partial(), Shard(last), weight, Replicate())
     if not weight.is_replicate():
         raise InputError(f"The weight is placed as {weight!r}; an FP8 layer needs Shard or Replicate.")
-    if type(x) is Shard and x.dim != last:
+    if isinstance(x, Shard) and x.dim != last:
         return Split(x, weight, x, x, Partial(), Partial())
     return Split(weight, weight, weight, weight, weight, weight)
 
@@ -96,7 +96,9 @@ def has_whole_rows(x: Any, parameters: Sequence[Any]) -> bool:
     if not all([isinstance(one, DTensor) and one.device_mesh == x.device_mesh for one in parameters]):
         return False
     whole = all([placement.is_replicate() for one in parameters for placement in one.placements])
-    return whole and all([one.is_replicate() or (type(one) is Shard and one.dim < x.dim() - 1) for one in x.placements])
+    return whole and all(
+        [one.is_replicate() or (isinstance(one, Shard) and one.dim < x.dim() - 1) for one in x.placements]
+    )
 
 
 def local_norm_parameter(parameter: Any, x: Any) -> Tensor:
