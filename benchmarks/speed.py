@@ -26,7 +26,7 @@ import torch
 from harness import Worker, WorkerError, command_line, header, share_cores
 from speed_plan import CONTENDERS, deal, lineup, matches
 from speed_worker import Team
-from tables import read
+from tables import parser_for, read
 
 from fp8autocast import FP8Error
 from fp8autocast.profiler import options, timing
@@ -39,7 +39,7 @@ Crew = dict[Worker, list[str]]  # a workload's processes, each with the names of
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     patterns: Any = {"type": lambda text: text.split(","), "metavar": "GLOB,..."}
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--only", default=["*"], help=f"among {', '.join(CONTENDERS)}", **patterns)
@@ -50,8 +50,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=0.18, help="of one turn (default: 0.18)")
     parser.add_argument("--patience", type=float, default=330, help="seconds allowed for compiling (default: 330)")
     parser.add_argument("--shrink", type=int, help=f"divides the sizes (default: 1, or {CPU_SHRINK} without a GPU)")
-    parser.add_argument("--out", type=Path, help="the JSON, rewritten after each workload")
-    parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; print this run's Markdown tables")
     parser.add_argument("--chart", type=Path, metavar="IMAGE", help="with --render, also draw the chart")
     args = parser.parse_args(argv)
     for name in args.workloads:

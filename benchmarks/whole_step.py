@@ -18,12 +18,11 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 from harness import Worker, WorkerError, command_line, header, share_cores
-from tables import read
+from tables import parser_for, read
 from whole_step_plan import CONTENDERS, WORKLOADS
 from whole_step_render import markdown
 from whole_step_worker import Entrant
@@ -37,7 +36,7 @@ Pair = tuple[str, str]  # a workload and a contender
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     among = f"among {', '.join(WORKLOADS)} (default: all), and {', '.join(CONTENDERS)}"
     parser.add_argument("runs", nargs="*", metavar="WORKLOAD[:CONTENDER,...]", help=among)
     parser.add_argument("--rounds", type=int, default=4)
@@ -45,8 +44,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--at-once", type=int, default=4, help="contenders that compile at a time (default: 4)")
     parser.add_argument("--patience", type=float, default=600, help="seconds allowed for compiling (default: 600)")
     parser.add_argument("--kernels", action="store_true", help="print the longest kernels, which the JSON always has")
-    parser.add_argument("--out", type=Path, help="the JSON, rewritten after each contender")
-    parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; print this run's Markdown tables")
     args = parser.parse_args(argv)
     options.require_timing(args.rounds, args.seconds)
     options.require_count("at-once", args.at_once, 64)
