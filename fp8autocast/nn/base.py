@@ -101,22 +101,17 @@ def shaped_like(y: Tensor, x: Tensor) -> Tensor:
 
 def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any], Any]:
     """This rank's input and parameters, checked. For DTensors also the ShardedProduct that wraps the results."""
-    parameters, sharded = parameters_of(layers), None
-    weight = parameters[0]
-    ordinary = type(x) is Tensor and type(weight) is nn.Parameter
-    if not ordinary and (is_distributed(x) or is_distributed(weight)):
-        from .sharded import ShardedProduct  # imports DTensor, which takes a second
-
-        sharded = ShardedProduct.of(x, parameters)
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise InputError(
-            f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {weight.shape[1]}."
-        )
+    parameters = parameters_of(layers)
+    weight, width = parameters[0], parameters[0].shape[1]
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise InputError(f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {width}.")
     if x.device != weight.device:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
-    if sharded is None:
+    if (type(x) is Tensor and type(weight) is nn.Parameter) or not (is_distributed(x) or is_distributed(weight)):
         return x, parameters, None
-    return sharded.local_input(x), sharded.local_parameters(parameters), sharded
+    from .sharded import own_operands  # imports DTensor, which takes a second
+
+    return own_operands(x, parameters)
 
 
 def project(

@@ -91,6 +91,11 @@ class ShardedProduct(NamedTuple):
         return _joined(y, self.mesh, [one.y for one in self.splits], (*x.shape[:-1], layer.weight.shape[0]))
 
 
+def own_operands(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, list[Any], ShardedProduct]:
+    product = ShardedProduct.of(x, parameters)
+    return product.local_input(x), product.local_parameters(parameters), product
+
+
 def has_whole_rows(x: Any, parameters: Sequence[Any]) -> bool:
     """Whether each rank can normalise its own tokens, as under sequence parallelism."""
     if not all([isinstance(one, DTensor) and one.device_mesh == x.device_mesh for one in parameters]):

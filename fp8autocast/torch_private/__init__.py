@@ -28,18 +28,18 @@ def in_transform() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def _will_run(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # raised for the very leaves that autograd.grad was asked about
+        return True
+
+
 def inputs_awaited(ctx: Any) -> list[bool] | None:
     """In an autograd function's backward: for each tensor input, whether this pass uses its gradient. None for all."""
     if is_dynamo_compiling() or torch.autograd._is_checkpoint_valid():
         return None
-
-    def will_run(node: Any) -> bool:
-        try:
-            return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
-        except RuntimeError:  # raised for the very leaves that autograd.grad was asked about
-            return True
-
-    return [will_run(node) for node, _ in ctx.next_functions]
+    return [_will_run(node) for node, _ in ctx.next_functions]
 
 
 class bookkeeping:
