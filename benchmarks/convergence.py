@@ -25,7 +25,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "recipes"))
 
 import corpus
-from convergence_report import VARIANTS, draw, table
+from convergence_report import VARIANTS, draw, markdown
 from harness import TIMED_OUT, Worker, WorkerError, command_line
 
 SHOCKED = "bf16", "delayed", "unguarded"
@@ -183,7 +183,7 @@ def main(argv: Sequence[str]) -> int:
             study.start(Path(folder), command_line("convergence.py", argv, args.out))
             study.run_all(args.steps or study.choose_steps())
     results = json.loads((args.out or args.report).read_text())
-    print(table(results))
+    print(markdown(results))
     if args.chart and results["runs"]:
         draw(results, args.chart)
     return 1 if results["missing"] else 0

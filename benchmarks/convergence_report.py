@@ -49,7 +49,7 @@ def spread(losses: list[float]) -> str:
     return f"{math.sqrt(sum((loss - mean) ** 2 for loss in losses) / (len(losses) - 1)) / mean:.2%}"
 
 
-def table(results: dict[str, Any]) -> str:
+def markdown(results: dict[str, Any]) -> str:
     header = "Held-out loss", "By seed", "Spread (s.d.)", "Against bf16", "Evaluated in FP8", "Stale casts"
     rows = [("Variant", *header), ("---",) * 7]
     for shocks in (False, True):
@@ -59,7 +59,8 @@ def table(results: dict[str, Any]) -> str:
             gaps = [gap(runs, groups.get("bf16", {}), field) for field in ("loss", "loss_in_fp8")]
             name, each = VARIANTS[variant] + ", with shocks" * shocks, ", ".join(f"{loss:.4f}" for loss in losses)
             rows.append((name, f"{fmean(losses):.4f}", each, spread(losses), *gaps, stale_share(runs)))
-    lines = [caption(results), "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    command = f"`{results['machine']['command']}`: " if results["runs"] else ""
+    lines = [command + caption(results), "", *(f"| {' | '.join(row)} |" for row in rows), ""]
     for one in results["missing"]:
         lines.append(f"Missing: {one['variant']}, seed {one['seed']}{', shocks' * one['shocks']}: {one['reason']}")
     return "\n".join(lines).rstrip()

@@ -72,7 +72,7 @@ def test_the_report_compares_only_seeds_that_both_finished(tmp_path, capsys):
         return fields | curves | {"after_warm_up": counts, "weights": 10**6}
 
     runs = [run("bf16", 0, 2.0), run("bf16", 1, 2.2), run("delayed", 0, 2.01), run("delayed", 0, float("nan"), True)]
-    machine = {"device": "GPU", "torch": "2", "backend": "cuda"}
+    machine = {"device": "GPU", "torch": "2", "backend": "cuda", "command": "a command"}
     results = {"settings": SIZES | {"steps": 10}, "machine": machine, "runs": runs, "missing": []}
     (tmp_path / "in.json").write_text(json.dumps(results))
     assert convergence.main([f"--report={tmp_path / 'in.json'}", f"--chart={tmp_path / 'chart.png'}"]) == 0

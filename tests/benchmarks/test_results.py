@@ -5,10 +5,15 @@ import pytest
 
 from tests.support.paths import ROOT
 
+SCRIPTS = {name: name for name in ("experts", "kernel_times", "inference", "finetuning", "guard")}
+SCRIPTS |= {"whole_step": "whole_step_render", "speed": "speed_render"}
+SCRIPTS |= {"convergence": "convergence_report", "convergence_experts": "convergence_report"}
 
-@pytest.mark.parametrize("name", ["whole_step", "experts", "speed", "kernel_times", "inference", "finetuning", "guard"])
+
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_the_docs_show_the_committed_run(name):
     pytest.importorskip("transformers")
-    script = importlib.import_module(f"{name}_render" if name in ("whole_step", "speed") else name)
     report = json.loads((ROOT / "benchmarks/results" / f"{name}.json").read_text())
-    assert script.markdown(report) in (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert importlib.import_module(SCRIPTS[name]).markdown(report) in (ROOT / "docs/results.md").read_text(
+        encoding="utf-8"
+    )
