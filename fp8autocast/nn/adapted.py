@@ -46,14 +46,11 @@ def can_fuse(holders: Sequence[Any], stacked: int, x: Tensor) -> bool:
     layers = [base_of(one) for one in holders]
     if not (isinstance(layers[0], LinearLayer) and layers[0]._fp8_can_fuse(layers[:stacked], x, *layers[stacked:])):
         return False
-    if all([holder is layer for holder, layer in zip(holders, layers, strict=True)]):
-        return True
-    return _can_join(holders[:stacked], layers[:stacked], x) and _can_join(holders[stacked:], layers[stacked:], x)
-
-
-def _can_join(holders: Sequence[Any], layers: Sequence[Any], x: Tensor) -> bool:
-    wrappers = [holder for holder, layer in zip(holders, layers, strict=True) if holder is not layer]
-    return not wrappers or (not any([has_hooks(one) for one in wrappers]) and can_fold(holders, layers, x))
+    for part in (slice(stacked), slice(stacked, None)):
+        wrappers = [holder for holder, layer in zip(holders[part], layers[part], strict=True) if holder is not layer]
+        if wrappers and (any([has_hooks(one) for one in wrappers]) or not can_fold(holders[part], layers[part], x)):
+            return False
+    return True
 
 
 def adopt(wrapper: nn.Module) -> None:

@@ -82,12 +82,9 @@ class LayerState:
         return self.scales.recast_in_backward or (self.scales.recast_if_sharded and is_sharded(module, weight))
 
     def weight_source(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
-        if type(parameters[0]) is nn.Parameter and not local.frame.caches_weights:
-            return CAST_EACH_CALL
-        return self._gathered_or_cached(layers, parameters, cast)
-
-    def _gathered_or_cached(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
         first = parameters[0]
+        if type(first) is nn.Parameter and not local.frame.caches_weights:
+            return CAST_EACH_CALL
         quantizers: Any = self.quantizers()
         one_scale = quantizers.weight.per_tensor and quantizers.symmetric
         if isinstance(first, GatheredWeight) and first.in_fp8 and one_scale:

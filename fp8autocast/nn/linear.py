@@ -57,8 +57,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         cast, scales, grad_scales = self._enter(layers, x.device, self.training)
         source = state.weight_source(layers, parameters, cast)
         # A subclass reaches the cast ops, and takes them over; the C++ twin would hide them from it.
-        ordinary = type(x) is Tensor and type(parameters[0]) is nn.Parameter
-        plain = ordinary or _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
+        plain = _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
         has_extension = plain and not sharded and extension.serves(x.device)
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
         checkpointed = under_checkpoint()

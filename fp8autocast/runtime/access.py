@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from torch.compiler import is_dynamo_compiling
+import torch
 
 from ..frames import gradients_on, local
 from ..kernels.cast import ScaleAccess
 from ..quantizers.base import LinearQuantizers
 from ..scaling.tables import LayerScales, SharedCast
 from ..torch_private import in_function_forward
+from ..torch_private.checkpoints import mend_compiled_checkpoints
+from ..torch_private.dynamo import assume_our_code_constant
 from .checkpointing import from_first_pass
-from .compiling import CompiledScales, compiled_access
+from .compiling import CompiledScales, fetched
 from .noting import note_recording, note_run
 
 
@@ -21,21 +23,28 @@ def scale_access(
     frame, with_gradients = local.frame, gradients_on()
     stateful = quantizers.input.uses_history or frame.calibrating
     records = stateful and frame.recording and (training or frame.calibrating or with_gradients)
-    if is_dynamo_compiling():
-        return compiled_access(compiled, cast.rows_on_device, with_gradients, stateful, records)
-    update, tables, rows = note_run(scales.model, with_gradients), scales.tables, cast.rows_on_device
-    if not local.first_passes and in_function_forward():
-        scales.model.ran_in_foreign_function = True
-    if not stateful:
-        return None, None
-    table, gradients = tables.forward.slots, tables.backward.slots
-    if local.recomputing is not None:
-        # Reporting to the snapshot runs the first pass's very ops, and records nothing twice.
-        table = from_first_pass(update.snapshots, tables)
-    elif records:
-        note_recording(update, scales.model, tables, cast.rows)
-    if local.first_passes:
-        update.snapshot(tables)
-    return ScaleAccess(table, table if records else None, rows), ScaleAccess(
-        gradients, gradients if records else None, rows
-    )
+    if torch.compiler.is_dynamo_compiling():
+        mend_compiled_checkpoints()
+        assume_our_code_constant()
+        ran = fetched(compiled, "ran_with_gradients" if with_gradients else "ran_without_gradients")
+        if not (ran and stateful):
+            return None, None
+        table, gradients = fetched(compiled, "snapshot"), fetched(compiled, "gradients")
+        amax_out = fetched(compiled, "amax_out") if records else None
+    else:
+        update, tables = note_run(scales.model, with_gradients), scales.tables
+        if not local.first_passes and in_function_forward():
+            scales.model.ran_in_foreign_function = True
+        if not stateful:
+            return None, None
+        table, gradients = tables.forward.slots, tables.backward.slots
+        if local.recomputing is not None:
+            # Reporting to the snapshot runs the first pass's very ops, and records nothing twice.
+            table = from_first_pass(update.snapshots, tables)
+        elif records:
+            note_recording(update, scales.model, tables, cast.rows)
+        if local.first_passes:
+            update.snapshot(tables)
+        amax_out = table if records else None
+    rows = cast.rows_on_device
+    return ScaleAccess(table, amax_out, rows), ScaleAccess(gradients, gradients if records else None, rows)

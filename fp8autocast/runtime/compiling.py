@@ -16,12 +16,10 @@ import torch
 from torch import Tensor
 
 from ..frames import local
-from ..kernels.cast import ScaleAccess
 from ..process import process
 from ..scaling.tables import DeviceScales, ModelScales
 from ..torch_private import bookkeeping
-from ..torch_private.checkpoints import mend_compiled_checkpoints
-from ..torch_private.dynamo import assume_our_code_constant, at_trace_time, never_traced, static_address
+from ..torch_private.dynamo import at_trace_time, never_traced, static_address
 from .checkpointing import from_first_pass
 from .noting import note_recording, note_run
 
@@ -93,20 +91,6 @@ class CompiledScales(FetchedInputs):
 
     def fetch_gradients(self) -> Tensor:
         return self._gradients
-
-
-def compiled_access(
-    scales: CompiledScales, rows: Tensor, with_gradients: bool, stateful: bool, records: bool
-) -> tuple[ScaleAccess | None, ScaleAccess | None]:
-    """`scale_access`, while Dynamo traces."""
-    mend_compiled_checkpoints()
-    assume_our_code_constant()
-    ran = fetched(scales, "ran_with_gradients" if with_gradients else "ran_without_gradients")
-    if not (ran and stateful):
-        return None, None
-    table, gradients = fetched(scales, "snapshot"), fetched(scales, "gradients")
-    amax_out = fetched(scales, "amax_out") if records else None
-    return ScaleAccess(table, amax_out, rows), ScaleAccess(gradients, gradients if records else None, rows)
 
 
 _compiled: weakref.WeakKeyDictionary[DeviceScales, CompiledScales] = weakref.WeakKeyDictionary()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...nn.adapters import base_of
 from ...nn.base import LinearLayer, weight_of
-from ...nn.class_swap import without_mixins
+from ...nn.class_swap import original_class
 from ...nn.parallel_hooks import parallel_style
 from ...torch_private import has_hooks
 from . import objects, sandbox, torch_ops
@@ -84,7 +84,7 @@ def _reason(error: BaseException) -> str:
 
 
 def _original_forward(module: nn.Module, _: None, default: object) -> object:
-    return without_mixins(type(module)).forward
+    return original_class(module).forward
 
 
 class Tracer(Recorder):
