@@ -40,7 +40,7 @@ class AutocastFrame:
     update: PendingUpdate | None = None  # shared with the frames around it
     outer: AutocastFrame | None = None
     thread: dict[str, Any] = field(default_factory=dict)  # the fields of `local` on the thread that entered
-    earlier_amaxes: dict[DeviceScales, Tensor] | None = None  # to go back to after an exception
+    earlier_amaxes: dict[DeviceScales, Tensor] = field(default_factory=dict)  # to go back to after an exception
     closed: bool = False
 
     def close(self) -> None:

@@ -51,20 +51,16 @@ class Recorded:
 
     def update(self, tables: DeviceScales) -> None:
         """Layers that ran under a later recipe follow it; all others follow the first."""
-        if len(self.recipes) > 1:
-            self._update_later_recipes(tables)
-        first, _ = self.recipes[0]
-        update_tables(tables.forward, tables.backward, None, first, self.calibrating)
-        self.model.recipe = first
-
-    def _update_later_recipes(self, tables: DeviceScales) -> None:
-        """An update clears the pending amaxes, so the last, whole-table launch passes over the rows that are done."""
+        (first, _), *later = self.recipes
         tables.resize(max(recipe.amax_history_len for recipe, _ in self.recipes))
-        for recipe, rows in self.recipes[:0:-1]:
+        # An update clears the pending amaxes, so the last, whole-table launch passes over the rows that are done.
+        for recipe, rows in reversed(later):
             if key := frozenset(rows):
                 if key not in tables.subsets:
                     tables.subsets[key] = torch.tensor(sorted(rows), dtype=torch.int32, device=tables.device)
                 update_tables(tables.forward, tables.backward, tables.subsets[key], recipe, self.calibrating)
+        update_tables(tables.forward, tables.backward, None, first, self.calibrating)
+        self.model.recipe = first
 
 
 class PendingUpdate:
@@ -99,20 +95,19 @@ class PendingUpdate:
             self.snapshots[tables] = tables.forward.snapshot()
         return self.snapshots[tables]
 
-    def begin_recording(self, group: ProcessGroup | None, recipe: DelayedScaling) -> dict[DeviceScales, Tensor] | None:
+    def begin_recording(self, group: ProcessGroup | None, recipe: DelayedScaling) -> dict[DeviceScales, Tensor]:
         """For a block that opens. Returns the forward amaxes that the blocks before it have recorded."""
         if group is not None and recipe.reduce_amax:
             self.groups.setdefault(group, recipe)
-        return self._forward_amaxes() if self.recorded else None
-
-    def _forward_amaxes(self) -> dict[DeviceScales, Tensor]:
+        if not self.recorded:
+            return {}
         with bookkeeping():
             return {tables: tables.forward.slots[..., Slot.AMAX].clone() for tables in self.recorded}
 
-    def discard_forward_amaxes(self, earlier: dict[DeviceScales, Tensor] | None) -> None:
+    def discard_forward_amaxes(self, earlier: dict[DeviceScales, Tensor]) -> None:
         with bookkeeping():
             for tables in self.recorded:
-                tables.forward.slots[..., Slot.AMAX] = (earlier or {}).get(tables, 0.0)
+                tables.forward.slots[..., Slot.AMAX] = earlier.get(tables, 0.0)
                 tables.forward.history[..., 0] = 0.0
 
     def _only_evaluated(self, group: ProcessGroup) -> bool:

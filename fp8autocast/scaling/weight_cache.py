@@ -94,8 +94,10 @@ def invalidate_missed(refreshed: Container[WeightCache], first: bool | Tensor | 
 
 def as_refresh_flag(first: bool | Tensor) -> bool | Tensor:
     """`is_first_microbatch`, with a tensor as the kernels read it."""
+    if not isinstance(first, Tensor):
+        return first
     with bookkeeping():
-        return first.ne(0).to(torch.int32).reshape(1) if isinstance(first, Tensor) else first
+        return first.ne(0).to(torch.int32).reshape(1)
 
 
 def _after_step(*_: object) -> None:
