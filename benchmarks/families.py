@@ -1,13 +1,12 @@
 """Trains and exports a tiny model of every causal and vision-language family in transformers, and checks the results.
 
 python benchmarks/families.py --out benchmarks/results/families.json
-python benchmarks/families.py --report benchmarks/results/families.json    # the table in docs/models.md
+python benchmarks/families.py --render benchmarks/results/families.json    # the table in docs/models.md
 python benchmarks/families.py --only MixtralForCausalLM --schemes rowwise
 """
 
 from __future__ import annotations
 
-import argparse
 import collections
 import copy
 import importlib.metadata
@@ -203,15 +202,12 @@ def _save(path: Path, rows: dict[str, Any], schemes: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    kinds = tiny_models.families()
-    parser.add_argument("--out", type=Path, help="where to write the JSON; with --only, its other rows stay")
-    parser.add_argument("--report", type=Path, help="render this JSON, and run nothing")
-    parser.add_argument("--only", nargs="+", choices=kinds, metavar="CLASS")
+    parser, kinds = tables.parser_for(__doc__), tiny_models.families()
+    parser.add_argument("--only", nargs="+", choices=kinds, metavar="CLASS", help="the other rows of --out stay")
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     args = parser.parse_args(argv)
-    if args.report:
-        return print(markdown(tables.read(args.report, markdown)))
+    if args.render:
+        return print(markdown(tables.read(args.render, markdown)))
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     rows = tables.read(args.out, markdown)["families"] if args.only and args.out and args.out.exists() else {}

@@ -27,18 +27,21 @@ std::tuple<Tensor, Tensor> log_probs_op(Tensor logits, Tensor labels, int64_t cl
   return {result, normalizers};
 }
 
-std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> softmax_grad_op(Tensor logits, Tensor labels,
-                                                                           int64_t classes, double inner, double outer,
-                                                                           Tensor normalizers, Tensor weights,
-                                                                           bool data, bool data_t, bool sums) {
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, Tensor> softmax_grad_op(Tensor logits, Tensor labels,
+                                                                                   int64_t classes, double inner,
+                                                                                   double outer, Tensor normalizers,
+                                                                                   Tensor weights, bool data,
+                                                                                   bool data_t, bool sums) {
   Call call(logits);
   const Logits z = describe_logits(call, logits, labels, classes, inner, outer);
   const Source shape{Producer::Rows, z.element, z.rows, z.cols};
   CastResult result;
   const Outputs out = allocate(call, shape, {data, data_t, sums}, Encoding::E5M2, result);
-  softmax_grad(z, numbers<float>(call, normalizers, z.rows), numbers<float>(call, weights, z.rows), out, call.stream);
+  const Tensor residuals = call.empty({z.rows}, Element::FP32);
+  softmax_grad(z, numbers<float>(call, normalizers, z.rows), numbers<float>(call, weights, z.rows), out,
+               pointer<float>(residuals), call.stream);
   finish_sums(call, shape, out, result);
-  return {result.data, result.data_t, result.sums};
+  return {result.data, result.data_t, result.sums, residuals};
 }
 
 Tensor rescale_op(Tensor x, Tensor factor, ScalarType dtype) {

@@ -153,6 +153,16 @@ struct Logits {
   float inner, outer;  // outer is zero without a cap
 };
 
+// total[rows[i]] += values[i] * dense[cols[i]], for each of the entries. Those of one row are neighbours.
+struct SparseProduct {
+  void* total;
+  const void* dense;
+  Element total_element, dense_element;
+  int64_t total_rows, dense_rows, width, entries;
+  const int64_t *rows, *cols;
+  const float* values;
+};
+
 // out[token] = the sum over its choices of weight * matrix[place]. A place that is no row adds nothing.
 struct Combine {
   const void* matrix;
@@ -266,8 +276,11 @@ int rotary_blocks(int64_t heads, int width, bool keeps_sums);
 void rotary(const Rotary&, bool backward, cudaStream_t);
 
 void log_probs(const Logits&, float* result, float* normalizers, cudaStream_t);
-void softmax_grad(const Logits&, const float* normalizers, const float* weights, const Outputs&, cudaStream_t);
+void softmax_grad(const Logits&, const float* normalizers, const float* weights, const Outputs&, float* residuals,
+                  cudaStream_t);
 void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
+
+void add_sparse_product(const SparseProduct&, cudaStream_t);
 
 void combine(const Combine&, cudaStream_t);
 // out[i] = values[places[i]] * factors[i], or zero for a place outside them.

@@ -54,10 +54,25 @@ __global__ void __launch_bounds__(kRowThreads) fp8_log_probs(Logits z, float* lo
   normalizers[row] = known ? seen.x + logf(seen.y) : NAN;
 }
 
+__device__ inline int64_t nearest_class(const Logits& z, int64_t label) {
+  return label < 0 ? 0 : label < z.classes ? label : z.classes - 1;
+}
+
+// Of one of eight values, which were encoded with E5M2's maximum as their scale.
+__device__ inline float lost_in_rounding(const float (&values)[8], uint2 bytes, int which) {
+  float exact = 0.f;
+#pragma unroll
+  for (int j = 0; j < 8; ++j) exact = j == which ? values[j] : exact;  // an index would spill the registers
+  const uint32_t byte = (which < 4 ? bytes.x : bytes.y) >> which % 4 * 8 & 0xffu;
+  const float rounded = __half2float(__ushort_as_half(byte << 8));  // E5M2 is the upper half of a float16
+  return exact - rounded / fp8_max(Encoding::E5M2);
+}
+
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kTileThreads, 3)
     fp8_softmax_grad(const __grid_constant__ Logits z, const __grid_constant__ Source s,
-                     const __grid_constant__ Outputs out, const float* normalizers, const float* weights) {
+                     const __grid_constant__ Outputs out, const float* normalizers, const float* weights,
+                     float* residuals) {
   extern __shared__ uint4 memory[];
   Collector<1> collector(s, out, true, memory);
   const Tile tile(blockIdx.x, z.cols);
@@ -70,7 +85,7 @@ __global__ void __launch_bounds__(kTileThreads, 3)
   for (int i = 0; i < 8; ++i) {
     const float normalizer = i < rows ? __ldg(normalizers + top + i) : 0.f;
     const float weight = i < rows ? __ldg(weights + top + i) : 0.f;
-    const int label = i < rows ? static_cast<int>(__ldg(z.labels + top + i) - col) : -1;
+    const int label = i < rows ? static_cast<int>(nearest_class(z, __ldg(z.labels + top + i)) - col) : -1;
     float v[8];
     raw[i].unpack(v);
 #pragma unroll
@@ -81,6 +96,7 @@ __global__ void __launch_bounds__(kTileThreads, 3)
     }
     collector.add(0, i == 0, v);
     const uint2 bytes = encode(Vec<float>::pack(v), fp8_max(Encoding::E5M2), Encoding::E5M2);
+    if (label >= 0 && label < 8) residuals[top + i] = lost_in_rounding(v, bytes, label);
     if (out.main.row) store_row(s, out.main, 0, top + i, col, bytes);
     collector.transposed[0][i % 4] = bytes;
     if (i % 4 == 3) collector.end_patch(i / 4);
@@ -114,14 +130,14 @@ void log_probs(const Logits& z, float* result, float* normalizers, cudaStream_t 
   check(cudaGetLastError());
 }
 
-void softmax_grad(const Logits& z, const float* normalizers, const float* weights, const Outputs& out,
+void softmax_grad(const Logits& z, const float* normalizers, const float* weights, const Outputs& out, float* residuals,
                   cudaStream_t stream) {
   if (!z.rows) return;
   with_element(z.element, [&](auto zero) {
     const auto kernel = z.outer ? fp8_softmax_grad<decltype(zero), true> : fp8_softmax_grad<decltype(zero), false>;
     const Source shape{Producer::Rows, z.element, z.rows, z.cols};
     const auto tiles = static_cast<unsigned>(tile_count(z.rows, z.cols));
-    kernel<<<tiles, kTileThreads, Collector<1>::kBytes, stream>>>(z, shape, out, normalizers, weights);
+    kernel<<<tiles, kTileThreads, Collector<1>::kBytes, stream>>>(z, shape, out, normalizers, weights, residuals);
   });
   check(cudaGetLastError());
 }

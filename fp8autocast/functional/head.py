@@ -25,6 +25,7 @@ from ..kernels.library import define, nothing
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, Quantized, ceil_div, round_up
 from ..kernels.softmax import log_probs_op, softmax_grad, softmax_grad_op
+from ..kernels.sparse import add_sparse_product_op
 from ..quantizers.current import CurrentQuantizer
 from ..quantizers.rowwise import RowwiseQuantizer
 
@@ -136,7 +137,7 @@ class _Products:
                 self.d_weight = term if self.d_weight is None else self.d_weight.add_(term)
             d_hidden = grad @ self.weight.to(grad.dtype) if call.want_hidden else None
         else:
-            data, data_t, sums = softmax_grad_op(*softmax, *wanted)
+            labels, (data, data_t, sums, residuals) = softmax[1], softmax_grad_op(*softmax, *wanted)
             softmax.clear()
             grad8, grad_t = (Quantized(one, self.grad_stats, Granularity.TENSOR) for one in (data, data_t))
             d_hidden = gemm(grad8, self.weight_t, self.grad_dtype) if call.want_hidden else None
@@ -146,9 +147,19 @@ class _Products:
                     self.d_weight = gemm(grad_t, hidden_t, total_dtype)
                 else:
                     add_gemm(self.d_weight, grad_t, hidden_t)
+            self._restore_label_terms(d_hidden, hidden, labels, residuals)
         if call.want_bias:
             self.d_bias = sums if self.d_bias is None else self.d_bias + sums
         return d_hidden
+
+    def _restore_label_terms(self, d_hidden: Tensor | None, hidden: Tensor, labels: Tensor, residuals: Tensor) -> None:
+        """The label's term is `1 - p`, and E5M2 rounds all from 0.93 on up. That bias would raise the final loss."""
+        classes, tokens = labels.where(residuals != 0, -1).sort(stable=True)  # or all ignored tokens queue at class 0
+        residuals = residuals.index_select(0, tokens)
+        if d_hidden is not None:
+            add_sparse_product_op(d_hidden, tokens, classes, residuals, self.weight)
+        if self.d_weight is not None:
+            add_sparse_product_op(self.d_weight, classes, tokens, residuals, hidden)
 
 
 def _chunk_size(tokens: int, classes: int, in_kernels: bool) -> int:

@@ -5,6 +5,8 @@ The softmax takes `inner * logits`, or with a soft cap `outer * tanh(inner * log
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,11 +38,17 @@ def softmax_grad(
     return torch.constant_pad_nd(grad.mul_(weights[:, None]), (0, logits.shape[1] - classes))
 
 
-def _softmax_grad(*args: object) -> tuple[Tensor | None, ...]:
-    *inputs, want_data, want_data_t, want_sums = args
-    grad = softmax_grad(*inputs)  # type: ignore[arg-type]
-    data = encode(grad, grad.new_full((), E5M2.max), E5M2)
-    return data if want_data else None, padded(data.t()) if want_data_t else None, grad.sum(0) if want_sums else None
+def _softmax_grad(logits: Tensor, labels: Tensor, classes: int, *rest: Any) -> tuple[Tensor | None, ...]:
+    *inputs, want_data, want_data_t, want_sums = rest
+    grad, label = softmax_grad(logits, labels, classes, *inputs), labels.clamp(0, classes - 1)[:, None]
+    scale, own = grad.new_full((), E5M2.max), grad.gather(1, label)[:, 0]
+    data = encode(grad, scale, E5M2)
+    return (
+        data if want_data else None,
+        padded(data.t()) if want_data_t else None,
+        grad.sum(0) if want_sums else None,
+        own - encode(own, scale, E5M2).float() / scale,
+    )
 
 
 def _fake_softmax_grad(logits: Tensor, *rest: object) -> tuple[Tensor | None, ...]:
@@ -49,6 +57,7 @@ def _fake_softmax_grad(logits: Tensor, *rest: object) -> tuple[Tensor | None, ..
         empty_data(logits, True, rows, cols, E5M2.code) if want_data else None,
         empty_data(logits, True, cols, rows, E5M2.code) if want_data_t else None,
         logits.new_empty(cols, dtype=torch.float32) if want_sums else None,
+        logits.new_empty(rows, dtype=torch.float32),
     )
 
 
@@ -60,10 +69,10 @@ log_probs_op = define(
     lambda logits, *_: tuple(logits.new_empty(logits.shape[0], dtype=torch.float32) for _ in range(2)),
 )
 # With weights of at most one the gradient lies in [-1, 1], so its scale is fixed: E5M2's maximum.
-# E4M3 would flush the rows of rare words.
+# E4M3 would flush the rows of rare words. `residuals` are what the cast took from each label's own term.
 softmax_grad_op = define(
     f"softmax_grad({_LOGITS}, Tensor normalizers, Tensor weights, bool want_data, bool want_data_t, bool want_sums)"
-    " -> (Tensor? data, Tensor? data_t, Tensor? sums)",
+    " -> (Tensor? data, Tensor? data_t, Tensor? sums, Tensor residuals)",
     _softmax_grad,
     _fake_softmax_grad,
 )

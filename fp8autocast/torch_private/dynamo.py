@@ -105,7 +105,7 @@ _CLASS_DICT = re.compile(r"dict\((type\(.*\)(?:\.__mro__\[\d+\])?)\.__dict__\)(?
 
 
 def _is_ours(value: object) -> bool:
-    return isinstance(value, (type, FunctionType)) and value.__module__.startswith("fp8autocast.")
+    return isinstance(value, (type, FunctionType)) and str(value.__module__).startswith("fp8autocast.")
 
 
 def _value_of(source: str, scope: dict[str, Any]) -> object:

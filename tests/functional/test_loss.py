@@ -75,6 +75,22 @@ def test_many_chunks_are_summed_in_float32(device):
     assert error(*torch.autograd.grad(whole, weight), *torch.autograd.grad(part, weight)) < 0.005
 
 
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("reduction, token_weight", [("sum", 1.0), ("none", 0.95)])
+def test_rounding_the_labels_term_leaves_no_bias(device, reduction, token_weight):
+    """A token's logit gradients sum to zero. A column of ones in either operand brings that sum out in the other's."""
+    hidden, weight, _, labels = problem(device, (192,), ignored=0)
+    hidden.data[:, 0], weight.data[:, 0] = 1, 1
+    with torch.no_grad():  # unlikely labels, whose terms all round the same way
+        labels = ((hidden.float() @ weight.float().t()).softmax(1) - 0.04).abs().argmin(1)
+    with fp8.fp8_autocast():
+        loss = fp8.linear_cross_entropy(hidden, weight, labels, reduction=reduction)
+    weights = torch.full_like(loss, token_weight)
+    weights.view(-1)[0] = 1
+    d_hidden, d_weight = torch.autograd.grad(loss, (hidden, weight), weights)
+    assert d_hidden[:, 0].double().mean().abs() < 0.005 and d_weight[:, 0].double().sum().abs() / 192 < 0.005
+
+
 @pytest.mark.parametrize("trained", [0, 1, 2])
 def test_only_what_is_trained_is_computed(device, trained):
     *leaves, labels = problem(device, (64,), 64, 32, ignored=0)

@@ -22,6 +22,7 @@ from fp8autocast.kernels.producers import (
     norm_of,
     side_by_side,
 )
+from fp8autocast.kernels.sparse import add_sparse_product_op
 from fp8autocast.kernels.update import update_op
 from tests.support.ops import (
     BOTH,
@@ -150,6 +151,7 @@ def samples(device):
         ),
         softmax.log_probs_op: logits,
         softmax.softmax_grad_op: (*logits, *torch.ones(2, 24, device=device), True, True, True),
+        add_sparse_product_op: (x.clone(), labels.sort().values, labels, torch.rand(24, device=device), w),
         softmax.rescale_op: (x[:3, :5], stats[0], torch.float32),
         head_pass_op: (
             x,
