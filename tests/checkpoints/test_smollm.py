@@ -60,6 +60,14 @@ def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, tar
     assert rise <= target
 
 
+def test_static_scales_with_the_nearest_weights_keep_the_predictions(smol):
+    """Last bits move this divergence between 0.026 and 0.027, which is less than they move the perplexity's rise."""
+    original, _, held_out, _ = smol
+    model, ids = copy.deepcopy(original), held_out[:2, :256]
+    fp8.quantize_model_fp8(model, "static")
+    assert divergence(predictions(original, ids), predictions(model, ids)) < 0.029
+
+
 def test_keeping_the_most_sensitive_layers_avoids_more_than_their_share_of_the_error(smol):
     model, batches, held_out, _ = smol
     ranking = fp8.rank_sensitivity(model, [batches[:2, :256]], progress=False)
