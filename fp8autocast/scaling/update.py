@@ -50,7 +50,7 @@ class Recorded:
     calibrating: bool = False
 
     def update(self, tables: DeviceScales) -> None:
-        """Layers that ran under a later recipe follow it; all others follow the first."""
+        """Layers that ran under a later recipe follow it; all others follow the first. All keep the longest history."""
         (first, _), *later = self.recipes
         tables.resize(max(recipe.amax_history_len for recipe, _ in self.recipes))
         # An update clears the pending amaxes, so the last, whole-table launch passes over the rows that are done.
@@ -81,7 +81,7 @@ class PendingUpdate:
     def record(self, model: ModelScales, tables: DeviceScales, recipe: DelayedScaling, rows: Iterable[int]) -> Recorded:
         recorded = self.recorded.get(tables)
         if recorded is None:
-            tables.resize(recipe.amax_history_len)
+            tables.forward.require_resizable(recipe.amax_history_len)
             recorded = self.recorded[tables] = Recorded(model)
         for known, served in recorded.recipes:
             if known is recipe or known == recipe:

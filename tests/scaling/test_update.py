@@ -143,6 +143,16 @@ def test_models_trained_in_turn_keep_apart(device):
     assert (input_history(first[0]), input_history(second[0])) == ([1, 2, 3], [10, 20, 30])
 
 
+def test_a_short_history_does_not_cut_that_of_a_nested_block(device):
+    model, (short, long) = two_layers(device), (fp8.DelayedScaling(amax_history_len=length) for length in (2, 8))
+    for amax in (8, 4, 2, 1):
+        with fp8.fp8_autocast(short):
+            model[0](peaked(1, device))
+            with fp8.fp8_autocast(long):
+                model[2](peaked(amax, device, (16, 32)))
+    assert input_history(model[2]) == [8, 4, 2, 1] and input_scale(model[2]) == 448 / 8
+
+
 def test_a_new_margin_serves_the_very_next_cast(layer, device):
     nn.init.eye_(layer.weight)
     step(layer, peaked(2, device), recipe=fp8.DelayedScaling(guard=False))
