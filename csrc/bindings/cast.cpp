@@ -25,12 +25,12 @@ TensorCast settings(const Call& call, int64_t policy, double target, const Optio
 
 using Five = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
-template <bool kRecord, class Table>
 Five cast_tensor(Tensors inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
-                 int64_t encoding, int64_t policy, double target, Table table, Table rows, int64_t role) {
+                 int64_t encoding, int64_t policy, double target, OptionalTensor table, OptionalTensor rows,
+                 int64_t role, bool record) {
   Call call(inputs.at(0));
   TensorCast cast = settings(call, policy, target, table, rows, role);
-  if (kRecord) cast.amax_out = cast.slots.table;
+  if (record) cast.amax_out = cast.slots.table;
   const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
                                        {data, data_t, sums, hidden_t}, static_cast<Encoding>(encoding), cast);
   return {or_empty(call, r.data), or_empty(call, r.data_t), *r.stats, or_empty(call, r.sums),
@@ -133,9 +133,6 @@ Tensor transpose(Tensors parts, int64_t cols, OptionalTensor) {
   return transposed_bytes(call, parts, cols);
 }
 
-constexpr auto cast_only = cast_tensor<false, OptionalTensor>;
-constexpr auto cast_and_record = cast_tensor<true, Tensor>;
-
 }  // namespace
 
 TensorCast delayed(const Call& call, const Tensor& table, const Tensor& rows, Role role, int64_t policy, double target,
@@ -219,9 +216,7 @@ Tensor cast_with(Call& call, const Tensors& inputs, Producer producer, int64_t v
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
-  m.impl("cast_tensor", TORCH_BOX(+cast_only));
-  m.impl("cast_and_record", TORCH_BOX(+cast_and_record));
-  m.impl("cast_gradient", TORCH_BOX(+cast_and_record));
+  m.impl("cast_tensor", TORCH_BOX(&cast_tensor));
   m.impl("cast_fixed", TORCH_BOX(&cast_fixed));
   m.impl("cast_lines", TORCH_BOX(&cast_lines));
   m.impl("fill_cache", TORCH_BOX(&fill_cache));

@@ -40,10 +40,7 @@ def linear_forward(
         return outputs, input_t, weight_t, NOT_SAVED
 
     quantizers = plan.quantizers
-    other = None if quantizers.symmetric else quantizers.input_t
-    x8, input_t = quantize_and_save(
-        x, quantizers.input, other, call.scales, Role.INPUT, plan.grads.weight, recast_input
-    )
+    x8, input_t = quantize_and_save(x, Role.INPUT, quantizers, call.scales, plan.grads.weight, recast_input)
     weight8, weight_t = call.weight.quantize(weights, plan, call.scales)
     low_rank = adapters.forward(x8, parameters[2 * count :], plan) if plan.adapters else NOT_SAVED
     if ctx is not None:

@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ..kernels.cast import record_op
-from ..kernels.enums import ProducerKind, Role
+from ..kernels.enums import ProducerKind
 from ..kernels.linear import backward_op, forward_op
 from ..kernels.producers import Producer
-from ..torch_private.dynamo import may_rerun_any_op
 from .plan import LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved
 from .weights import CastEachCall
@@ -30,16 +27,11 @@ def linear_forward(
         weight8, saved_weight = source.quantize(weights, plan, call.scales)
         weights, ready_stats = [weight8.data], weight8.scale
     quantizer: Any = plan.quantizers.input
-    records_apart = is_dynamo_compiling() and may_rerun_any_op()
     x_t, x_stats, weight_t, weight_stats, *outputs = forward_op(
-        *x, weights, ready_stats, () if biases[0] is None else biases, table, rows,
-        None if records_apart else amax_out,
+        *x, weights, ready_stats, () if biases[0] is None else biases, table, rows, amax_out,
         want_dw and not recast_input, casts_weight and want_dx and not recast_weight, plan.widths,
         quantizer.policy, quantizer.target, plan.out_dtype, plan.quantizers.fast_accum.fprop,
     )  # fmt: skip
-    if amax_out is not None and records_apart:
-        count = 2 if casts_weight else 1
-        record_op(amax_out, rows, [Role.INPUT, Role.WEIGHT][:count], [x_stats, weight_stats][:count])
     if want_dw:
         saved_input = Saved((x_stats, *x.tensors), x.kind, x.variant) if recast_input else Saved((x_stats, x_t))
     if want_dx and casts_weight and recast_weight:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..kernels.cast import ScaleAccess
-from ..kernels.enums import READY
+from ..kernels.enums import READY, Role
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, Quantized, empty_data
-from ..quantizers.base import Quantizer
+from ..quantizers.base import LinearQuantizers, Quantizer
 from ..torch_private.checkpoints import recomputation_hook, saved_tensors_are_dropped
 
 
@@ -38,23 +38,18 @@ def ready(transpose: Quantized) -> Saved:
 
 
 def quantize_and_save(
-    x: Producer,
-    quantizer: Quantizer,
-    quantizer_t: Quantizer | None,
-    scales: ScaleAccess | None,
-    role: int,
-    save: bool,
-    recast: bool,
+    x: Producer, role: int, recipe: LinearQuantizers, scales: ScaleAccess | None, save: bool, recast: bool
 ) -> tuple[Quantized, Saved]:
-    """An operand for forward, and with `save` its transpose. `quantizer_t` is the transpose's own quantiser, if any."""
-    in_one_cast = save and quantizer_t is None and not recast
+    """The input or the weight for forward, and with `save` its transpose."""
+    quantizer, quantizer_t = (recipe.input, recipe.input_t) if role == Role.INPUT else (recipe.weight, recipe.weight_t)
+    in_one_cast = save and recipe.symmetric and not recast
     dropped = in_one_cast and quantizer.per_tensor and saved_tensors_are_dropped()
     x8 = quantizer.quantize(x, CastOutputs(data_t=in_one_cast and not dropped), scales, role).matrix
     if dropped:  # a checkpoint's first pass notes only the shape
         return x8, Saved((x8.scale, empty_data(x8.data, True, *x.shape()[::-1], quantizer.encoding)))
     if not save:
         return x8, NOT_SAVED
-    if quantizer_t is not None:
+    if not recipe.symmetric:
         return x8, ready(quantizer_t.quantize(x, CastOutputs(data=False, data_t=True)).matrix.t())
     if recast:
         return x8, Saved((x8.scale if quantizer.per_tensor else None, *x.tensors), x.kind, x.variant)

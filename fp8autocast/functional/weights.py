@@ -23,9 +23,8 @@ BothPasses = tuple[Quantized, Saved]
 
 class CastEachCall:
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        quantizers, save, recast = plan.quantizers, plan.grads.input, plan.recast_in_backward
-        other = None if quantizers.symmetric else quantizers.weight_t
-        return quantize_and_save(Producer(list(weights)), quantizers.weight, other, scales, Role.WEIGHT, save, recast)
+        stack, recast = Producer(list(weights)), plan.recast_in_backward
+        return quantize_and_save(stack, Role.WEIGHT, plan.quantizers, scales, plan.grads.input, recast)
 
 
 CAST_EACH_CALL = CastEachCall()

@@ -23,7 +23,7 @@ from ..nn.class_swap import Mixin, original_class
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
 from ..runtime.checkpointing import fusions_of_first_pass, note_fusions
-from ..torch_private import has_global_hooks, has_pre_hooks
+from ..torch_private import has_global_hooks
 from ..torch_private.dynamo import at_trace_time, never_traced, rehearse
 from .base import Fusion, Match, ModuleCall, layers_of
 from .deferred import Deferred, with_values
@@ -230,8 +230,7 @@ class Fused(Mixin):
             x, deferred, own_forward = x.like, x, functools.partial(with_values, own_forward)
         if not isinstance(x, Tensor):
             return own_forward(*args, **kwargs)
-        norm = take_norm(x)
-        call = ModuleCall(x, None if norm is None or has_pre_hooks(self) else norm, args, kwargs, own_forward, deferred)
+        call = ModuleCall(x, take_norm(x, self), args, kwargs, own_forward, deferred)
         chosen = _fusions_for(self, call)
         if not is_dynamo_compiling() and local.first_passes:
             note_fusions(self, [index for index, _ in chosen])

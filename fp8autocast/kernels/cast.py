@@ -34,7 +34,7 @@ class ScaleAccess(NamedTuple):
 
 
 class CastCall(NamedTuple):
-    """The arguments of the three cast ops."""
+    """The arguments of cast_tensor."""
 
     inputs: list[Tensor]
     producer: int
@@ -49,6 +49,7 @@ class CastCall(NamedTuple):
     table: Tensor | None
     rows: Tensor | None
     role: int
+    record: bool
 
 
 def _orientations(values: Tensor, stats: Tensor, encoding: int, plain: bool, transposed: bool) -> tuple[Tensor, Tensor]:
@@ -62,18 +63,13 @@ def _cast(*args: Any) -> tuple[Tensor, ...]:
     values, hidden = x.reference()
     slots = None if call.table is None else call.table[call.rows, call.role]
     stats = guard.judge(values, ENCODINGS[call.encoding], call.policy, call.target, slots)
+    if call.record and call.table is not None and call.rows is not None:
+        guard.record(call.table, call.rows, call.role, stats)
     data, data_t = _orientations(values, stats, call.encoding, call.want_data, call.want_data_t)
     hidden_t = nothing(values)
     if hidden is not None and call.want_hidden_t:
         _, hidden_t = _orientations(hidden, call.inputs[-1], E4M3.code, False, True)
     return data, data_t, stats, x.sums(values) if call.want_sums else nothing(values), hidden_t
-
-
-def _cast_and_record(*args: Any) -> tuple[Tensor, ...]:
-    *_, table, rows, role = args
-    data, data_t, stats, sums, hidden_t = _cast(*args)
-    guard.record(table, rows, role, stats)
-    return data, data_t, stats, sums, hidden_t
 
 
 def fake_cast(inputs: list[Tensor], producer: int, variant: int, *rest: Any) -> tuple[Tensor, ...]:
@@ -120,7 +116,7 @@ def _record_gradient(table: Tensor, rows: Tensor, role: int, stats: Tensor) -> T
 
 def _fill_cache(weights: list[Tensor], *rest: Any) -> None:
     *settings, refresh, data, data_t, stats = rest
-    fresh = _cast(*Producer(weights), *CastOutputs(data_t=True), E4M3.code, *settings)
+    fresh = _cast(*Producer(weights), *CastOutputs(data_t=True), E4M3.code, *settings, False)
     replace = (refresh.reshape(()) != 0) | (stats[Stat.SCALE] == 0)
     stats[Stat.STATUS].fill_(Status.SKIPPED)
     for cached, new in zip((data, data_t, stats), fresh, strict=False):
@@ -135,16 +131,15 @@ def _fake_transpose(parts: list[Tensor], cols: int, after: object) -> Tensor:
     return parts[0].new_empty(cols, round_up(sum(part.shape[0] for part in parts)))
 
 
-_CAST = (
-    f"({PRODUCER}, {OUTPUTS}, int encoding, int policy, float target, {{}} table, {{}} rows, int role)"
-    " -> (Tensor data, Tensor data_t, Tensor stats, Tensor sums, Tensor hidden_t)"
-)
-cast_op = define("cast_tensor" + _CAST.format("Tensor?", "Tensor?"), _cast, fake_cast)
-cast_and_record_op = define("cast_and_record" + _CAST.format("Tensor(a!)", "Tensor"), _cast_and_record, fake_cast)
 # The next two, and linear.py's ops, add to amaxes and counters, which no graph reads, without declaring it.
 # Declared, each compiled call bumps the table's version, and torch then refuses it in the backward pass of any layer
 # whose checkpoint recomputes a random op, attention included.
-cast_gradient_op = define("cast_gradient" + _CAST.format("Tensor", "Tensor"), _cast_and_record, fake_cast)
+cast_op = define(
+    f"cast_tensor({PRODUCER}, {OUTPUTS}, int encoding, int policy, float target, Tensor? table, Tensor? rows, int role,"
+    " bool record) -> (Tensor data, Tensor data_t, Tensor stats, Tensor sums, Tensor hidden_t)",
+    _cast,
+    fake_cast,
+)
 # Returns a copy of `stats`. Use that from there on, or a compiler drops the call.
 record_gradient_op = define(
     "record_gradient(Tensor table, Tensor rows, int role, Tensor stats) -> Tensor",
@@ -188,13 +183,10 @@ def cast_tensor(
     role: int = 0,
 ) -> CastResult:
     """Two launches: the cast, and the guard, which returns at once or casts again. `target` is the amax's new size."""
-    op, table, rows, recorded = cast_op, None, None, False
-    if scales is not None:
-        table, rows, recorded = scales.table, scales.rows, scales.amax_out is scales.table
-        if recorded:  # compiled code reads and records in one table only in backward
-            op = cast_gradient_op if torch.compiler.is_dynamo_compiling() else cast_and_record_op
-    data, data_t, stats, sums, hidden_t = op(*x, *outputs, encoding, policy, target, table, rows, role)
-    if not recorded:
+    table, amax_out, rows = scales or (None, None, None)
+    in_cast = amax_out is not None and amax_out is table
+    data, data_t, stats, sums, hidden_t = cast_op(*x, *outputs, encoding, policy, target, table, rows, role, in_cast)
+    if not in_cast:
         record(scales, role, stats)
     hidden = Quantized(hidden_t, x.tensors[-1] if outputs.hidden_t else stats, Granularity.TENSOR)
     return CastResult(Quantized(data, stats, Granularity.TENSOR, data_t, stats), sums, hidden)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..torch_private import has_global_hooks, has_hooks, has_pre_hooks
+from ..torch_private import has_global_hooks, has_hooks
 from .adapters import adapters_of, base_of, is_lora
 from .base import LinearLayer, TakesOutput, project, weight_of
 from .class_swap import hides_forward, mix_in
@@ -23,8 +23,7 @@ class Adapted(TakesOutput):
         folds = not (args or kwargs or has_global_hooks()) and can_fold([self], [base], x)
         if not (folds and base._fp8_can_fuse([base], x)):
             return super().forward(x, *args, **kwargs)
-        norm = take_norm(x)
-        return project([base], x, None if norm is None or has_pre_hooks(self) else norm, [self])[0]
+        return project([base], x, take_norm(x, self), [self])[0]
 
 
 def can_fold(holders: Sequence[Any], layers: Sequence[Any], x: Tensor) -> bool:

@@ -10,11 +10,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..frames import local
 from ..kernels.producers import Producer
+from ..torch_private import has_pre_hooks
 from ..torch_private.dynamo import traced_position
 
 
@@ -30,6 +31,11 @@ class NormOutput(_Transient):
     def __init__(self, producer: Producer) -> None:
         self.producer, self.valid_at = producer, _position()
 
+    def is_current(self) -> bool:
+        if is_dynamo_compiling():
+            return isinstance(self.valid_at, str) and self.valid_at == _position()
+        return self.valid_at is _position()
+
 
 class SiblingOutputs(_Transient):
     """These layers' outputs for the tensor are ready."""
@@ -37,29 +43,26 @@ class SiblingOutputs(_Transient):
     def __init__(self, layers: Sequence[nn.Module], outputs: Sequence[Tensor]) -> None:
         self.layers = list(layers)
         self.outputs: list[Tensor | None] = list(outputs)
-        self.thread = None if torch.compiler.is_dynamo_compiling() else threading.get_ident()
+        self.thread = None if is_dynamo_compiling() else threading.get_ident()
 
 
 def _position() -> object:
     """In compiled code, the last op so far. Otherwise the call of the module that has proved what follows its norms."""
-    return traced_position() if torch.compiler.is_dynamo_compiling() else local.trusted_norms
+    return traced_position() if is_dynamo_compiling() else local.trusted_norms
 
 
-def take_norm(x: Tensor) -> Producer | None:
-    """For the first module to get x, before it does anything else."""
-    if torch.compiler.is_dynamo_compiling():
-        found = getattr(x, "_fp8_norm", None)
-        valid = isinstance(found, NormOutput) and isinstance(found.valid_at, str) and found.valid_at == _position()
-        return found.producer if found is not None and valid else None
-    found = vars(x).pop("_fp8_norm", None)
-    return found.producer if isinstance(found, NormOutput) and found.valid_at is _position() else None
+def take_norm(x: Tensor, module: nn.Module) -> Producer | None:
+    """For the first module to get x, before it does anything else. Its hooks may have changed x."""
+    found = getattr(x, "_fp8_norm", None) if is_dynamo_compiling() else vars(x).pop("_fp8_norm", None)
+    valid = isinstance(found, NormOutput) and found.is_current() and not has_pre_hooks(module)
+    return found.producer if found is not None and valid else None
 
 
 def take_output(x: object, layer: nn.Module) -> Tensor | None:
     ready = getattr(x, "_fp8_siblings", None)
     if not isinstance(ready, SiblingOutputs):
         return None
-    if not torch.compiler.is_dynamo_compiling() and ready.thread not in (None, threading.get_ident()):
+    if not is_dynamo_compiling() and ready.thread not in (None, threading.get_ident()):
         return None
     for position, sibling in enumerate(ready.layers):
         if sibling is layer:

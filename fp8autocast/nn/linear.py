@@ -23,7 +23,7 @@ from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoi
 from ..scaling.tables import LayerScales, ModelScales
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
-from ..torch_private import has_pre_hooks
+from ..torch_private.dynamo import may_rerun_any_op
 from .base import LinearLayer, local_operands, project, shaped_like, weight_of
 from .handover import take_norm
 from .layer_state import LayerState
@@ -41,8 +41,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         if not frame.enabled:
             refuse_foreign_recomputation(self._fp8.scales.model)
             return super().forward(input)
-        norm = take_norm(input)
-        return project((self,), input, None if norm is None or has_pre_hooks(self) else norm)[0]
+        return project((self,), input, take_norm(input, self))[0]
 
     def _fp8_call(
         self,
@@ -56,13 +55,13 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         state, compiling = self._fp8, is_dynamo_compiling()
         cast, scales, grad_scales = self._enter(layers, x.device, self.training)
         source = state.weight_source(layers, parameters, cast)
-        # A subclass reaches the cast ops, and takes them over; the C++ twin would hide them from it.
+        # The C++ twin would hide the casts from a subclass, which takes them over, and would record twice if rerun.
         plain = _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
-        has_extension = plain and not sharded and extension.serves(x.device)
+        twin = plain and not sharded and extension.serves(x.device) and not (compiling and may_rerun_any_op())
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
         checkpointed = under_checkpoint()
         recast = after is not None and not compiling if checkpointed else state.recasts(self, parameters[0])
-        plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, has_extension)
+        plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, twin)
         return LinearCall(plan, source, scales, grad_scales)
 
     def _calibrate(self, x: Tensor) -> Tensor:

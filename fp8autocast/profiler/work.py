@@ -151,7 +151,7 @@ def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: in
 
 
 def _our_work(call: _Arguments, element: int | None) -> list[Work]:
-    if call.op in ("cast_tensor", "cast_and_record", "cast_gradient", "cast_lines"):
+    if call.op in ("cast_tensor", "cast_lines"):
         outputs = CastOutputs(*(call.flag(f"want_{name}") for name in CastOutputs._fields))
         return [_cast(call, call.producer("inputs"), outputs, element)]
     if call.op == "cast_fixed":

@@ -45,7 +45,7 @@ def _with_dequantized_gradient(op: Any, dy: Tensor, *rest: Any) -> Any:
     return op(dense(dy), *rest)
 
 
-@implements(cast.cast_op, cast.cast_and_record_op, cast.cast_gradient_op)
+@implements(cast.cast_op)
 def _cast(op: Any, *args: Any) -> Any:
     call = cast.CastCall(*args)
     if (x := _usable(call.inputs, call.producer, call.encoding)) is None:

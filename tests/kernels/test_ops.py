@@ -94,8 +94,8 @@ def test_every_finite_value_rounds_as_ml_dtypes_does(device, dtype, encoding):
 
 
 def check_tensor_cast(inputs, producer, wants, encoding, policy, table):
-    args = inputs, producer, 0, *wants, encoding.code, policy, encoding.max, table, INDEX, 1
-    got, expected, moved = on_both(cast.cast_and_record_op, *args)
+    args = inputs, producer, 0, *wants, encoding.code, policy, encoding.max, table, INDEX, 1, True
+    got, expected, moved = on_both(cast.cast_op, *args)
     for ours, theirs in zip((*got[:3], moved[10]), (*expected[:3], table), strict=True):
         assert_same_bits(ours, theirs)
     torch.testing.assert_close(got[3].cpu(), expected[3], rtol=1e-4, atol=1e-3, equal_nan=True)
@@ -146,7 +146,7 @@ def test_stacks_and_awkward_memory():
     flat = torch.randn(64 * 64 + 1, dtype=torch.bfloat16, device="cuda")
     for x in (flat[1:].view(64, 64), flat[:64].expand(32, 64), flat[:-1].view(64, 64)[::2, 3:20]):
         got, expected = (
-            cast.cast_op([one], 0, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0) for one in (x, x.cpu())
+            cast.cast_op([one], 0, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False) for one in (x, x.cpu())
         )
         assert_same_bits(got[1], expected[1])
 
@@ -207,7 +207,7 @@ def test_float32_is_rounded_within_the_cast(device, dtype):
 @pytest.mark.parametrize("policy, scale", [(Policy.GUARDED, 2.0), (Policy.GUARDED, 1e6), (Policy.CURRENT_POW2, None)])
 def test_fused_tensor_casts(shape, dtype, policy, scale):
     for inputs, producer, variant in fused_sources(*shape, dtype):
-        args = inputs, producer, variant, *wants_of(producer), 0, policy, 448.0, table_with(scale), INDEX, 0
+        args = inputs, producer, variant, *wants_of(producer), 0, policy, 448.0, table_with(scale), INDEX, 0, False
         got, expected, _ = on_both(cast.cast_op, *args)
         for at in (0, 1, 4):
             assert_nearly_same_bytes(got[at], expected[at])
@@ -299,7 +299,8 @@ def test_work_goes_to_the_current_stream():
         torch.cuda._sleep(50_000_000)
         x.fill_(3)
         assert (
-            cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0)[2][Stat.AMAX] == 3
+            cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False)[2][Stat.AMAX]
+            == 3
         )
 
 
@@ -309,7 +310,7 @@ def test_more_than_two_billion_values():
         pytest.skip("needs 12 GiB of free GPU memory")
     x = torch.zeros(2**16 + 16, 2**15, dtype=torch.bfloat16, device="cuda")
     x[-1, -3] = -7
-    row, col, stats, *_ = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0)
+    row, col, stats, *_ = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False)
     assert (stats[Stat.AMAX].item(), row[-1, -3].float().item(), col[-3, -1].float().item()) == (7, -448, -448)
     del x, row, col
     torch.cuda.empty_cache()

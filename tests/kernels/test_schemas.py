@@ -20,15 +20,12 @@ from fp8autocast.kernels.producers import (
     Producer,
     activation_grad,
     norm_of,
-    side_by_side,
 )
 from fp8autocast.kernels.sparse import add_sparse_product_op
 from fp8autocast.kernels.update import update_op
 from tests.support.ops import (
-    BOTH,
     BOTH_AND_SUMS,
     INDEX,
-    TRANSPOSED,
     both_ways,
     stats_with,
     table_with,
@@ -96,9 +93,7 @@ def samples(device):
     down = stats, [stats, both_ways(w.t(), stats)[1]], *ready, True, None, rows, bf16
     many = torch.randn(256, 32, device=device).to(E4M3.dtype)
     return {
-        cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0),
-        cast.cast_and_record_op: (*Producer([x, w]), *TRANSPOSED, 0, *guarded, table, rows, 1),
-        cast.cast_gradient_op: (*side_by_side([x, x]), *BOTH, 1, *guarded, table, rows[:0], 0),
+        cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0, False),
         cast.record_op: (table, rows, [1], [torch.tensor([1.0, 1, 5, Status.OVERFLOW], device=device)]),
         cast.record_gradient_op: (table, rows[:0], 0, stats),
         cast.cast_fixed_op: (*norm, True, 0, stats, x),
@@ -208,13 +203,14 @@ def test_every_op_that_multiplies_has_a_flop_formula():
 
 
 def test_the_named_arguments_are_those_of_the_schemas():
+    assert argument_names(cast.cast_op) == cast.CastCall._fields
     assert argument_names(linear.forward_op) == linear.ForwardCall._fields
     assert argument_names(linear.backward_op) == ("dy", *linear.BackwardCall._fields)
     assert argument_names(linear.feed_forward_backward_op) == linear.LastLayer._fields + linear.BackwardCall._fields
     assert argument_names(linear.experts_backward_op) == linear.ExpertsBackwardCall._fields
 
 
-@pytest.mark.parametrize("op", [cast.cast_gradient_op, cast.record_gradient_op, linear.backward_op], ids=str)
+@pytest.mark.parametrize("op", [cast.cast_op, cast.record_gradient_op, linear.backward_op], ids=str)
 def test_an_undeclared_write_changes_only_amaxes_and_counters(device, op):
     """opcheck cannot be given these three while they record; kernels/cast.py says why their schemas leave it out."""
     call = dict(zip((one.name for one in op._schema.arguments), samples(device)[op], strict=True))

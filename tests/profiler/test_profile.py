@@ -143,7 +143,7 @@ def test_experts_can_be_skipped_in_a_profile(eager_peers):
     options = {"convert_options": {"skip": ["experts"]}, "side": "fp8"}
     model = llama("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
     names = {kernel["name"] for kernel in profile(model, tokens(), **options, **QUICK).results["fp8"]["kernels"]}
-    assert "fp8autocast::cast_and_record" in names and "fp8autocast::route" not in names
+    assert "fp8autocast::cast_tensor" in names and "fp8autocast::route" not in names
 
 
 def test_a_converted_module_keeps_its_scaling_state():
