@@ -16,7 +16,6 @@ from .frames import DEFAULT_RECIPE, AutocastFrame, local
 from .process import process
 from .recipe import Recipe, as_recipe
 from .runtime import checkpointing
-from .scaling.update import PendingUpdate
 from .scaling.weight_cache import as_refresh_flag, invalidate_missed
 from .torch_private.dynamo import never_traced
 
@@ -127,24 +126,22 @@ class fp8_autocast(contextlib.ContextDecorator):
                 "An fp8_autocast block was left on another thread, or before one that was opened inside it, as when "
                 "asyncio tasks or generators overlap. Do not await or yield inside a block."
             )
-        if local.recomputing is None and frame.update is not None:
-            outermost = in_order and local.frame.update is None
-            if kind is not None and (frame.recording or outermost):
-                frame.update.discard_forward_amaxes(frame.earlier_amaxes)
-            self._finish(frame, frame.update if outermost and kind is None else None)
-
-    def _stray_frame(self) -> AutocastFrame:
-        return next((one for one in self._frames[::-1] if one.thread is vars(local)), self._frames[-1])
-
-    def _finish(self, frame: AutocastFrame, update: PendingUpdate | None) -> None:
+        if local.recomputing is not None or (update := frame.update) is None:
+            return
+        outermost = in_order and local.frame.update is None
         if self._first is not None and self._first is not False:
             invalidate_missed(frame.refreshed, frame.first_microbatch)
-        if update is not None:
+        if kind is not None and (frame.recording or outermost):
+            update.discard_forward_amaxes(frame.earlier_amaxes)
+        elif outermost:
             update.apply()
             tally.training_blocks += update.recording
             if update.expected_fp8 and not update.ran and not update.recorded:
                 message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
-                warnings.warn(message, FP8Warning, stacklevel=3)
+                warnings.warn(message, FP8Warning, stacklevel=2)
+
+    def _stray_frame(self) -> AutocastFrame:
+        return next((one for one in self._frames[::-1] if one.thread is vars(local)), self._frames[-1])
 
 
 class autocast(fp8_autocast):

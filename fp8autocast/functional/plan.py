@@ -80,10 +80,10 @@ def _make_plan(
     parameters: tuple[Any, ...],
     with_gradients: bool,
     autocast: torch.dtype | None,
-    one_output: bool,
-    recast_in_backward: bool,
-    checkpointed: bool,
-    has_extension: bool,
+    one_output: bool = False,
+    recast_in_backward: bool = False,
+    checkpointed: bool = False,
+    has_extension: bool = False,
 ) -> LinearPlan:
     """`x` is a type and whether it needs a gradient. So is each weight and then each bias, with its shape."""
     weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
@@ -110,24 +110,10 @@ _cached_plan = functools.lru_cache(4096)(_make_plan)
 
 
 def plan_for(
-    quantizers: LinearQuantizers,
-    x: Tensor,
-    parameters: Sequence[Tensor | None],
-    after: LinearPlan | None,
-    one_output: bool,
-    recast_in_backward: bool = False,
-    checkpointed: bool = False,
-    has_extension: bool = False,
+    quantizers: LinearQuantizers, x: Tensor, parameters: Sequence[Any], after: LinearPlan | None, **options: bool
 ) -> LinearPlan:
     """`parameters` are the weights, then the biases. With `after`, the input is what that plan makes of x."""
-    return (_make_plan if is_dynamo_compiling() else _cached_plan)(  # a compiled graph is its own cache
-        quantizers,
-        (x.dtype, x.requires_grad) if after is None else (after.out_dtype, after.differentiable),
-        tuple([None if one is None else (one.dtype, one.requires_grad, one.shape) for one in parameters]),
-        torch.is_grad_enabled(),
-        autocast_dtype(x),
-        one_output,
-        recast_in_backward,
-        checkpointed,
-        has_extension,
-    )
+    given = (x.dtype, x.requires_grad) if after is None else (after.out_dtype, after.differentiable)
+    own = tuple([None if one is None else (one.dtype, one.requires_grad, one.shape) for one in parameters])
+    make = _make_plan if is_dynamo_compiling() else _cached_plan  # a compiled graph is its own cache
+    return make(quantizers, given, own, torch.is_grad_enabled(), autocast_dtype(x), **options)

@@ -42,7 +42,7 @@ class FrozenProjection(Projection):
         note_stateless_run()
         source = FrozenWeight(weight.flatten(0, 1), module._stored(self.name)[1].flatten(0, 1))
         return GroupedCall(
-            plan_for(self.quantizers(module), x, (weight, None), after, False), source, None, None, False
+            plan_for(self.quantizers(module), x, (weight, None), after), source, None, None, False
         )
 
 

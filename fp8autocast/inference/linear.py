@@ -51,7 +51,7 @@ def frozen_call(
         )
     note_stateless_run()
     quantizers = frozen_quantizers(stored_granularity(*weight), fast_accum, inline)
-    plan = plan_for(quantizers, x, parameters, after, one_output, recast_in_backward=True)
+    plan = plan_for(quantizers, x, parameters, after, one_output=one_output, recast_in_backward=True)
     return LinearCall(plan, weight, None if input_stats is None else ScaleAccess(input_stats, None, x), None)
 
 

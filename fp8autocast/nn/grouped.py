@@ -115,7 +115,10 @@ class ExpertWeight(ScaledWeight, Projection):
         source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
         checkpointed = under_checkpoint()
         recast = not checkpointed and state.recasts(module, weight)
-        plan = plan_for(state.quantizers(), x, (weight, None), after, False, recast, checkpointed, has_kernel(x.device))
+        plan = plan_for(
+            state.quantizers(), x, (weight, None), after,
+            recast_in_backward=recast, checkpointed=checkpointed, has_extension=has_kernel(x.device),
+        )  # fmt: skip
         return GroupedCall(plan, source, scales, grad_scales, transposed)
 
 

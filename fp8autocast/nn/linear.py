@@ -61,7 +61,10 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
         checkpointed = under_checkpoint()
         recast = after is not None and not compiling if checkpointed else state.recasts(self, parameters[0])
-        plan = plan_for(state.quantizers(), x, parameters, after, one_output, recast, checkpointed, twin)
+        plan = plan_for(
+            state.quantizers(), x, parameters, after,
+            one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed, has_extension=twin,
+        )  # fmt: skip
         return LinearCall(plan, source, scales, grad_scales)
 
     def _calibrate(self, x: Tensor) -> Tensor:

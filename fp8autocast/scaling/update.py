@@ -119,7 +119,7 @@ class PendingUpdate:
         mine = {tables: one.model for tables, one in self.recorded.items() if one.group is group}
         if self.under_join:
             message = "Under DistributedDataParallel.join each rank keeps its own scales, as ranks may stop early."
-            warnings.warn(f"{message} Drop group= from fp8_autocast.", FP8Warning, stacklevel=5)
+            warnings.warn(f"{message} Drop group= from fp8_autocast.", FP8Warning, stacklevel=4)
         elif self._only_evaluated(group):
             for tables in mine:  # their amaxes wait for the next reduction, so that the ranks' scales stay equal
                 del self.recorded[tables]

@@ -298,10 +298,8 @@ def test_work_goes_to_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
         x.fill_(3)
-        assert (
-            cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False)[2][Stat.AMAX]
-            == 3
-        )
+        stats = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False)[2]
+        assert stats[Stat.AMAX] == 3
 
 
 @gpu
