@@ -95,7 +95,7 @@ def casts() -> Iterator[tuple[str, int, Callable[[], Any]]]:
     yield (
         "RMSNorm backward",
         6 * x.numel(),
-        partial(norm_backward_op, dy, None, x, stats, weight, False, False, True, False),
+        partial(norm_backward_op, dy, None, x, stats, weight, False, False, True, False, x.dtype),
     )
 
 

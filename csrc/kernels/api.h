@@ -110,7 +110,7 @@ struct LineCast {
 };
 
 struct Norm {
-  Element element;
+  Element element, addend_element;  // under autocast, 16-bit results are added to a float32 stream
   int64_t rows, cols;
   const void *x, *weight, *bias;
   float weight_offset;
@@ -267,10 +267,11 @@ void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Ta
 void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Element, cudaStream_t);
 
 // With `addend`, it normalises `sum` = x + addend. With `residual_grad`, that is added to dx.
+// An addend of another type than x gets `d_addend`, which is dx in that type.
 void norm_forward(const Norm&, float eps, const void* addend, void* sum, void* y, cudaStream_t);
 int norm_backward_blocks(const Norm&);
-void norm_backward(const Norm&, const void* dy, const void* residual_grad, void* dx, float* weight_partials,
-                   float* bias_partials, cudaStream_t);
+void norm_backward(const Norm&, const void* dy, const void* residual_grad, void* dx, void* d_addend,
+                   float* weight_partials, float* bias_partials, cudaStream_t);
 
 int rotary_blocks(int64_t heads, int width, bool keeps_sums);
 void rotary(const Rotary&, bool backward, cudaStream_t);

@@ -73,6 +73,17 @@ struct Vec {
     }
   }
 
+  template <class To>
+  __device__ Vec<To> as() const {
+    if constexpr (std::is_same_v<T, To>) {
+      return *this;
+    } else {
+      float v[8];
+      unpack(v);
+      return Vec<To>::pack(v);
+    }
+  }
+
   __device__ friend Vec operator*(Vec a, Vec b) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {

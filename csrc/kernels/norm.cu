@@ -15,7 +15,7 @@ __device__ inline float block_sum(float value) {
   return block_reduce(value, [](float a, float b) { return a + b; });
 }
 
-template <class T>
+template <class T, class Addend>
 __global__ void __launch_bounds__(kForwardThreads)
     fp8_norm_forward(Norm norm, float eps, const void* addend, void* sum, void* y) {
   const int64_t row = blockIdx.x, start = row * norm.cols;
@@ -23,12 +23,12 @@ __global__ void __launch_bounds__(kForwardThreads)
 #pragma unroll
   for (int i = 0; i < kForwardVectors; ++i) raw[i].load(norm.x, start + column(i), column(i) < norm.cols);
   if (addend) {
-    Vec<T> other[kForwardVectors];
+    Vec<Addend> other[kForwardVectors];
 #pragma unroll
     for (int i = 0; i < kForwardVectors; ++i) other[i].load(addend, start + column(i), column(i) < norm.cols);
 #pragma unroll
     for (int i = 0; i < kForwardVectors; ++i) {
-      raw[i] = raw[i] + other[i];
+      raw[i] = raw[i] + other[i].template as<T>();
       if (column(i) < norm.cols) raw[i].store(sum, start + column(i));
     }
   }
@@ -55,10 +55,10 @@ __global__ void __launch_bounds__(kForwardThreads)
 }
 
 // Each block takes every gridDim-th row, reads one row ahead, and keeps its share of the parameters' gradients.
-template <class T, bool kBias>
+template <class T, class Addend, bool kBias>
 __global__ void __launch_bounds__(kBackwardThreads)
-    fp8_norm_backward(Norm norm, const void* dy, const void* residual_grad, void* dx, float* weight_partials,
-                      float* bias_partials) {
+    fp8_norm_backward(Norm norm, const void* dy, const void* residual_grad, void* dx, void* d_addend,
+                      float* weight_partials, float* bias_partials) {
   struct Row {
     Vec<T> x[kBackwardVectors], dy[kBackwardVectors];
     float2 stats;
@@ -110,7 +110,11 @@ __global__ void __launch_bounds__(kBackwardThreads)
 #pragma unroll
       for (int j = 0; j < 8; ++j) grad[i][j] = (grad[i][j] - mean - unit[i][j] * projection) * now.stats.y;
       const Vec<T> own = Vec<T>::pack(grad[i]);
-      if (column(i) < norm.cols) (residual_grad ? own + residual[i] : own).store(dx, row * norm.cols + column(i));
+      if (column(i) >= norm.cols) continue;
+      const Vec<T> total = residual_grad ? own + residual[i] : own;
+      total.store(dx, row * norm.cols + column(i));
+      if constexpr (!std::is_same_v<T, Addend>)
+        total.template as<Addend>().store(d_addend, row * norm.cols + column(i));
     }
   }
 #pragma unroll
@@ -121,13 +125,22 @@ __global__ void __launch_bounds__(kBackwardThreads)
   }
 }
 
+template <class Body>
+void with_elements(const Norm& norm, Body body) {
+  with_element(norm.addend_element, [&](auto addend) {
+    if (norm.element == norm.addend_element) return body(addend, addend);
+    if (norm.element == Element::FP32) return body(float{}, addend);
+    throw std::invalid_argument("fp8autocast: only a float32 norm takes an addend of another type");
+  });
+}
+
 }  // namespace
 
 void norm_forward(const Norm& norm, float eps, const void* addend, void* sum, void* y, cudaStream_t stream) {
   if (!norm.rows) return;
-  with_element(norm.element, [&](auto zero) {
+  with_elements(norm, [&](auto zero, auto addend_zero) {
     const int threads = row_threads(norm.cols, kForwardVectors, kForwardThreads);
-    fp8_norm_forward<decltype(zero)>
+    fp8_norm_forward<decltype(zero), decltype(addend_zero)>
         <<<static_cast<unsigned>(norm.rows), threads, 0, stream>>>(norm, eps, addend, sum, y);
   });
   check(cudaGetLastError());
@@ -138,14 +151,15 @@ int norm_backward_blocks(const Norm& norm) {
   return static_cast<int>(std::min<int64_t>(norm.rows, multiprocessors() * resident));
 }
 
-void norm_backward(const Norm& norm, const void* dy, const void* residual_grad, void* dx, float* weight_partials,
-                   float* bias_partials, cudaStream_t stream) {
+void norm_backward(const Norm& norm, const void* dy, const void* residual_grad, void* dx, void* d_addend,
+                   float* weight_partials, float* bias_partials, cudaStream_t stream) {
   if (!norm.rows) return;
-  with_element(norm.element, [&](auto zero) {
+  with_elements(norm, [&](auto zero, auto addend_zero) {
     using T = decltype(zero);
-    const auto kernel = bias_partials ? fp8_norm_backward<T, true> : fp8_norm_backward<T, false>;
+    using Addend = decltype(addend_zero);
+    const auto kernel = bias_partials ? fp8_norm_backward<T, Addend, true> : fp8_norm_backward<T, Addend, false>;
     const int threads = row_threads(norm.cols, kBackwardVectors, kBackwardThreads);
-    kernel<<<norm_backward_blocks(norm), threads, 0, stream>>>(norm, dy, residual_grad, dx, weight_partials,
+    kernel<<<norm_backward_blocks(norm), threads, 0, stream>>>(norm, dy, residual_grad, dx, d_addend, weight_partials,
                                                                bias_partials);
   });
   check(cudaGetLastError());

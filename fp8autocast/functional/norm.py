@@ -35,7 +35,8 @@ class _Norm(torch.autograd.Function):
             ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, stats, weight)
         ctx.mark_non_differentiable(stats)
-        ctx.kind, ctx.wanted = kind, [one is not None and one.requires_grad for one in (weight, bias)]
+        wanted = [one is not None and one.requires_grad for one in (weight, bias)]
+        ctx.settings = kind.centered, kind.one_plus, *wanted, x.dtype
         return y, stats
 
     @staticmethod
@@ -43,8 +44,8 @@ class _Norm(torch.autograd.Function):
         refuse_double_backward()
         if dy is None:
             return None, None, None, None
-        kind = ctx.kind
-        return *norm_backward_op(dy, None, *ctx.saved_tensors, kind.centered, kind.one_plus, *ctx.wanted), None
+        dx, dw, db, _ = norm_backward_op(dy, None, *ctx.saved_tensors, *ctx.settings)
+        return dx, dw, db, None
 
 
 class _ResidualNorm(torch.autograd.Function):
@@ -60,14 +61,17 @@ class _ResidualNorm(torch.autograd.Function):
         else:
             ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*((stats,) if needs_x or needs_addend else (stats, total)))
-        ctx.settings, ctx.adds = (kind.centered, kind.one_plus, *wanted), addend is not None
+        ctx.settings = kind.centered, kind.one_plus, *wanted, addend.dtype if needs_addend else x.dtype
+        ctx.adds = needs_addend
         return y, stats, total
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, _: None, dx: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        dx, dw, db = (dx, None, None) if dy is None else norm_backward_op(dy, dx, *ctx.saved_tensors, *ctx.settings)
-        return dx, dx if ctx.adds else None, dw, db, None
+        dw = db = d_addend = None
+        if dy is not None:
+            dx, dw, db, d_addend = norm_backward_op(dy, dx, *ctx.saved_tensors, *ctx.settings)
+        return dx, dx if ctx.adds and d_addend is None else d_addend, dw, db, None
 
 
 def add_and_normalize(x: Tensor, addend: Tensor | None, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, ...]:

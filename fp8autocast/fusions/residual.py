@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..formats import HIGH_PRECISION
 from ..frames import local
 from ..torch_private import has_hooks
 from .base import Fusion, ModuleCall, child_at, dotted
@@ -34,7 +35,9 @@ class Stream(Deferred):
 
     def __add__(self, other: Any) -> Any:
         x, other = self.value(), value_of(other)
-        if type(other) is Tensor and (other.shape, other.dtype, other.device) == (x.shape, x.dtype, x.device):
+        fits = type(other) is Tensor and (other.shape, other.device) == (x.shape, x.device)
+        # Under autocast, 16-bit results are added to a float32 stream.
+        if fits and (other.dtype == x.dtype or (x.dtype == torch.float32 and other.dtype in HIGH_PRECISION)):
             return Stream(x, other)
         return Stream(total) if type(total := x + other) is Tensor else total
 

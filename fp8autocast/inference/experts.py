@@ -41,9 +41,7 @@ class FrozenProjection(Projection):
     ) -> GroupedCall:
         note_stateless_run()
         source = FrozenWeight(weight.flatten(0, 1), module._stored(self.name)[1].flatten(0, 1))
-        return GroupedCall(
-            plan_for(self.quantizers(module), x, (weight, None), after), source, None, None, False
-        )
+        return GroupedCall(plan_for(self.quantizers(module), x, (weight, None), after), source, None, None, False)
 
 
 @dataclass

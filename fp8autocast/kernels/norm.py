@@ -56,26 +56,30 @@ def _backward(
     one_plus: bool,
     want_weight: bool,
     want_bias: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    addend_dtype: torch.dtype,
+) -> tuple[Tensor | None, ...]:
     unit, upstream = (x.float() - stats[..., :1]) * stats[..., 1:], dy.float()
     grad = upstream if weight is None else upstream * (weight.float() + float(one_plus))
     dx = grad - unit * (grad * unit).mean(-1, keepdim=True)
     if centered:
         dx = dx - grad.mean(-1, keepdim=True)
     dx = (dx * stats[..., 1:]).to(x.dtype)
+    dx = (dx if residual_grad is None else dx + residual_grad).contiguous()
     return (
-        (dx if residual_grad is None else dx + residual_grad).contiguous(),
+        dx,
         as_matrix(upstream * unit).sum(0).to(x.dtype) if want_weight else None,
         as_matrix(upstream).sum(0).to(x.dtype) if want_bias else None,
+        None if addend_dtype == x.dtype else dx.to(addend_dtype),
     )
 
 
-def _fake_backward(dy: Tensor, residual_grad: Tensor | None, x: Tensor, *rest: object) -> tuple[Tensor | None, ...]:
-    *_, want_weight, want_bias = rest
-    return x.new_empty(x.shape), *(x.new_empty(x.shape[-1]) if one else None for one in (want_weight, want_bias))
+def _fake_backward(dy: Tensor, residual_grad: Tensor | None, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    *_, want_weight, want_bias, addend_dtype = rest
+    dw, db = (x.new_empty(x.shape[-1]) if one else None for one in (want_weight, want_bias))
+    return x.new_empty(x.shape), dw, db, None if addend_dtype == x.dtype else x.new_empty(x.shape, dtype=addend_dtype)
 
 
-# With `addend`, it normalises x + addend, and also returns that sum.
+# With `addend`, it normalises x + addend, and also returns that sum. A float32 x takes an addend of any type.
 norm_op = define(
     "norm(Tensor x, Tensor? addend, Tensor? weight, Tensor? bias, float eps, bool centered, bool one_plus)"
     " -> (Tensor y, Tensor stats, Tensor? sum)",
@@ -83,9 +87,11 @@ norm_op = define(
     _fake_forward,
 )
 # `residual_grad` is what x gets from its other readers, and is added to dx.
+# `d_addend` is dx in the addend's type, if that is another.
 norm_backward_op = define(
     "norm_backward(Tensor dy, Tensor? residual_grad, Tensor x, Tensor stats, Tensor? weight, bool centered,"
-    " bool one_plus, bool want_weight, bool want_bias) -> (Tensor dx, Tensor? dw, Tensor? db)",
+    " bool one_plus, bool want_weight, bool want_bias, ScalarType addend_dtype)"
+    " -> (Tensor dx, Tensor? dw, Tensor? db, Tensor? d_addend)",
     _backward,
     _fake_backward,
 )

@@ -57,7 +57,8 @@ def _backward(*args: Any) -> tuple[Tensor | None, ...]:
         if call.weights:
             x, weight = call.normed[side], call.weights[side]
             stats = norm_stats(x, call.eps[side], False)
-            dx, dw, _ = norm_backward_op(dx, None, x, stats, weight, False, call.one_plus, call.want_weights, False)
+            settings = False, call.one_plus, call.want_weights, False, x.dtype
+            dx, dw, *_ = norm_backward_op(dx, None, x, stats, weight, *settings)
         results.append(_empty(dy, call).copy_(dx))
         weight_grads.append(dw)
     return *results, *weight_grads

@@ -18,6 +18,7 @@ OURS = "fp8autocast::"
 # Where each of torch's products has its first matrix.
 TORCH_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 _SIZES = {"float": 4, "c10::BFloat16": 2, "c10::Half": 2}
+_FLOAT32 = 6  # as a trace records that type
 _PRODUCERS = {
     ProducerKind.NORM: "norm + ",
     ProducerKind.ACTIVATION: "activation + ",
@@ -171,11 +172,14 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
     if call.op == "transpose":
         return [Work(f"transpose, {rows} x {cols}", rows * cols, rows * cols) for rows, cols in call.shapes["parts"]]
     if call.op == "norm":
-        passes = 2 if call.shapes["addend"] else 1
-        return _matrix_work(call, "x", "addition + " * (passes - 1) + "norm", passes, passes)
+        adds = bool(call.shapes["addend"])
+        (work,) = _matrix_work(call, "x", "addition + " * adds + "norm", 1, 1 + adds)
+        return [work._replace(read=work.read + adds * call.size("addend"))]
     if call.op == "norm_backward":
         adds = bool(call.shapes["residual_grad"])
-        return _matrix_work(call, "x", "norm backward" + " + addition" * adds, 2 + adds, 1)
+        (work,) = _matrix_work(call, "x", "norm backward" + " + addition" * adds, 2 + adds, 1)
+        narrows = call.types["x"] == "float" and call.number("addend_dtype") != _FLOAT32
+        return [work._replace(written=work.written + narrows * work.written // 2)]
     if call.op in ("rotary", "rotary_backward") and element is not None:
         given, normed = (sum(map(math.prod, call.shapes[name])) * element for name in ("given", "normed"))
         return [Work("RoPE" + " backward" * (call.op != "rotary"), given + normed, given)]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fp8autocast as fp8
+from fp8autocast.fusions import norm
 from fp8autocast.fusions.residual import Residual
 from fp8autocast.fusions.rotary import Rotary
 from tests.support.language_models import llama, tokens
@@ -227,6 +228,22 @@ def test_a_compiled_residual_loses_no_term_and_no_gradient(device, forward, inpu
         outcomes.append({"y": y} | gradients(one) | ({"x": x.grad} if input_trains else {}))
     assert outcomes[0].keys() == outcomes[1].keys()
     assert max(error(outcomes[1][name], one) for name, one in outcomes[0].items()) < 0.02
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_under_autocast_a_float32_stream_takes_the_addition_too(device, compiled):
+    def run(model):
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+        with torch.autocast(device.type, torch.bfloat16):
+            return loss_of(model(x.clone().requires_grad_()))
+
+    model, x = fp8.convert(Layer().to(device)), batches(device)[0]
+    assert_same_results(model, run, 1e-6)
+    watching = mock.patch.object(norm, "add_and_normalize", wraps=norm.add_and_normalize)
+    with watching as added, torch.autocast(device.type, torch.bfloat16), fp8.fp8_autocast():
+        model(x)
+    assert [one.dtype for one in added.call_args.args[:2]] == [torch.float32, torch.bfloat16]
 
 
 def test_a_norms_hook_sees_a_tensor_and_the_input_gets_its_whole_gradient():

@@ -258,8 +258,8 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
         torch.randn(size, device=device).add(0.5).to(dtype) for size in (shape, shape, shape[1], shape[1])
     )
     y, stats, _ = norm_op(x, None, weight, bias, 1e-3, centered, not centered)
-    grads = norm_backward_op(dy, None, x, stats, weight, centered, not centered, True, True)
-    with_residual = norm_backward_op(dy, y, x, stats, weight, centered, not centered, False, False)[0]
+    grads = norm_backward_op(dy, None, x, stats, weight, centered, not centered, True, True, dtype)[:3]
+    with_residual = norm_backward_op(dy, y, x, stats, weight, centered, not centered, False, False, dtype)[0]
     apart = *norm_op(x + dy, None, weight, bias, 1e-3, centered, False)[:2], x + dy
     assert all(map(torch.equal, norm_op(x, dy, weight, bias, 1e-3, centered, False), apart))
     assert torch.equal(with_residual, grads[0] + y)
@@ -270,6 +270,21 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
         exact = torch.nn.functional.rms_norm(x64, shape[1:], 1 + weight64, 1e-3) + bias64
     for got, expected in zip((y, *grads), (exact, *torch.autograd.grad(exact, leaves, dy.double())), strict=True):
         assert error(got, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 8), (700, 128), (300, 4104)], ids=str)
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_a_float32_norm_takes_a_narrower_addend(device, shape, dtype, with_bias):
+    x, dy, addend = (torch.randn(shape, device=device) for _ in range(3))
+    weight, addend = torch.randn(shape[1], device=device), addend.to(dtype)
+    y, stats, total = norm_op(x, addend, weight, None, 1e-3, False, False)
+    assert torch.equal(total, x + addend) and torch.equal(y, norm_op(total, None, weight, None, 1e-3, False, False)[0])
+    got, alone = (
+        norm_backward_op(dy, y, total, stats, weight, False, False, True, with_bias, one) for one in (dtype, x.dtype)
+    )
+    torch.testing.assert_close(got[:3], alone[:3])
+    assert torch.equal(got[3], got[0].to(dtype)) and got[3].dtype == dtype and alone[3] is None
 
 
 @gpu

@@ -129,7 +129,7 @@ def samples(device):
             *backward,
         ),
         norm_op: (x, x, x[0], None, 1e-5, True, False),
-        norm_backward_op: (x, x, x, norm.tensors[1], x[0], True, False, True, False),
+        norm_backward_op: (x, x, x, norm.tensors[1], x[0], True, False, True, False, bf16),
         rotary.rotary_op: ([heads, heads], heads, heads, 32, True, bf16, [], [], [], False, False),
         rotary.rotary_backward_op: (
             [heads] * 2,

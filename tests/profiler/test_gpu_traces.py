@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fp8autocast as fp8
+from fp8autocast.kernels.norm import norm_backward_op, norm_op
 from fp8autocast.profiler import tracing
 from fp8autocast.profiler.breakdown import breakdown
 from fp8autocast.profiler.workloads import SwiGLU
@@ -75,6 +76,22 @@ def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activ
     kernels = (CAST, 2), (CAST, 1), *again, *products, (CAST, 90), (CAST, 1), *products, *again, *products * 2
     found = read(op, *kernels)["kernels"]
     assert found[0]["bytes"] == read_in + written and sum(one["flops"] for one in found) == 12 * M * K * N
+
+
+@pytest.mark.parametrize(("dtype", "addend_bytes", "its_gradient"), [(torch.bfloat16, 2, 2), (torch.float32, 4, 0)])
+def test_a_float32_norm_counts_its_addend_at_its_own_size(dtype, addend_bytes, its_gradient):
+    def step():
+        _, stats, total = norm_op(x, x.to(dtype), None, None, 1e-5, False, False)
+        norm_backward_op(x, x, total, stats, None, False, False, False, False, dtype)
+
+    x = torch.randn(M, K)
+    ops = {event["name"]: event for event in tracing.record(step, torch.device("cpu"), 1)["traceEvents"]}
+    for name, kernel, moved in (
+        ("norm", "forward", 12 + addend_bytes),
+        ("norm_backward", "backward", 16 + its_gradient),
+    ):
+        (found,) = read(ops[f"fp8autocast::{name}"], (f"void {SPACE}fp8_norm_{kernel}<float>(fp8::Norm)", 5))["kernels"]
+        assert found["bytes"] == moved * M * K
 
 
 def test_a_guard_that_starts_early_is_not_charged_for_waiting():
