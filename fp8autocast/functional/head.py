@@ -154,12 +154,13 @@ class _Products:
 
     def _restore_label_terms(self, d_hidden: Tensor | None, hidden: Tensor, labels: Tensor, residuals: Tensor) -> None:
         """The label's term is `1 - p`, and E5M2 rounds all from 0.93 on up. That bias would raise the final loss."""
-        classes, tokens = labels.where(residuals != 0, -1).sort(stable=True)  # or all ignored tokens queue at class 0
-        residuals = residuals.index_select(0, tokens)
+        classes = labels.where(residuals != 0, -1)  # or all ignored tokens would queue at class 0
         if d_hidden is not None:
+            tokens = torch.arange(len(labels), device=labels.device)
             add_sparse_product_op(d_hidden, tokens, classes, residuals, self.weight)
         if self.d_weight is not None:
-            add_sparse_product_op(self.d_weight, classes, tokens, residuals, hidden)
+            classes, tokens = classes.sort(stable=True)
+            add_sparse_product_op(self.d_weight, classes, tokens, residuals.index_select(0, tokens), hidden)
 
 
 def _chunk_size(tokens: int, classes: int, in_kernels: bool) -> int:

@@ -15,7 +15,7 @@ from ..kernels.enums import Granularity
 from ..kernels.quantized import as_matrix
 from ..kernels.softmax import rescale_op
 from ..quantizers.base import LinearQuantizers
-from ..torch_private.dynamo import never_traced
+from ..runtime.compiling import note_stateless_run
 from .autograd import refuse_double_backward, run
 from .head import head_pass, head_pass_op
 from .plan import autocast_dtype, output_dtype
@@ -111,12 +111,6 @@ def _check(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) 
         raise InputError(f"bias is {bias.dtype} of shape {tuple(bias.shape)}; pass {weight.shape[0]} floats.")
 
 
-@never_traced
-def _note_loss_in_block() -> None:
-    if local.frame.update is not None:
-        local.frame.update.expected_fp8 = False
-
-
 def head_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -134,8 +128,7 @@ def head_loss(
     if type(ignore_index) is not int:
         raise InputError(f"ignore_index={ignore_index!r} is not valid; pass an int.")
     dtype, frame = output_dtype(hidden.dtype, weight.dtype, autocast_dtype(hidden)), local.frame
-    if not is_dynamo_compiling():
-        _note_loss_in_block()
+    note_stateless_run()
     forward = Granularity.NONE
     if converted is not None and frame.enabled:
         forward = Granularity.TENSOR if converted.input.per_tensor else Granularity.ROW

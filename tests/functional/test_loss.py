@@ -174,6 +174,7 @@ def test_bad_input(device, change, words):
         fp8.linear_cross_entropy(**given)
 
 
+@pytest.mark.filterwarnings("error::fp8autocast.FP8Warning")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compiled(device, reduction):
     torch.compiler.reset()
