@@ -24,8 +24,8 @@ from .torch_private import tensors_in
 class _WithoutUpdate(fp8_autocast):
     """The update belongs to the block in which the graph is replayed."""
 
-    def _finish(self, *_: object) -> None:
-        pass
+    def __exit__(self, *_: object) -> None:
+        self._frames.pop().close()
 
 
 def _form(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:

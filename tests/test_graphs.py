@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
+from fp8autocast.graphs import _Captured
 from tests.support.zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, loss_of, net, train
 
 gpu = pytest.mark.gpu
@@ -175,3 +176,11 @@ def test_pinned_state_loads_in_place_and_refuses_to_move(device, tmp_path):
     if device.type == "cuda":
         with pytest.raises(fp8.StateError, match="Moving"):
             model.cpu()
+
+
+def test_a_captured_forward_leaves_the_update_to_the_block_that_replays_it(device):
+    model, x = net(device), batches(device)[0]
+    _Captured(model, fp8.DelayedScaling(), None)(x)
+    state = model.stem.fp8_meta["scaling_fwd"].to_numpy()
+    assert (state["scale"] == 1).all() and not state["amax_history"][1:].any()
+    assert not fp8.FP8State.is_fp8_enabled()
