@@ -252,6 +252,7 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t value, int64_t step) { re
 __host__ __device__ constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
 void check(cudaError_t status);
+int device_attribute(cudaDeviceAttr);
 int multiprocessors();
 bool has_dependent_launch();
 

@@ -2,19 +2,24 @@
 // cuBLASLt is column-major, so it computes out.T = b @ a.T: its A is our b.
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "api.h"
+#include "contest.h"
 
 namespace fp8 {
 namespace {
 
 constexpr size_t kMostWorkspace = 32 << 20;
 constexpr size_t kMostPlans = 4096;  // token counts can change with every batch
+constexpr int kMostKernels = 8;
 
 void check_blas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
@@ -41,10 +46,36 @@ int32_t scale_mode(Granularity granularity) {
   }
 }
 
+// Where neither operand stays in the cache, the order of tiles matters, and cuBLASLt's first guess can be a fifth
+// slower than a later one. Only Hopper's fast accumulation is known to give the same bits whatever the tile.
+bool is_worth_a_contest(const Gemm& p) {
+  return p.fast_accum && p.a.granularity == Granularity::Tensor &&
+         device_attribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
+         std::min(p.m, p.n) * p.k > device_attribute(cudaDevAttrL2CacheSize) / 2;
+}
+
+int32_t setting(const cublasLtMatmulAlgo_t& kernel, cublasLtMatmulAlgoConfigAttributes_t which) {
+  int32_t value;
+  size_t written;
+  check_blas(cublasLtMatmulAlgoConfigGetAttribute(&kernel, which, &value, sizeof(value), &written));
+  return value;
+}
+
+bool splits_the_sum(const cublasLtMatmulAlgo_t& kernel) {
+  const int32_t parts = setting(kernel, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+  return parts != 0 && parts != 1;
+}
+
+bool give_the_same_bits(const cublasLtMatmulAlgo_t& one, const cublasLtMatmulAlgo_t& other) {
+  const bool same_family = setting(one, CUBLASLT_ALGO_CONFIG_ID) == setting(other, CUBLASLT_ALGO_CONFIG_ID);
+  return same_family && !splits_the_sum(one) && !splits_the_sum(other);
+}
+
 struct Plan {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a, b, out;
-  cublasLtMatmulHeuristicResult_t choice;
+  std::shared_ptr<Contest> kernels;
+  size_t workspace = 0;
   cublasLtHandle_t handle;
 
   template <class T>
@@ -83,12 +114,21 @@ struct Plan {
     for (auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES})
       check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, operand, &alignment, sizeof(alignment)));
     int found = 0;
-    const auto status =
-        cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &out, &out, &preference, 1, &choice, &found);
+    cublasLtMatmulHeuristicResult_t guesses[kMostKernels];
+    const auto status = cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &out, &out, &preference,
+                                                       is_worth_a_contest(p) ? kMostKernels : 1, guesses, &found);
     if (status != CUBLAS_STATUS_SUCCESS || !found)
       throw std::runtime_error("fp8autocast: cuBLASLt has no FP8 product for m=" + std::to_string(p.m) + ", n=" +
                                std::to_string(p.n) + ", k=" + std::to_string(p.k) + " with this scaling on this GPU (" +
                                cublasLtGetStatusString(status) + "); use another recipe, or skip the layer");
+
+    std::vector<cublasLtMatmulAlgo_t> alike;
+    for (int i = 0; i < found; ++i) {
+      if (i > 0 && !give_the_same_bits(guesses[0].algo, guesses[i].algo)) continue;
+      alike.push_back(guesses[i].algo);
+      workspace = std::max(workspace, guesses[i].workspaceSize);
+    }
+    kernels = std::make_shared<Contest>(std::move(alike));
   }
 };
 
@@ -120,12 +160,13 @@ Plan plan_for(const Gemm& p, int device) {
 
 void gemm(const Gemm& p, int device, const std::function<void*(size_t)>& scratch, cudaStream_t stream) {
   Plan plan = plan_for(p, device);
-  void* workspace = scratch(plan.choice.workspaceSize);
+  void* workspace = scratch(plan.workspace);
   plan.point_at(p);
   const float alpha = 1, beta = p.accumulate;
-  check_blas(cublasLtMatmul(plan.handle, &plan.operation, &alpha, p.b.data, &plan.b, p.a.data, &plan.a, &beta, p.out,
-                            &plan.out, p.out, &plan.out, &plan.choice.algo, workspace, plan.choice.workspaceSize,
-                            stream));
+  plan.kernels->run(stream, [&](const cublasLtMatmulAlgo_t& kernel) {
+    check_blas(cublasLtMatmul(plan.handle, &plan.operation, &alpha, p.b.data, &plan.b, p.a.data, &plan.a, &beta, p.out,
+                              &plan.out, p.out, &plan.out, &kernel, workspace, plan.workspace, stream));
+  });
 }
 
 }  // namespace fp8

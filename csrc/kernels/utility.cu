@@ -47,7 +47,7 @@ void check(cudaError_t status) {
     throw std::runtime_error(std::string("fp8autocast: CUDA error: ") + cudaGetErrorString(status));
 }
 
-static int device_attribute(cudaDeviceAttr attribute) {
+int device_attribute(cudaDeviceAttr attribute) {
   int device, value;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&value, attribute, device));
