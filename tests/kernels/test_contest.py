@@ -7,6 +7,7 @@ from fp8autocast.kernels.cast import cast_tensor
 from fp8autocast.kernels.enums import Policy
 from fp8autocast.kernels.gemm import add_gemm, gemm
 from fp8autocast.kernels.producers import Producer
+from fp8autocast.profiler import tracing
 from tests.support.ops import DTYPES, PLAIN
 
 pytestmark = pytest.mark.gpu
@@ -19,11 +20,8 @@ def operand(rows, cols, encoding=0):
 
 
 def kernels_of(call, times):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(times):
-            call()
-        torch.cuda.synchronize()
-    return {event.name for event in profile.events() if event.device_type.name == "CUDA" and "Memset" not in event.name}
+    trace = tracing.record(call, torch.device("cuda"), times, of_device_only=True)
+    return {event["name"] for event in trace["traceEvents"] if event.get("cat") == "kernel"}
 
 
 @pytest.mark.parametrize("m, n, k", [(16384, 16384, 2048), (8190, 7184, 4112), (2048, 4096, 14336)])
