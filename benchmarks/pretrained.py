@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import platform
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -43,6 +46,23 @@ def loss_in_bf16(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
         return model(input_ids=tokens, labels=labels, use_cache=False).loss
 
 
+def _widened(kernel: Any, keys: Any, left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == right.dtype == torch.bfloat16:
+        return kernel.call_boxed(keys, left.float(), right.float()).bfloat16()
+    return kernel.call_boxed(keys, left, right)
+
+
+@contextlib.contextmanager
+def quick_cpu_products() -> Iterator[None]:
+    """bf16 products through float32, in which they are summed anyway. Some CPUs otherwise need minutes for a step."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        widened = functools.partial(_widened, torch.library.get_kernel("aten::mm", "CPU"))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is replaced
+            library.impl("mm", widened, "CPU", with_keyset=True)
+        yield
+
+
 def parser_for(description: str | None, length: int, batch: int) -> argparse.ArgumentParser:
     parser = tables.parser_for(description, required=True)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
@@ -64,7 +84,8 @@ def run(
     def measure() -> tables.Report:
         settings = {name: value for name, value in vars(args).items() if name not in ("out", "render")}
         device = device_name(torch.empty(0, device=args.device).device)
-        return {"device": device, "python": platform.python_version(), "settings": settings} | study(args)
+        with quick_cpu_products():
+            return {"device": device, "python": platform.python_version(), "settings": settings} | study(args)
 
     tables.publish(str(sys.modules[study.__module__].__file__), argv, args, measure, markdown)
 

@@ -4,17 +4,26 @@ import importlib
 import json
 
 import pytest
+import torch
 
 from tests.support.language_models import llama, saved_with_a_tokenizer
 
 pytest.importorskip("peft")
-finetuning, guard = map(importlib.import_module, ("finetuning", "guard"))
+finetuning, guard, pretrained = map(importlib.import_module, ("finetuning", "guard", "pretrained"))
 
 
 def results_of(study, folder, device, *options):
     model = saved_with_a_tokenizer(llama(num_hidden_layers=1), folder / "model")
     study.main([f"--model={model}", f"--device={device.type}", "--length=64", f"--out={folder / 'out.json'}", *options])
     return json.loads((folder / "out.json").read_text())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_quick_products_are_the_exact_ones_rounded_once(dtype):
+    left, right = torch.randint(-100, 100, (2, 64, 64), generator=torch.Generator().manual_seed(0))
+    with pretrained.quick_cpu_products():
+        product = left.to(dtype) @ right.to(dtype)
+    assert product.dtype == dtype and torch.equal(product, (left @ right).to(dtype))
 
 
 def test_every_variant_learns_and_only_those_in_fp8_differ(tmp_path, device):
