@@ -110,8 +110,10 @@ struct Plan {
     check_blas(cublasLtMatmulPreferenceInit(&preference));
     check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                                     &kMostWorkspace, sizeof(kMostWorkspace)));
+    // cuBLASLt assumes 256 bytes otherwise, but a slice of a weight or of a flat gradient buffer has only 16.
     const uint32_t alignment = 16;
-    for (auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES})
+    for (auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
       check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, operand, &alignment, sizeof(alignment)));
     int found = 0;
     cublasLtMatmulHeuristicResult_t guesses[kMostKernels];

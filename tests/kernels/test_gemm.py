@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fp8autocast as fp8
 from fp8autocast.kernels import cast
 from fp8autocast.kernels.enums import Granularity, Policy
 from fp8autocast.kernels.gemm import gemm, mx_in_bfloat16
@@ -65,3 +66,19 @@ def test_product_against_float64(device, granularities, m, n, k):
         got, exact = gemm(a, b, dtype, False, bias), a64 @ b64.t() + (0 if bias is None else bias.double())
         assert got.shape == (m, n) and got.dtype == dtype
         assert (got.double() - exact).norm() <= (4e-3 if dtype == torch.bfloat16 else 1e-3) * exact.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("tokens, width", [(16, 16), (48, 400), (8192, 256), (1024, 4096)])
+def test_a_gradient_that_is_aligned_to_only_16_bytes_is_added_to(tokens, width, dtype):
+    layer, x = fp8.Linear(width, width, False, "cuda", dtype), torch.randn(tokens, width, device="cuda", dtype=dtype)
+    flat, start = x.new_zeros(width * width + 16), 16 // dtype.itemsize
+    grads = []
+    for grad in (None, flat[start : start + width * width].view(width, width)):
+        layer.weight.grad = grad
+        with fp8.fp8_autocast("tensorwise"):
+            layer(x).square().sum().backward()
+        grads.append(layer.weight.grad)
+    assert grads[1].data_ptr() % 32 == 16 and not flat[:start].any() and not flat[start + width * width :].any()
+    torch.testing.assert_close(*grads, rtol=1e-2, atol=1e-2)
