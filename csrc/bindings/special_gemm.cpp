@@ -79,10 +79,12 @@ Tensor multiply_groups(Tensor a_data, Tensor a_scale, int64_t a_granularity, Ten
   Tensor out = summed ? call.empty({count, a.rows, n}, element_of(dtype)) : call.empty({a.rows, n}, element_of(dtype));
   if (!out.numel() || !a.cols) return torch::stable::zero_(out);
   const auto number = [](int64_t value) { return static_cast<int>(value); };
-  grouped_gemm({a.operand, b.operand, number(a.rows), number(n), number(a.cols), number(b.rows), number(b.cols),
-                number(count), numbers<int32_t>(call, experts, ceil_div(summed ? a.cols : a.rows, kTile)),
-                numbers<int32_t>(call, starts, count + 1), how, out.data_ptr(), element_of(dtype), fast_accum},
-               in_blocks(a.operand) || in_blocks(b.operand), call.stream);
+  grouped_gemm(
+      {a.operand, b.operand, number(a.rows), number(n), number(a.cols), number(b.rows), number(b.cols), number(count),
+       numbers<int32_t>(call, experts, ceil_div(summed ? a.cols : a.rows, kTile)),
+       numbers<int32_t>(call, starts, count + 1), how, out.data_ptr(), element_of(dtype), fast_accum},
+      in_blocks(a.operand) || in_blocks(b.operand), [&](int64_t floats) { return call.scratch<float>(floats); },
+      call.stream);
   return out;
 }
 

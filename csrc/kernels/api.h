@@ -296,7 +296,7 @@ void update_scales(const Update&, cudaStream_t);
 
 // `workspace` is asked for that many bytes of scratch memory.
 void gemm(const Gemm&, int device, const std::function<void*(size_t)>& workspace, cudaStream_t);
-void grouped_gemm(const GroupedGemm&, bool in_blocks, cudaStream_t);
+void grouped_gemm(const GroupedGemm&, bool in_blocks, const std::function<float*(int64_t)>& scratch, cudaStream_t);
 void thin_gemm(ThinGemm, const std::function<float*(int64_t)>& scratch, cudaStream_t);
 
 }  // namespace fp8

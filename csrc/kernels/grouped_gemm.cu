@@ -12,7 +12,7 @@ constexpr int kWarpRows = kTile / kWorkers;
 constexpr int kOperandBytes = 192 << 10, kOutBytes = kWarpRows * kLineBytes;  // a warp has two of the latter
 constexpr int kAlignment = 1024, kSharedBytes = kAlignment + kOperandBytes + 2 * kWorkers * kOutBytes + 128;
 // The tensor cores' own accumulator has about 14 bits, and drops the rest. Without `fast_accum`, a longer sum is
-// computed in parts of so many terms, which are added up in the result.
+// computed in parts of so many terms, which are added up in float32.
 constexpr int kTermsAtOnce = 4096;
 
 struct Maps {
@@ -110,10 +110,9 @@ struct Factors {
 // A warp's rows leave through its two buffers in turn, 128 bytes of each row at a time.
 template <class T, int kCount>
 __device__ inline void write(const float (&total)[kCount], const GroupedGemm& p, const CUtensorMap& map,
-                             const Work& work, uint32_t buffers, bool adds) {
+                             const Work& work, uint32_t buffers) {
   constexpr int kColumns = kLineBytes / sizeof(T);
   const int lane = threadIdx.x % 32, row = work.row + threadIdx.x / 32 * kWarpRows;
-  if (adds && lane == 0) wait_for_stores();
 #pragma unroll
   for (int part = 0; part < 2 * kCount / kColumns; ++part) {
     const uint32_t buffer = buffers + part % 2 * kOutBytes;
@@ -132,7 +131,26 @@ __device__ inline void write(const float (&total)[kCount], const GroupedGemm& p,
     }
     publish();
     __syncwarp();
-    if (lane == 0) store_tile(buffer, map, work.matrix, row, work.col + part * kColumns, adds);
+    if (lane == 0) store_tile(buffer, map, work.matrix, row, work.col + part * kColumns);
+  }
+}
+
+// A thread has no registers for a second total, so earlier parts wait in memory of its own, which stays in the cache.
+template <int kCount>
+__device__ inline void carry(float (&total)[kCount], float4* earlier, bool has_earlier, bool has_later) {
+  constexpr int kStride = 32 * kWorkers;
+  earlier += blockIdx.x * (kCount / 4 * kStride) + threadIdx.x;
+  if (has_earlier) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 sums = __ldcg(earlier + i / 4 * kStride);
+      total[i] += sums.x, total[i + 1] += sums.y, total[i + 2] += sums.z, total[i + 3] += sums.w;
+    }
+  }
+  if (has_later) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      __stcg(earlier + i / 4 * kStride, make_float4(total[i], total[i + 1], total[i + 2], total[i + 3]));
   }
 }
 
@@ -181,7 +199,8 @@ __device__ inline void sum(float (&total)[kCount], const GroupedGemm& p, const W
 
 template <Encoding kA, Encoding kB, bool kInBlocks>
 __global__ void __launch_bounds__(kThreads, 1)
-    fp8_grouped_gemm(const __grid_constant__ GroupedGemm p, const __grid_constant__ Maps maps, int tiles) {
+    fp8_grouped_gemm(const __grid_constant__ GroupedGemm p, const __grid_constant__ Maps maps, int tiles,
+                     float4* parts) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint4 memory[];
   const auto start = static_cast<uint32_t>(round_up(__cvta_generic_to_shared(memory), kAlignment));
@@ -207,17 +226,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     return;
   }
   const uint32_t buffers = start + kOperandBytes + 2 * warp * kOutBytes;
-  const int most = p.fast_accum || kInBlocks ? 1 << 24 : kTermsAtOnce / kTile;
+  const int most = parts ? kTermsAtOnce / kTile : 1 << 24;
   for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
     const Work work(p, index, kWidth<kInBlocks>);
     int first = work.first;
     do {
       float total[kWidth<kInBlocks> / 2];
       sum<kA, kB, kInBlocks>(total, p, work, first, min(first + most, work.end), ring);
-      const bool adds = first > work.first;
-      if (p.element == Element::BF16) write<__nv_bfloat16>(total, p, maps.out, work, buffers, adds);
-      if (p.element == Element::FP16) write<__half>(total, p, maps.out, work, buffers, adds);
-      if (p.element == Element::FP32) write<float>(total, p, maps.out, work, buffers, adds);
+      const bool has_later = first + most < work.end;
+      if constexpr (!kInBlocks) carry(total, parts, first > work.first, has_later);
+      if (has_later) continue;
+      if (p.element == Element::BF16) write<__nv_bfloat16>(total, p, maps.out, work, buffers);
+      if (p.element == Element::FP16) write<__half>(total, p, maps.out, work, buffers);
+      if (p.element == Element::FP32) write<float>(total, p, maps.out, work, buffers);
     } while ((first += most) < work.end);
   }
   if (threadIdx.x % 32 == 0) wait_for_stores();
@@ -250,7 +271,7 @@ CUtensorMap map_of(const void* data, Element element, uint64_t matrices, uint64_
 }
 
 template <bool kInBlocks>
-void launch(const GroupedGemm& p, cudaStream_t stream) {
+void launch(const GroupedGemm& p, const std::function<float*(int64_t)>& scratch, cudaStream_t stream) {
   constexpr auto kE4M3 = Encoding::E4M3, kE5M2 = Encoding::E5M2;
   const auto kernel = p.a.encoding == kE5M2   ? fp8_grouped_gemm<kE5M2, kE4M3, kInBlocks>
                       : p.b.encoding == kE5M2 ? fp8_grouped_gemm<kE4M3, kE5M2, kInBlocks>
@@ -262,13 +283,17 @@ void launch(const GroupedGemm& p, cudaStream_t stream) {
   const Maps maps{map_of(p.a.data, Element::E4M3, 0, p.m, p.k, kTile),
                   map_of(p.b.data, Element::E4M3, 0, p.b_rows, p.b_cols, kWidth<kInBlocks>),
                   map_of(p.out, p.element, matrices, p.m, p.n, kWarpRows)};
-  kernel<<<std::min(tiles, multiprocessors()), kThreads, kSharedBytes, stream>>>(p, maps, tiles);
+  const int blocks = std::min(tiles, multiprocessors());
+  const bool in_parts = !kInBlocks && !p.fast_accum && p.k > kTermsAtOnce;
+  float* parts = in_parts ? scratch(int64_t{blocks} * kTile * kWidth<kInBlocks>) : nullptr;
+  kernel<<<blocks, kThreads, kSharedBytes, stream>>>(p, maps, tiles, reinterpret_cast<float4*>(parts));
 }
 
 }  // namespace
 
-void grouped_gemm(const GroupedGemm& p, bool in_blocks, cudaStream_t stream) {
-  in_blocks ? launch<true>(p, stream) : launch<false>(p, stream);
+void grouped_gemm(const GroupedGemm& p, bool in_blocks, const std::function<float*(int64_t)>& scratch,
+                  cudaStream_t stream) {
+  in_blocks ? launch<true>(p, scratch, stream) : launch<false>(p, scratch, stream);
   check(cudaGetLastError());
 }
 

@@ -45,16 +45,10 @@ __device__ inline void load_tile(uint32_t to, const CUtensorMap& map, int row, i
 }
 
 // What lies outside the matrix is dropped.
-__device__ inline void store_tile(uint32_t from, const CUtensorMap& map, int matrix, int row, int col, bool adds) {
-  if (adds)
-    asm volatile(
-        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-        "r"(col), "r"(row), "r"(matrix), "r"(from)
-        : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-                 "r"(col), "r"(row), "r"(matrix), "r"(from)
-                 : "memory");
+__device__ inline void store_tile(uint32_t from, const CUtensorMap& map, int matrix, int row, int col) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(col),
+               "r"(row), "r"(matrix), "r"(from)
+               : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

@@ -81,7 +81,7 @@ def test_products_against_float64(device, stacking, n, k, kinds, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stacking, counts, k", [(0, [200], 28672), (2, [131072, 5], 128)])
+@pytest.mark.parametrize("stacking, counts, k", [(0, [200], 28672), (2, [131072, 5], 128), (2, [2**21], 128)])
 def test_a_long_sum_of_data_with_a_mean(stacking, counts, k):
     errors = [
         product_error(counts, stacking, 256, k, (TENSOR,) * 2, torch.bfloat16, fast, "cuda", 1.0) for fast in (0, 1)
