@@ -43,6 +43,8 @@ class Recipe:
             value = getattr(self, field.name)
             if field.type == "bool":
                 _require(isinstance(value, bool), field.name, value, "pass True or False")
+            elif field.type == "bool | None":
+                _require(value is None or isinstance(value, bool), field.name, value, "pass True, False or None")
             elif field.type == "Format":
                 _require(isinstance(value, Format), field.name, value, "pass Format.HYBRID or Format.E4M3")
 
@@ -61,7 +63,7 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class _Accumulating(Recipe):
-    fast_accum_fprop: bool = True
+    fast_accum_fprop: bool | None = None  # None: where the sum is short enough to stay accurate
     fast_accum_dgrad: bool = False
     fast_accum_wgrad: bool = False
 
@@ -247,6 +249,8 @@ def _from_transformer_engine(theirs: Any, ours: type[Recipe]) -> Recipe:
             fields[f"fast_accum_{product}"] = not gemm.use_split_accumulator
         else:
             _require_neutral(gemm, {"use_split_accumulator": True}, f"fp8_gemm_{product}.")
+    if fields.get("fast_accum_fprop"):  # their default, and so no sign of the user's choice
+        del fields["fast_accum_fprop"]
     fields["fp8_format"] = Format.__members__.get(theirs.fp8_format.name, theirs.fp8_format)
     return ours(**fields)
 

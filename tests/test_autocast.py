@@ -136,7 +136,7 @@ def test_wrong_arguments_open_nothing(args, kwargs, message):
 def test_the_default_recipe_and_that_it_is_frozen():
     recipe = fp8.DelayedScaling()
     assert recipe == fp8.DelayedScaling(0, fp8.Format.HYBRID, 1024, "max", None, True, True)
-    assert (recipe.fast_accum_fprop, recipe.fast_accum_dgrad, recipe.fast_accum_wgrad) == (True, False, False)
+    assert (recipe.fast_accum_fprop, recipe.fast_accum_dgrad, recipe.fast_accum_wgrad) == (None, False, False)
     assert fp8.DelayedScaling(amax_history_len=np.int64(1024)) == recipe == fp8.recipe_from_name("delayed")
     with pytest.raises(dataclasses.FrozenInstanceError):
         recipe.margin = 1

@@ -69,7 +69,11 @@ def _fill_all(match: Match, model: nn.Module, as_stored: bool, device: torch.dev
 
 
 def _load(
-    checkpoint: Checkpoint, given: nn.Module | None, device: torch.device | None, fuse: bool | None, fast_accum: bool
+    checkpoint: Checkpoint,
+    given: nn.Module | None,
+    device: torch.device | None,
+    fuse: bool | None,
+    fast_accum: bool | None,
 ) -> nn.Module:
     model = given
     if model is None:
@@ -106,21 +110,21 @@ def load(
     *,
     device: torch.device | str | int | None = None,
     fuse: bool | None = None,
-    fast_accum: bool = True,
+    fast_accum: bool | None = None,
 ) -> Any:
     """Loads an FP8 checkpoint onto frozen FP8 layers, and returns the model.
 
     It reads what `export` wrote, and other tools' compressed-tensors and block `fp8` checkpoints. A model of
     transformers or diffusers is built from its config, in eval mode. For any other, pass the unquantised `model`, which
     may be on the meta device; it is filled in place, after every check has passed. Nothing is unpickled and no remote
-    code runs. `fuse` defaults to what the exported model was converted with. `fast_accum=False` sums more exactly.
+    code runs. `fuse` defaults to what the exported model was converted with. `fast_accum` is as for freezing.
     """
     check_fast_accum(fast_accum)
     if not isinstance(folder, (str, os.PathLike)):
         raise CheckpointError(f"folder is a {type(folder).__name__}; call load(folder) or load(folder, model).")
     where = _as_device(device)
     try:
-        return _load(Checkpoint(Path(folder)), model, where, fuse, fast_accum is not False)
+        return _load(Checkpoint(Path(folder)), model, where, fuse, fast_accum)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {folder}: {error}") from error.__cause__
     except OSError as error:

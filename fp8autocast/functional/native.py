@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..kernels.enums import ProducerKind
+from ..kernels.gemm import accumulates_fast
 from ..kernels.linear import backward_op, forward_op
 from ..kernels.producers import Producer
 from .plan import LinearCall, LinearPlan
@@ -27,10 +28,11 @@ def linear_forward(
         weight8, saved_weight = source.quantize(weights, plan, call.scales)
         weights, ready_stats = [weight8.data], weight8.scale
     quantizer: Any = plan.quantizers.input
+    fast_accum = accumulates_fast(plan.quantizers.fast_accum.fprop, weights[0].shape[1])
     x_t, x_stats, weight_t, weight_stats, *outputs = forward_op(
         *x, weights, ready_stats, () if biases[0] is None else biases, table, rows, amax_out,
         want_dw and not recast_input, casts_weight and want_dx and not recast_weight, plan.widths,
-        quantizer.policy, quantizer.target, plan.out_dtype, plan.quantizers.fast_accum.fprop,
+        quantizer.policy, quantizer.target, plan.out_dtype, fast_accum,
     )  # fmt: skip
     if want_dw:
         saved_input = Saved((x_stats, *x.tensors), x.kind, x.variant) if recast_input else Saved((x_stats, x_t))

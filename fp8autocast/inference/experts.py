@@ -77,7 +77,9 @@ class FrozenExperts(Experts, FrozenModule):
         return matrices.mT if super()._multiplies_transposed() else matrices
 
 
-def freeze_experts(module: nn.Module, encoded: Mapping[str, Encoded], fuse: bool, fast_accum: bool = True) -> None:
+def freeze_experts(
+    module: nn.Module, encoded: Mapping[str, Encoded], fuse: bool, fast_accum: bool | None = None
+) -> None:
     """`encoded` has the first projection, and then the last. An input scale is only kept, for an export."""
     for name, one in encoded.items():
         if scheme_of(one) == BLOCKWISE and one.weight.shape[1] % TILE:

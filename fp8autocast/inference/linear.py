@@ -42,7 +42,7 @@ def frozen_call(
     parameters: Sequence[Any],
     after: LinearPlan | None = None,
     inline: bool = False,
-    fast_accum: bool = True,
+    fast_accum: bool | None = None,
     one_output: bool = True,
 ) -> LinearCall:
     if x.dtype not in HIGH_PRECISION or not is_plain(x):
@@ -136,7 +136,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         return f"{super().extra_repr()}, scheme={self.scheme}"
 
 
-def freeze(layer: Any, encoded: Encoded, fuse: bool, fast_accum: bool = True) -> None:
+def freeze(layer: Any, encoded: Encoded, fuse: bool, fast_accum: bool | None = None) -> None:
     """Turns a linear layer of any kind into a FrozenLinear, which keeps its identity, hooks and bias."""
     dtype = layer.weight.dtype
     del layer.weight

@@ -81,8 +81,8 @@ def _freeze_what_was_frozen(model: nn.Module, state: Mapping[str, Any], prefix: 
     if modules:
         layers = {one for one in modules.values() if is_linear(one)}
         fusions = plan_fusions(model, layers, frozen=True) if should_fuse(model, None) else None
-        fast_accum = all(one.fast_accum for one in model.modules() if isinstance(one, FrozenModule))
-        install(model, modules, copied, fusions, fast_accum)
+        settings = {one.fast_accum for one in model.modules() if isinstance(one, FrozenModule)}
+        install(model, modules, copied, fusions, settings.pop() if len(settings) == 1 else None)
 
 
 def install(
@@ -90,7 +90,7 @@ def install(
     modules: Mapping[str, nn.Module],
     encode: Callable[[str, str], Encoded],
     fusions: FusionPlan | None,
-    fast_accum: bool,
+    fast_accum: bool | None,
 ) -> None:
     """Freezes one module at a time, so that each frees its old weights before the next is cast."""
     with bookkeeping():
@@ -124,7 +124,7 @@ def install(
 
 def check_fast_accum(fast_accum: object) -> None:
     if fast_accum is not None and not isinstance(fast_accum, bool):
-        raise ConversionError(f"fast_accum={fast_accum!r} is not valid; pass True or False.")
+        raise ConversionError(f"fast_accum={fast_accum!r} is not valid; pass True, False or None.")
 
 
 def quantize_model_fp8(
@@ -142,9 +142,9 @@ def quantize_model_fp8(
     "rowwise" scales each weight row, and each token as it comes. "blockwise" scales 128 x 128 weights and 1 x 128
     activations. "static" has one scale per tensor, and needs `calibrate` or FP8 training first. `skip` and `filter_fn`
     are as for `convert`, and `fuse` defaults to what that was given. `blocks_only` leaves the layers outside the
-    numbered blocks, such as a diffusion transformer's conditioning and output. `fast_accum=False` sums more exactly,
-    also in layers that were frozen before. The result is an int, whose `kept` says why each other layer was left
-    alone. On any error the model is unchanged.
+    numbered blocks, such as a diffusion transformer's conditioning and output. `fast_accum` turns fast accumulation
+    on or off, also in layers that were frozen before; by default short sums have it. The result is an int, whose `kept`
+    says why each other layer was left alone. On any error the model is unchanged.
     """
     check_fast_accum(fast_accum)
     choice = choose(model, skip, filter_fn, blocks_only)
@@ -156,7 +156,7 @@ def quantize_model_fp8(
         if isinstance(module, FrozenModule) and fast_accum is not None:
             module.fast_accum = fast_accum
     if new:
-        install(model, new, plan.encode, plan.fusions, fast_accum is not False)
+        install(model, new, plan.encode, plan.fusions, fast_accum)
     elif not plan.modules:
         warnings.warn("No layer was quantised; the result's `kept` says why.", FP8Warning, stacklevel=2)
     return report(len(new), choice.reasons())

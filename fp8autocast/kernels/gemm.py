@@ -19,7 +19,13 @@ from .library import define, in_place
 from .quantized import Quantized, inverse_scales, mx_grid
 
 FEW_TOKENS = 64
+MAX_FAST_TERMS = 4096  # as kTermsAtOnce in csrc/kernels/grouped_gemm.cu
 _BLOCK_SCALED = Granularity.BLOCK_1X128, Granularity.BLOCK_128X128, Granularity.MX
+
+
+def accumulates_fast(setting: bool | None, terms: int) -> bool:
+    """None means where the sum is short. Fast accumulation truncates, so its error grows with the sum's length."""
+    return terms <= MAX_FAST_TERMS if setting is None else setting
 
 
 def _require_what_cublas_does(a: Tensor, b: Tensor) -> None:
@@ -123,11 +129,11 @@ def _per_row(matrix: Quantized) -> Quantized:
     return Quantized(matrix.data, matrix.scale.flatten()[:1].repeat(matrix.data.shape[0]), Granularity.ROW)
 
 
-def _for_few_tokens(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+def _for_few_tokens(a: Quantized, b: Quantized, dtype: torch.dtype, fast_accum: bool, bias: Tensor | None) -> Tensor:
     """cuBLASLt has narrow tiles only for per-tensor scales, and Inductor folds the row scales into what follows."""
     one = a.scale.new_ones(1)
     a8, b8 = Quantized(a.data, one, Granularity.TENSOR), Quantized(b.data, one, Granularity.TENSOR)
-    y = gemm(a8, b8, torch.float32, True) * b.scale * a.scale[:, None]
+    y = gemm(a8, b8, torch.float32, fast_accum) * b.scale * a.scale[:, None]
     return (y if bias is None else y + bias).to(dtype)
 
 
@@ -135,17 +141,18 @@ def gemm(
     a: Quantized,
     b: Quantized,
     dtype: torch.dtype,
-    fast_accum: bool = False,
+    fast_accum: bool | None = False,
     bias: Tensor | None = None,
     decoding: bool = False,
 ) -> Tensor:
     """`a[m, k] @ b[n, k].T + bias`, padded and cut back where the hardware needs it."""
     m, n, granularity = a.data.shape[0], b.data.shape[0], a.granularity
+    fast_accum = accumulates_fast(fast_accum, a.data.shape[1])
     if granularity == Granularity.NONE:
         return (a.data @ b.data.t().to(a.data.dtype)).to(dtype)
     if granularity == Granularity.ROW or b.granularity == Granularity.ROW:
         if decoding and torch.compiler.is_dynamo_compiling() and m <= FEW_TOKENS:
-            return _for_few_tokens(a, b, dtype, bias)
+            return _for_few_tokens(a, b, dtype, fast_accum, bias)
         a, b, granularity = _per_row(a), _per_row(b), Granularity.ROW
     in_blocks, ragged = granularity in _BLOCK_SCALED, _is_ragged(a, b)
     if ragged:

@@ -15,7 +15,7 @@ from ..hardware import is_capturing
 from ..torch_private.dynamo import run_while_tracing
 from . import extension
 from .enums import TILE, Granularity, Stacking, Stat
-from .gemm import gemm
+from .gemm import accumulates_fast, gemm
 from .library import define
 from .quantized import Quantized, inverse_scales
 from .routing import Routing
@@ -128,11 +128,13 @@ one_by_one_op = define(f"gemm_one_by_one{_GROUPED_GEMM}", _grouped_gemm, _fake_g
 
 
 def grouped_gemm(
-    a: Quantized, b: Quantized, routing: Routing, stacking: int, dtype: torch.dtype, fast_accum: bool
+    a: Quantized, b: Quantized, routing: Routing, stacking: int, dtype: torch.dtype, fast_accum: bool | None
 ) -> Tensor:
     """Rows of no expert, and the sum of an expert without rows, come out as zeros. Widths are multiples of 16.
 
     A cast's inverse scale is NaN if any value was. This inverts the scale itself, so that such a token spoils no other.
     """
     op = grouped_gemm_op if a.granularity < Granularity.MX and has_kernel(a.data.device) else one_by_one_op
-    return op(*a[:3], *b[:3], routing.experts, routing.starts, stacking, dtype, fast_accum)
+    return op(
+        *a[:3], *b[:3], routing.experts, routing.starts, stacking, dtype, accumulates_fast(fast_accum, a.data.shape[1])
+    )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .gemm import GEMM_ARGUMENTS, add_gemm, gemm_flops
+from .gemm import GEMM_ARGUMENTS, accumulates_fast, add_gemm, gemm_flops
 from .library import define
 from .quantized import Quantized, inverse_scales
 
@@ -102,8 +102,13 @@ gemm_with_terms_op = define(
 
 
 def gemm_with_terms(
-    a: Quantized, b: Quantized, dtype: torch.dtype, fast_accum: bool, bias: Tensor | None, terms: Sequence[LowRank]
+    a: Quantized,
+    b: Quantized,
+    dtype: torch.dtype,
+    fast_accum: bool | None,
+    bias: Tensor | None,
+    terms: Sequence[LowRank],
 ) -> Tensor:
     """`gemm`, plus the terms."""
     fields = [[term[at] for term in terms] for at in range(4)]
-    return gemm_with_terms_op(*a[:3], *b[:3], bias, dtype, fast_accum, *fields)
+    return gemm_with_terms_op(*a[:3], *b[:3], bias, dtype, accumulates_fast(fast_accum, a.data.shape[1]), *fields)

@@ -19,6 +19,7 @@ from ..formats import E4M3
 from ..inference.choice import matrices_of
 from ..kernels.cast import ScaleAccess
 from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, Role
+from ..kernels.gemm import accumulates_fast
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, matrix_shape, round_up
 from ..nn.base import weight_of
@@ -170,12 +171,12 @@ class GraphedStep(Step):
 
 
 def _products(case: Case) -> list[tuple[int, int, int, bool]]:
-    """(m, k, n, is forward) of every product in a step, from one forward pass."""
+    """(m, k, n, fast accumulation) of every product in a step, from one forward pass."""
     found, model = [], case.copy_model()
 
     def note(tokens: int, weight: Tensor) -> None:
         outputs, inputs = weight.shape[-2:]
-        found.append((tokens, inputs, outputs, True))
+        found.append((tokens, inputs, outputs, accumulates_fast(None, inputs)))
         if case.mode == TRAIN:
             found.append((tokens, outputs, inputs, False))
         if case.mode == TRAIN and weight.requires_grad:

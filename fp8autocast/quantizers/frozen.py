@@ -62,14 +62,16 @@ class FrozenQuantizer(Quantizer):
         return Quantized(matrix.data[start:stop], scale, matrix.granularity)
 
 
-def _frozen(inline: bool, in_blocks: bool, fast_accum: bool) -> LinearQuantizers:
+def _frozen(inline: bool, in_blocks: bool, fast_accum: bool | None) -> LinearQuantizers:
     """A frozen layer has no scaling state, so its backward pass is the row-wise recipe's."""
     forward, backward = FrozenQuantizer(inline=inline, in_blocks=in_blocks), RowwiseQuantizer(pow2=False)
     return LinearQuantizers(forward, forward, backward, backward, backward, backward, FastAccum(fast_accum), True)
 
 
-_FROZEN = {settings: _frozen(*settings) for settings in itertools.product((False, True), repeat=3)}
+_FROZEN = {
+    settings: _frozen(*settings) for settings in itertools.product((False, True), (False, True), (False, True, None))
+}
 
 
-def frozen_quantizers(weight_granularity: int, fast_accum: bool, inline: bool = False) -> LinearQuantizers:
+def frozen_quantizers(weight_granularity: int, fast_accum: bool | None, inline: bool = False) -> LinearQuantizers:
     return _FROZEN[inline, weight_granularity == Granularity.BLOCK_128X128, fast_accum]

@@ -201,19 +201,6 @@ def test_ten_times_the_layers_take_about_ten_times_as_long(tmp_path):
     assert seconds(400) < 20 * seconds(40)
 
 
-@pytest.mark.gpu
-def test_fast_accumulation_can_be_turned_off(tmp_path):
-    layer, x = nn.Linear(14336, 256, bias=False, device="cuda"), torch.rand(256, 14336, device="cuda")
-    layer.weight.data.uniform_(0, 1)
-    exact, errors = layer(x), []
-    fp8.export(layer, tmp_path, "rowwise")
-    loaded = fp8.load(tmp_path, copy.deepcopy(layer), fast_accum=False)
-    for fast_accum in (True, False):
-        fp8.quantize_model_fp8(layer, fast_accum=fast_accum)
-        errors.append(error(layer(x), exact))
-    assert errors[1] < 0.01 < errors[0] and torch.equal(loaded(x), layer(x))
-
-
 @pytest.mark.parametrize("name", ["GPTNeoXForCausalLM", "Llama4ForCausalLM", "Qwen2_5_VLForConditionalGeneration"])
 def test_a_sample_of_the_sweep(name):
     pytest.importorskip("compressed_tensors")
