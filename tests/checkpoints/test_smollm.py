@@ -61,11 +61,11 @@ def test_the_export_loads_in_transformers_and_keeps_perplexity(smol, scheme, tar
 
 
 def test_static_scales_with_the_nearest_weights_keep_the_predictions(smol):
-    """Last bits move this divergence between 0.026 and 0.027, which is less than they move the perplexity's rise."""
+    """On these 2,048 tokens, last bits move the divergence between 0.0255 and 0.0263."""
     original, _, held_out, _ = smol
-    model, ids = copy.deepcopy(original), held_out[:2, :256]
+    model, parts = copy.deepcopy(original), held_out[:8, :256].split(2)
     fp8.quantize_model_fp8(model, "static")
-    assert divergence(predictions(original, ids), predictions(model, ids)) < 0.029
+    assert sum(divergence(predictions(original, ids), predictions(model, ids)) for ids in parts) / len(parts) < 0.029
 
 
 def test_keeping_the_most_sensitive_layers_avoids_more_than_their_share_of_the_error(smol):
