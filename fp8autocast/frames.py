@@ -65,6 +65,7 @@ class _Local(threading.local):
         self.grad_under_checkpoint = False  # a reentrant first pass turns gradients off, but counts as on
         # What a fused module tells its children; see norm_handover.py, rotary.py and loss.py in fusions/.
         self.trusted_norms: list[nn.Module] | None = None
+        self.rotating: nn.Module | None = None
         self.rotated_norms: list[nn.Module] = []
         self.deferring_head = False
         self.label_range: Callable[[], list[int]] | None = None

@@ -8,15 +8,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
 class Deferred:
-    like: Tensor  # has the value's shape, type and device
+    def __init__(self, like: Tensor) -> None:
+        self.like = like  # has the value's shape, type and device
+        self.with_gradients = torch.is_grad_enabled()
+
+    def _compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def can_join_reader(self) -> bool:
+        """Under another grad mode, one function for both would add a gradient or cut one off."""
+        return self.with_gradients == torch.is_grad_enabled()
 
     def value(self) -> Tensor:
-        """Computes it after all."""
-        raise NotImplementedError
+        """Computes it after all, under the grad mode of the place where it was asked for."""
+        if self.can_join_reader():
+            return self._compute()
+        with torch.set_grad_enabled(self.with_gradients):
+            return self._compute()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.value(), name)

@@ -40,13 +40,15 @@ class DeferredNorm(Deferred):
     """An RMSNorm of `like`, for the rotary kernel to compute."""
 
     def __init__(self, like: Tensor, weight: Tensor, kind: NormKind) -> None:
-        self.like, self.weight, self.kind = like, weight, kind
+        super().__init__(like)
+        self.weight, self.kind = weight, kind
 
-    def value(self) -> Tensor:
+    def _compute(self) -> Tensor:
         return normalize(self.like, self.weight, None, self.kind)[0]
 
     def transpose(self, first: int, second: int) -> Any:
-        if self.like.dim() - 1 in (first % self.like.dim(), second % self.like.dim()):
+        last = self.like.dim() - 1
+        if last in (first % self.like.dim(), second % self.like.dim()) or not self.can_join_reader():
             return self.value().transpose(first, second)
         return DeferredNorm(self.like.transpose(first, second), self.weight, self.kind)
 

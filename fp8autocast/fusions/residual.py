@@ -26,9 +26,10 @@ class Stream(Deferred):
     """`like + addend`, or `like` alone. A norm that reads it leaves the sum in `like`."""
 
     def __init__(self, like: Tensor, addend: Tensor | None = None) -> None:
-        self.like, self.addend = like, addend
+        super().__init__(like)
+        self.addend = addend
 
-    def value(self) -> Tensor:
+    def _compute(self) -> Tensor:
         if self.addend is not None:
             self.like, self.addend = self.like + self.addend, None
         return self.like

@@ -1,11 +1,12 @@
 """Attention that calls a function for RoPE: that call, and the norms of queries and keys, become one kernel.
 
-The module's own forward runs, as a copy in which the function's name means ours. Each call of ours is checked against
-a proof of the function; see rotary_form.py. A compiler does all this by itself.
+The module's own forward runs on its real globals, as a copy that looks the function up under another name. Each call of
+ours is checked against a proof of the function; see rotary_form.py. A compiler does all this by itself.
 """
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import weakref
@@ -54,6 +55,7 @@ def _form_of(function: Any, given: Arguments) -> RotaryForm | str:
 def _fused(function: Any, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
     """The function's result, or None if the kernel cannot give it."""
     both = type(q) is type(k) is DeferredNorm and q.kind.one_plus == k.kind.one_plus
+    both = both and q.can_join_reader() and k.can_join_reader()
     norms, (q, k) = ((q, k), (q.like, k.like)) if both else ((), (value_of(q), value_of(k)))
     if not (type(q) is type(k) is type(cos) is type(sin) is Tensor and q.dim() == k.dim() == 4 and cos.dim()):
         return None
@@ -76,41 +78,39 @@ def _fused(function: Any, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwar
     return rotate(q, k, [one.weight for one in norms], Rotation(cos, sin, form.turned, form.result, eps, one_plus))
 
 
-def _substitute(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    return (len(args) >= 4 and _fused(function, *args, **kwargs)) or with_values(original, *args, **kwargs)
-
-
-class _Globals(dict[str, Any]):
-    """Some names of its own, and the others as they are in `real` at the time."""
-
-    real: dict[str, Any]
-
-    def __missing__(self, name: str) -> Any:
-        return self.real[name]
+def _substitute(space: dict[str, Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    original, attention = space[name], local.rotating
+    function = None if attention is None or len(args) < 4 else selected_function(original, attention)
+    return (function and _fused(function, *args, **kwargs)) or with_values(original, *args, **kwargs)
 
 
 @functools.lru_cache(256)
-def _untraced(code: CodeType) -> CodeType:
-    """Dynamo keeps what it compiles on the code object, where the real forward would find it."""
-    return never_traced_code(code.replace())
+def _renamed(code: CodeType, name: str, alias: str) -> CodeType | None:
+    """The code with one global under another name. None if an attribute shares that name."""
+    uses = {one.opname for one in dis.get_instructions(code) if one.opcode in dis.hasname and one.argval == name}
+    constants = [_renamed(one, name, alias) or one if isinstance(one, CodeType) else one for one in code.co_consts]
+    names = tuple(alias if one == name else one for one in code.co_names)
+    # Dynamo keeps what it compiles on the code object, and must not compile this copy.
+    return None if uses - {"LOAD_GLOBAL"} else never_traced_code(code.replace(co_names=names, co_consts=(*constants,)))
 
 
 def _rebuilt(function: Any, name: str, module: nn.Module) -> FunctionType | None:
     """A copy of a forward, and of the decorators around it, that calls our function. None if that cannot be made."""
     if type(function) is not FunctionType:
         return None
-    space, cells = function.__globals__, function.__closure__
+    space, cells, alias = function.__globals__, function.__closure__, f"_fp8autocast_{name}"
     if (inner := vars(function).get("__wrapped__")) is not None:
         places = [at for at, cell in enumerate(cells or ()) if cell == CellType(inner)]
         if len(places) != 1 or cells is None or (copy := _rebuilt(inner, name, module)) is None:
             return None
         cells = (*cells[: places[0]], CellType(copy), *cells[places[0] + 1 :])
-    elif (plain := selected_function(space.get(name), module)) is not None:
-        real, space = space, _Globals({key: space.get(key) for key in ("__name__", "__package__", "__spec__")})
-        space.real, space[name] = real, functools.partial(_substitute, real[name], plain)
-    else:
+    elif selected_function(space.get(name), module) is None:
         return None
-    copy = FunctionType(_untraced(function.__code__), space, None, function.__defaults__, cells)
+    elif alias not in space:
+        space[alias] = functools.partial(_substitute, space, name)
+    if (code := _renamed(function.__code__, name if inner is None else alias, alias)) is None:
+        return None
+    copy = FunctionType(code, space, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
@@ -175,11 +175,12 @@ class Rotary(Fusion):
         forward = _rebuilt(getattr(call.own_forward, "__func__", None), match.function, module)
         if forward is None:
             return call.own_forward(*call.args, **call.kwargs)
-        before, local.rotated_norms = local.rotated_norms, [child_at(module, path) for path in match.norms]
+        before = local.rotating, local.rotated_norms
+        local.rotating, local.rotated_norms = module, [child_at(module, path) for path in match.norms]
         try:
             return forward(module, *call.args, **call.kwargs)
         finally:
-            local.rotated_norms = before
+            local.rotating, local.rotated_norms = before
 
     def describe(self, module: nn.Module, match: RotaryMatch) -> str:
         norms = [child_at(module, path) for path in match.norms]

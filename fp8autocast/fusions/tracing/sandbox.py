@@ -31,6 +31,23 @@ def is_containable(code: CodeType) -> bool:
     return all(is_containable(one) for one in code.co_consts if isinstance(one, CodeType))
 
 
+@functools.lru_cache(1024)
+def _identity_tests(code: CodeType) -> dict[int | None, list[dis.Instruction]]:
+    """Each line that uses `is` on something other than None, with its instructions."""
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    pairs = [pair for pair in itertools.pairwise(steps) if (pair[0].opname, pair[0].argval) != ("LOAD_CONST", None)]
+    testing = {lines[step.offset] for _, step in pairs if step.opname == "IS_OP"}
+    return {line: [one for one in steps if lines[one.offset] == line] for line in testing}
+
+
+def _read_by(steps: list[dis.Instruction], frame: FrameType) -> tuple[list[Any], list[str]]:
+    """The values of the variables, and the names of the attributes."""
+    names = [one.argval for one in steps if one.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))]
+    variables = [frame.f_locals.get(name) for one in names for name in (one if isinstance(one, tuple) else [one])]
+    return variables, [one.argval for one in steps if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+
+
 class _Globals(dict[str, Any]):
     def __init__(self, look_up: Callable[[str], Any]) -> None:
         super().__init__(__builtins__={})  # without them, an import fails
@@ -50,8 +67,8 @@ def contained(
 
 
 @contextlib.contextmanager
-def limited() -> Iterator[None]:
-    """Stops contained code after MAX_LINES lines."""
+def limited(on_identity_test: Callable[[list[Any], list[str]], None]) -> Iterator[None]:
+    """Stops contained code after MAX_LINES lines. No stand-in sees an `is`, so this reports what its line reads."""
     lines, before = 0, sys.gettrace()
 
     def on_event(frame: FrameType, _event: str, _argument: object) -> Any:
@@ -60,6 +77,8 @@ def limited() -> Iterator[None]:
             return None
         if (lines := lines + 1) > MAX_LINES:
             raise OutOfLines
+        if steps := _identity_tests(frame.f_code).get(frame.f_lineno):
+            on_identity_test(*_read_by(steps, frame))
         return on_event
 
     sys.settrace(on_event)
