@@ -91,6 +91,7 @@ class fp8_autocast(contextlib.ContextDecorator):
 
     @never_traced
     def __enter__(self) -> None:
+        checkpointing.watch_checkpoints()  # the fused loss needs no layer
         outer, first = local.frame, self._first
         recipe, update = self._recipe or outer.recipe, outer.update or checkpointing.open_update()
         frame = AutocastFrame(

@@ -1,4 +1,8 @@
-"""The errors and the warning that this package raises."""
+"""The errors and the warning that this package raises, and its logger."""
+
+import logging
+
+log = logging.getLogger("fp8autocast")
 
 
 class FP8Error(Exception):
@@ -30,4 +34,4 @@ class HardwareError(FP8Error, RuntimeError):
 
 
 class FP8Warning(UserWarning):
-    """Results are right, but something is slower than it could be or had no effect."""
+    """Results are right, but something is slower than it could be."""

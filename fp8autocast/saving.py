@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from .conversion.roles import LM_HEAD, OUTPUT_HEAD, OUTSIDE_BLOCKS
 from .errors import MetaError
 from .files import PathLike
 from .nn.grouped import ExpertWeight
-from .nn.layers import scaled_weights
+from .nn.layers import named_modules, scaled_weights
 from .nn.scaled import ScaledWeight
 from .scaling.archive import DIRECTIONS, Contents, read_archive, write_archive
 from .scaling.meta import as_arrays, write_row
@@ -27,10 +28,18 @@ def converted_layers(model: nn.Module) -> dict[str, ScaledWeight]:
     return layers
 
 
-def expected_in(saved: Collection[str], layers: Mapping[str, ScaledWeight]) -> list[str]:
-    """The names that saved state must have. What was saved with all experts in high precision has none of theirs."""
-    linear = [name for name, layer in layers.items() if not isinstance(layer, ExpertWeight)]
-    return list(layers) if not linear or any(name in saved for name in layers.keys() - linear) else linear
+def expected_in(saved: Collection[str], model: nn.Module) -> list[str]:
+    """The names that saved state must have. Earlier releases chose other layers by default, and their files still load.
+
+    They left experts and subclasses of nn.Linear in high precision, and converted layers that are now spared.
+    """
+    layers = scaled_weights(model)
+    later = {name for name, one in layers.items() if isinstance(one, ExpertWeight) or one._fp8.own_forward is not None}
+    reasons = {name: vars(module).get("_fp8_reason") for name, module in named_modules(model)}
+    spared = [
+        name for name in saved if name not in layers and reasons.get(name) in (LM_HEAD, OUTPUT_HEAD, OUTSIDE_BLOCKS)
+    ]
+    return [name for name in layers if name not in later or name in saved or len(later) == len(layers)] + spared
 
 
 def _tables(layer: ScaledWeight) -> dict[str, ScaleTable]:
@@ -100,5 +109,5 @@ def save_meta(model: nn.Module, path: PathLike) -> None:
 def load_meta(model: nn.Module, path: PathLike) -> None:
     """Loads what `save_meta` wrote, in place. On any error the model is unchanged."""
     _require_path(path)
-    layers = converted_layers(model)
-    install_meta(model, read_archive(path, lambda saved: expected_in(saved, layers)))
+    converted_layers(model)
+    install_meta(model, read_archive(path, lambda saved: expected_in(saved, model)))

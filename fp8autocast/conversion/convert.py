@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import ConversionError, RecipeError
+from ..fusions.linear_map import LinearMap
 from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, fuse_around_frozen, plan_fusions
+from ..nn.adapted import follow_merges
 from ..nn.base import LinearLayer
 from ..nn.encoder import close_fast_paths
 from ..nn.experts import Experts, convert_experts
@@ -19,7 +21,17 @@ from ..nn.linear import FP8Layer
 from ..process import require_movable
 from ..recipe import as_recipe
 from . import cost
-from .selection import Candidate, FilterFn, as_patterns, is_linear, matching, require_usable_weight, select_layers
+from .roles import OUTSIDE_BLOCKS, in_a_block, outer_layers_of_diffusion_models
+from .selection import (
+    Candidate,
+    FilterFn,
+    as_patterns,
+    has_own_class_forward,
+    is_linear,
+    matching,
+    require_usable_weight,
+    select_layers,
+)
 from .unused import expect_blocks
 from .whole import whole_shapes
 
@@ -47,11 +59,13 @@ def convert(
     fuse: bool = True,
     low_memory: bool = False,
     fuse_loss: bool = False,
+    blocks_only: bool | None = None,
 ) -> Model:
     """Makes the model's linear layers and experts run in FP8 inside `fp8_autocast`. In place; returns the model.
 
-    The language-model head, MoE routers and LoRA adapters stay as they are, unless `filter_fn(module, name)` is given,
-    which then decides alone among the linear layers. `skip` takes whole segments of dotted names, or globs.
+    Output heads, MoE routers and LoRA adapters stay as they are, unless `filter_fn(module, name)` is given, which
+    then decides alone among the linear layers. `skip` takes whole segments of dotted names, or globs. `blocks_only`
+    leaves the layers outside the numbered blocks; it is the default for diffusion transformers.
     `skip_small` leaves layers that FP8 is expected to slow down. `low_memory` keeps the pre-activations of fused
     feed-forward blocks and experts in FP8.
     With `fuse_loss`, a Hugging Face language model that trains inside a block computes its loss without its logits.
@@ -60,10 +74,12 @@ def convert(
     for name, value in dict(skip_small=skip_small, fuse=fuse, low_memory=low_memory, fuse_loss=fuse_loss).items():
         if not isinstance(value, bool):
             raise ConversionError(f"{name}={value!r} is not valid; pass True or False.")
+    if blocks_only is not None and not isinstance(blocks_only, bool):
+        raise ConversionError(f"blocks_only={blocks_only!r} is not valid; pass True, False or None.")
     if low_memory and not fuse:
         raise ConversionError("low_memory=True acts on fused feed-forward blocks; drop it, or leave fuse=True.")
     with whole_shapes(model):
-        _convert(model, skip, filter_fn, skip_small, fuse, low_memory, fuse_loss)
+        _convert(model, skip, filter_fn, skip_small, fuse, low_memory, fuse_loss, blocks_only)
     if scaled_weights(model):
         expect_blocks(model)
     return model
@@ -77,10 +93,16 @@ def _convert(
     fuse: bool,
     low_memory: bool,
     fuse_loss: bool,
+    blocks_only: bool | None,
 ) -> None:
     everything = select_layers(model, skip, filter_fn, experts=True)
     candidates = [one for one in everything if is_linear(one.module)]
     apply_fused_loss = plan_fused_loss(model) if fuse_loss else None
+    by_default = blocks_only is None and filter_fn is None
+    outer = outer_layers_of_diffusion_models(named_modules(model)) if by_default else ()
+    for one in everything:
+        if one.module in outer or (blocks_only and not in_a_block(one.name)):
+            one.reason = one.reason or OUTSIDE_BLOCKS
     # Without a filter, a later call respects what an earlier one left out.
     for one in everything:
         if filter_fn is None or not is_linear(one.module):
@@ -113,10 +135,13 @@ def _convert(
             one.module.__dict__["_fp8_reason"] = one.reason
     if not settled:
         new = {layer for layer in layers.values() if _is_new(layer)}
+        subclassed: list[Any] = [one for one in new if not isinstance(one, FP8Layer) and has_own_class_forward(one)]
         for module in fresh:
             convert_experts(module, fuse, low_memory)
         stacks = {name: one for name, one in scaled_weights(model).items() if isinstance(one, ExpertWeight)}
         assign_scale_rows(layers | stacks)
+        for layer in subclassed:
+            layer._fp8.own_forward = LinearMap()
         recast = low_memory or cost.should_recompute((layers | stacks).values())
         for siblings in fusions.stacks():
             stack(siblings)
@@ -128,6 +153,9 @@ def _convert(
             layer._fp8.fuse &= fuse or layer not in new
     if fuse:
         fuse_around_frozen(model, low_memory)
+    for module in model.modules():
+        if "base_layer" in module._modules and scaled_weights(module):
+            follow_merges(module)
     close_fast_paths(model)
     if apply_fused_loss is not None:
         apply_fused_loss()

@@ -13,10 +13,14 @@ from torch.nn.utils import parametrize
 
 from ..errors import ConversionError
 from ..formats import HIGH_PRECISION
+from ..fusions.linear_map import is_linear_map
+from ..nn.base import LinearLayer
 from ..nn.class_swap import hides_forward, original_class
 from ..nn.expert_forms import experts_obstacle, is_experts
+from ..nn.forwards import is_ours, is_stock
 from ..nn.layers import named_modules
-from ..nn.linear import FP8Layer
+from ..nn.linear import is_frozen
+from .roles import heads_of, is_router
 
 FilterFn = Callable[[nn.Module, str], bool]
 
@@ -67,51 +71,32 @@ def matching(candidates: list[Candidate], pattern: str, argument: str = "skip") 
     return found
 
 
+def has_own_class_forward(layer: nn.Module) -> bool:
+    """Whether its class overrides or patches that of nn.Linear or Conv1D."""
+    forward = original_class(layer).forward
+    return not (is_stock(forward) or is_ours(forward))
+
+
 def _obstacle(module: nn.Module, parents: list[nn.Module]) -> str | None:
     """Why the layer cannot run in FP8, whatever the user asks."""
-    if isinstance(module, FP8Layer):
-        return None
+    if isinstance(module, LinearLayer):
+        return "it is frozen in FP8" if is_frozen(module) else None
     if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
         return "nn.MultiheadAttention uses its weight without calling it"
-    base = _conv1d_class(module) or nn.Linear
-    if original_class(module).forward is not base.forward or hides_forward(module):  # type: ignore[attr-defined]
-        return f"{type(module).__name__} has its own forward"
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"
     if isinstance(module.weight, nn.UninitializedParameter):
         return "it is lazy and has not run yet"
-    return None
+    is_known = not has_own_class_forward(module) or (isinstance(module, nn.Linear) and is_linear_map(module))
+    return None if is_known and not hides_forward(module) else f"{type(module).__name__} has its own forward"
 
 
-def _heads(modules: list[tuple[str, nn.Module]]) -> set[nn.Module]:
-    embeddings = {id(module.weight) for _, module in modules if isinstance(module, nn.Embedding)}
-    heads = {
-        module for _, module in modules if is_linear(module) and id(module._parameters.get("weight")) in embeddings
-    }
-    for _, module in modules:
-        if callable(getattr(type(module), "get_output_embeddings", None)):
-            try:
-                head = module.get_output_embeddings()  # type: ignore[operator]
-            except (NotImplementedError, AttributeError):
-                continue
-            heads.update(head.modules() if isinstance(head, nn.Module) else ())
-    return heads
-
-
-def _is_router(name: str, parent: nn.Module | None) -> bool:
-    *_, last = segments = [part for part in name.split(".") if part != "base_layer"] or [""]
-    if any(part.endswith("router") for part in segments) or type(parent).__name__.endswith(("Router", "Gating")):
-        return True
-    has_experts = parent is not None and any("expert" in child for child in parent._modules)
-    return has_experts and (last in ("gate", "gating", "wg", "gate_layer") or last.endswith("_gate"))
-
-
-def _default_reason(candidate: Candidate, parent: nn.Module | None, heads: set[nn.Module]) -> str | None:
+def _default_reason(candidate: Candidate, parent: nn.Module | None, heads: dict[nn.Module, str]) -> str | None:
     if any(part.startswith("lora_") for part in candidate.name.split(".")):
         return "LoRA adapter"
     if candidate.module in heads:
-        return "language-model head"
-    return "MoE router" if _is_router(candidate.name, parent) else None
+        return heads[candidate.module]
+    return "MoE router" if is_router(candidate.name, parent) else None
 
 
 def _takes_two_arguments(function: FilterFn) -> bool:
@@ -138,7 +123,7 @@ def select_layers(
             found.setdefault(module, Candidate(module, [])).names.append(name)
         for child in module.children():
             parents.setdefault(child, []).append(module)
-    candidates, heads = list(found.values()), _heads(modules)
+    candidates, heads = list(found.values()), heads_of(modules, [one for one in found if is_linear(one)])
     for pattern in patterns:
         for candidate in matching(candidates, pattern):
             candidate.reason = candidate.reason or f"skip pattern {pattern!r}"

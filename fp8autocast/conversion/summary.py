@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..fusions.base import layers_of
 from ..fusions.fused import Fused
+from ..fusions.linear_map import is_linear_map
 from ..fusions.loss import FusedLoss, Head
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
@@ -108,7 +109,11 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
 
 
 def _is_bypassed(layer: nn.Module) -> bool:
-    """Whether the instance was given a forward that is not known to wrap the class's."""
+    """Whether its class was patched, or the instance was given a forward that is not known to wrap the class's."""
+    if isinstance(layer, FP8Layer) and layer._fp8.own_forward is not None:
+        return not is_linear_map(layer) or hides_forward(layer)
+    if isinstance(layer, (LinearLayer, Experts)) and not (layer._fp8_has_stock_forward() or hasattr(layer, "_linear")):
+        return True  # torchtitan's layers have a forward of their own, and take FP8 in `_linear`
     if not hides_forward(layer):
         return False
     return not _leads_to(layer.forward, type(layer).forward.__get__(layer))

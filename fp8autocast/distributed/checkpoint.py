@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import io
 import pickle
-import warnings
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..autocast import as_process_group
-from ..errors import FP8Warning, MetaError
+from ..errors import MetaError, log
 from ..nn.layers import scaled_weights
 from ..saving import as_tensors, expected_in, install_meta, meta_of
 from ..scaling.archive import DIRECTIONS, FORMAT_VERSION, Contents
@@ -50,7 +49,7 @@ def _of_all_ranks(mine: Contents) -> tuple[list[Contents], list[int]]:
             f"The ranks' scaling states differ and take {size} bytes; the limit is {MAX_BYTES}. Saving one rank's for "
             "each layer, which resumes accurately but not bit for bit. Pass group= to fp8_autocast to keep them equal."
         )
-        warnings.warn(message, FP8Warning, stacklevel=3)
+        log.warning(message)
         keys = [names for _, names, _ in everyone]
     distinct, states = list(dict.fromkeys(keys)), []
     for key in distinct:
@@ -66,7 +65,7 @@ def _pack(states: list[Contents], ranks: list[int]) -> bytes:
     return file.getvalue()
 
 
-def _own_contents(packed: bytes, layers: dict[str, Any]) -> Contents:
+def _own_contents(packed: bytes, model: nn.Module) -> Contents:
     saved = torch.load(io.BytesIO(packed), weights_only=True)
     if saved["format_version"] != FORMAT_VERSION:
         raise MetaError(f"its format version is {saved['format_version']}, not {FORMAT_VERSION}; upgrade fp8autocast.")
@@ -74,7 +73,7 @@ def _own_contents(packed: bytes, layers: dict[str, Any]) -> Contents:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     # At another world size any rank's state is valid: the guard repairs a scale that does not fit.
     candidates, contents = [states[ranks[rank % len(ranks)]], *states], {}
-    for name in expected_in({name for one in states for name in one}, layers):
+    for name in expected_in({name for one in states for name in one}, model):
         layer = next((one[name] for one in candidates if name in one), None)
         if layer is None:
             raise MetaError(f"it has no state for layer {name!r}; convert the model as it was when it was saved.")
@@ -107,10 +106,10 @@ class ScalingState:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """On any error the model is unchanged."""
-        if not (layers := scaled_weights(self.model)):
+        if not scaled_weights(self.model):
             return
         try:
-            contents = _own_contents(state_dict[KEY], layers)
+            contents = _own_contents(state_dict[KEY], self.model)
         except MetaError as error:
             raise MetaError(f"Cannot load the scaling state: {error}") from None
         except (

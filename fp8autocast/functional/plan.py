@@ -84,13 +84,14 @@ def _make_plan(
     recast_in_backward: bool = False,
     checkpointed: bool = False,
     has_extension: bool = False,
+    casts_operands: bool = False,
 ) -> LinearPlan:
     """`x` is a type and whether it needs a gradient. So is each weight and then each bias, with its shape."""
     weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
     (input_dtype, input_trains), (weight_dtype, _, (*_, in_features)) = x, weights[0]
     trains = [with_gradients and any([one is not None and one[1] for one in kind]) for kind in (weights, biases)]
     grads, frozen = GradsNeeded(with_gradients and input_trains, *trains), weight_dtype.itemsize == 1
-    out_dtype = output_dtype(input_dtype, input_dtype if frozen else weight_dtype, autocast)
+    out_dtype = output_dtype(input_dtype, input_dtype if frozen or casts_operands else weight_dtype, autocast)
     out_features = tuple([math.prod(shape[:-1]) for _, _, shape in weights])
     widths = (sum(out_features),) if one_output else out_features
     bias_dtypes = tuple([None if one is None else one[0] for one in biases])

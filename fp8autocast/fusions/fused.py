@@ -20,6 +20,7 @@ from ..functional.plan import autocast_dtype
 from ..nn.adapters import base_of
 from ..nn.base import LinearLayer
 from ..nn.class_swap import Mixin, original_class
+from ..nn.forwards import is_ours
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
 from ..runtime.checkpointing import fusions_of_first_pass, note_fusions
@@ -63,9 +64,8 @@ def prove(fusion: Fusion, module: nn.Module, signature: Signature, settings: Set
 
 
 def has_stock_forward(layer: nn.Module) -> bool:
-    """False for a user's subclass of our Linear that does something of its own."""
-    owner = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
-    return "_fp8_bases" in vars(owner) or owner.__module__.startswith("fp8autocast.")
+    """False for a user's subclass of our Linear that does something of its own, or if our class was patched."""
+    return is_ours(type(layer).forward)
 
 
 def settings_now(fusion: Fusion, module: nn.Module, planned: Match) -> Settings:
@@ -75,8 +75,9 @@ def settings_now(fusion: Fusion, module: nn.Module, planned: Match) -> Settings:
     def is_layer(child: nn.Module) -> bool:
         if not fusion.inlines and isinstance(child, Fused):
             return True
-        child = base_of(child)
-        return isinstance(child, LinearLayer) and isinstance(child, FP8Layer) == trains and has_stock_forward(child)
+        layer = base_of(child)
+        is_ours_alone = has_stock_forward(layer) and has_stock_forward(child)
+        return isinstance(layer, LinearLayer) and isinstance(layer, FP8Layer) == trains and is_ours_alone
 
     return Settings(is_layer, fusion.inlines)
 
@@ -226,6 +227,8 @@ class Fused(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x, deferred = args[0] if args else kwargs.get(self._fp8.input_name or ""), None
         own_forward: Callable[..., Any] = super().forward
+        if isinstance(x, Deferred) and not x.can_join_reader():
+            return with_values(Fused.forward, self, *args, **kwargs)
         if isinstance(x, Deferred):
             x, deferred, own_forward = x.like, x, functools.partial(with_values, own_forward)
         if not isinstance(x, Tensor):

@@ -9,7 +9,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..conversion.selection import Candidate, FilterFn, as_patterns, is_linear, require_usable_weight, select_layers
+from ..conversion.roles import OUTSIDE_BLOCKS, in_a_block
+from ..conversion.selection import (
+    Candidate,
+    FilterFn,
+    as_patterns,
+    has_own_class_forward,
+    is_linear,
+    require_usable_weight,
+    select_layers,
+)
 from ..errors import ConversionError
 from ..nn.base import weight_of
 from ..nn.expert_forms import is_llama_4s, weight_names
@@ -19,7 +28,6 @@ from ..nn.layers import named_modules
 from ..text import some
 from .frozen import FrozenModule
 
-_IN_A_BLOCK = re.compile(r"(^|\.)(\w*blocks?|\w*layers?|h)\.\d+(\.|$)")
 _OTHER_MODALITY = re.compile(r"vision|visual|image|audio|speech|video|vq")
 
 
@@ -115,8 +123,10 @@ def choose(
                 return "part of a vision or audio tower"
         if any(part.startswith("lora_") for part in segments):
             return "LoRA adapter"
-        if blocks_only and not _IN_A_BLOCK.search(one.name):
-            return "outside the numbered blocks (blocks_only)"
+        if blocks_only and not in_a_block(one.name):
+            return OUTSIDE_BLOCKS
+        if is_linear(one.module) and has_own_class_forward(one.module):  # a frozen layer would not repeat its casts
+            return f"{type(one.module).__name__} has its own forward"
         if not in_float32.isdisjoint(segments):
             return "the model asks to keep it in float32"
         if is_linear(one.module):

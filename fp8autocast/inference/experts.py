@@ -18,9 +18,9 @@ from ..nn.class_swap import mix_in, original_class, set_class
 from ..nn.expert_forms import is_llama_4s
 from ..nn.experts import Experts
 from ..nn.grouped import Projection
+from ..nn.layer_state import prepare_process
 from ..quantizers.frozen import frozen_quantizers
 from ..runtime.compiling import note_stateless_run
-from ..runtime.flop_counting import register_flop_formulas
 from .encoding import BLOCKWISE, Encoded, scheme_of
 from .frozen import FrozenModule
 
@@ -89,7 +89,7 @@ def freeze_experts(
             )
     dtype = getattr(module, "down_proj").dtype  # noqa: B009
     set_class(module, original_class(module))
-    register_flop_formulas()
+    prepare_process()
     for name, (weight, scale, input_scale) in encoded.items():
         delattr(module, name)
         module._buffers.update({name: weight.contiguous(), f"{name}_scale": scale.contiguous()})

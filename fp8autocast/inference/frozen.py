@@ -13,6 +13,7 @@ from ..errors import InputError, StateError
 from ..formats import E4M3
 from ..kernels.stored import decode
 from ..nn.class_swap import Mixin
+from ..nn.layer_state import prepare_process
 from ..tensor.decoded import DecodedWeight
 from .rewriting import rewritten
 
@@ -76,6 +77,10 @@ class FrozenModule(Mixin):
         stored = self._stored(name)
         for buffer, new in zip(stored, rewritten(*stored, values), strict=True):
             buffer.copy_(new)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        prepare_process()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._frozen_names() or name not in self._buffers:

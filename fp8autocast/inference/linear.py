@@ -15,14 +15,13 @@ from ..functional.weights import FrozenWeight
 from ..hardware import is_emulating
 from ..kernels.cast import ScaleAccess
 from ..kernels.stored import stored_granularity
-from ..nn.adapted import watch_wrappers
 from ..nn.base import LinearLayer, project
 from ..nn.class_swap import mix_in, set_class
+from ..nn.layer_state import prepare_process
 from ..nn.linear import FP8Layer
 from ..nn.tensors import is_plain
 from ..quantizers.frozen import frozen_quantizers
 from ..runtime.compiling import note_stateless_run
-from ..runtime.flop_counting import register_flop_formulas
 from ..torch_private import bookkeeping
 from ..torch_private.dynamo import run_while_tracing
 from .encoding import Encoded, scheme_of, stats_for
@@ -71,7 +70,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         return Encoded(*self._stored("weight"), self.input_scale)
 
     def forward(self, input: Tensor) -> Tensor:
-        return project((self,), input)[0]
+        return project((self,), input)[0] if self._fp8_has_stock_forward() else super().forward(input)
 
     def _fp8_call(
         self,
@@ -97,7 +96,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
         every = layers if then is ... else [*layers, then]
-        if not all([isinstance(one, FrozenLinear) and one.fuse for one in every]):
+        if not all([isinstance(one, FrozenLinear) and one.fuse and one._fp8_has_stock_forward() for one in every]):
             return False
         return len(layers) == 1 or stack_of(layers) is not None
 
@@ -144,8 +143,7 @@ def freeze(layer: Any, encoded: Encoded, fuse: bool, fast_accum: bool | None = N
         mix_in(layer, FrozenLinear)
     else:
         set_class(layer, FrozenLinear)
-    register_flop_formulas()
-    watch_wrappers()
+    prepare_process()
     for name in ("_fp8", "_fp8_reason"):
         layer.__dict__.pop(name, None)
     layer.fuse, layer.fast_accum, layer.weight_dtype = fuse, fast_accum, dtype

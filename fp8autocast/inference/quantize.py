@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..conversion.selection import FilterFn, is_linear
-from ..errors import ConversionError, FP8Warning, StateError
+from ..errors import ConversionError, FP8Warning, StateError, log
 from ..formats import E4M3
 from ..fusions.fused import Fused, join_stacks
 from ..fusions.planning import FusionPlan, plan_fusions
@@ -27,8 +26,6 @@ from .linear import freeze
 from .plan import make_plan, should_fuse
 from .thawing import thaw_on_load
 
-_log = logging.getLogger("fp8autocast")
-
 
 class LayerCount(int):
     """How many linear layers and modules of experts went to FP8. `kept` gives the reason for each that did not."""
@@ -38,7 +35,7 @@ class LayerCount(int):
 
 def report(count: int, kept: dict[str, str]) -> LayerCount:
     for name, reason in kept.items():
-        _log.info("%s stays in high precision: %s", printable(name), printable(reason))
+        log.info("%s stays in high precision: %s", printable(name), printable(reason))
     result = LayerCount(count)
     result.kept = kept
     return result

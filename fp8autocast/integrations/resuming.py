@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ from torch import nn
 
 from ..autocast import as_process_group
 from ..distributed import sync_meta
-from ..errors import FP8Warning, MetaError
+from ..errors import MetaError, log
 from ..files import PathLike
 from ..nn.layers import scaled_weights
 from ..recipe import Recipe
-from ..saving import converted_layers, expected_in, load_meta, save_meta
+from ..saving import expected_in, load_meta, save_meta
 from ..scaling.archive import DIRECTIONS, Contents
 from ..scaling.meta import validated
+from ..text import printable
 
 
 def world_size() -> int:
@@ -30,9 +30,8 @@ def has_state(model: nn.Module, recipe: Recipe) -> bool:
     return recipe.delayed is not None and bool(scaled_weights(model))
 
 
-def warn_of_fresh_state(why: str) -> None:
-    message = f"{why} Scales start afresh, so this run will not repeat the uninterrupted one bit for bit."
-    warnings.warn(message, FP8Warning, stacklevel=3)
+def log_fresh_state(why: str) -> None:
+    log.warning("%s Scales start afresh, which the guard keeps accurate, but not the same bit for bit.", printable(why))
 
 
 def synchronize(model: nn.Module, recipe: Recipe, group: Any) -> bool:
@@ -73,13 +72,13 @@ class StateFiles:
         if own.exists() or first.exists():
             load_meta(model, own if own.exists() else first)
         else:
-            warn_of_fresh_state(f"The checkpoint has no {first}.")
+            log_fresh_state(f"The checkpoint has no {first}.")
 
 
 def from_tensors(model: nn.Module, saved: Any) -> Contents:
     """What `saving.as_tensors` gave, checked against the model and ready to install."""
     names = set(saved if isinstance(saved, Mapping) else ())
-    layers = expected_in(names, converted_layers(model))
+    layers = expected_in(names, model)
     if odd := set(layers) ^ names:
         raise MetaError(
             f"The checkpoint's scaling state and the model's FP8 layers differ in {len(odd)}, such as "

@@ -34,7 +34,7 @@ _NEVER_CALLED = "wo_a"  # DeepSeek-V4's attention multiplies by this layer's wei
 
 
 class _Linear(FP8Layer, Linear):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         return Linear.forward(self, input)
 
     def _linear(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from ..scaling.weight_cache import invalidate_all
 from ..torch_private import has_global_hooks, has_hooks
 from .adapters import adapters_of, base_of, is_lora
 from .base import LinearLayer, TakesOutput, project, weight_of
-from .class_swap import hides_forward, mix_in
+from .class_swap import Mixin, hides_forward, mix_in
 from .handover import take_norm
 from .tensors import is_distributed
 
 
-class Adapted(TakesOutput):
+class Merges(Mixin):
+    """Any of PEFT's wrappers. They merge through `.data`, which leaves no sign for a cached weight to notice."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
+
+    def merge(self, *args: Any, **kwargs: Any) -> Any:
+        return self._changing_weights(super().merge, *args, **kwargs)  # type: ignore[misc]
+
+    def unmerge(self, *args: Any, **kwargs: Any) -> Any:
+        return self._changing_weights(super().unmerge, *args, **kwargs)  # type: ignore[misc]
+
+    def _changing_weights(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            invalidate_all()  # the weight may be tied to another layer's
+
+
+class Adapted(TakesOutput, Merges):
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         base = base_of(self)
         folds = not (args or kwargs or has_global_hooks()) and can_fold([self], [base], x)
@@ -57,9 +77,17 @@ def adopt(wrapper: nn.Module) -> None:
         mix_in(wrapper, Adapted)
 
 
+def follow_merges(module: nn.Module) -> None:
+    """If it is one of PEFT's wrappers."""
+    if any(kind.__name__ == "BaseTunerLayer" and kind.__module__.startswith("peft.") for kind in type(module).__mro__):
+        mix_in(module, Merges)
+
+
 def _on_new_child(parent: nn.Module, name: str, child: object) -> None:
     if name == "base_layer" and isinstance(child, LinearLayer) and is_lora(parent):
         adopt(parent)
+    if name == "base_layer" and isinstance(child, Mixin):
+        follow_merges(parent)
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from ..functional.plan import LinearCall
 from ..kernels.quantized import matrix_shape
 from ..torch_private import has_hooks
 from ..torch_private.dynamo import run_while_tracing
-from .class_swap import without_mixins
+from .class_swap import original_class, without_mixins
+from .forwards import is_stock
 from .tensors import is_plain
 
 
@@ -43,6 +44,8 @@ def adapters_of(wrapper: Any) -> list[Adapter] | None:
     """Those that its forward would add now. None if it would do more, or if something watches its parts."""
     if has_hooks(wrapper._modules["base_layer"]) or (wrapper.disable_adapters and wrapper.merged):
         return None
+    if not is_stock(original_class(wrapper).forward):
+        return None
     found = []
     for name in () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters:
         if name not in wrapper.lora_A:
@@ -53,6 +56,8 @@ def adapters_of(wrapper: Any) -> list[Adapter] | None:
         for one in (a, b):
             if type(one) is not nn.Linear or has_hooks(one) or one.bias is not None or not is_plain(one.weight):
                 return None
+        if not (is_stock(nn.Linear.forward) and is_stock(type(dropout).forward)):
+            return None
         chance, scaling = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0, wrapper.scaling[name]
         if chance >= 1 or isinstance(scaling, Tensor):
             return None

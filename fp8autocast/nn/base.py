@@ -19,6 +19,7 @@ from ..torch_private import reshaped
 from ..torch_private.dynamo import is_rehearsing
 from .adapters import base_of, with_adapters
 from .class_swap import Mixin
+from .forwards import is_stock
 from .handover import take_output
 from .tensors import is_distributed
 
@@ -41,6 +42,11 @@ class LinearLayer(TakesOutput):
     """A layer that multiplies in FP8. `layers` below are this one alone, or the stack that it leads."""
 
     bias: Any
+
+    def _fp8_has_stock_forward(self) -> bool:
+        """Whether the forward beneath ours is nn.Linear's or Conv1D's, and has not been patched."""
+        kind: Any = getattr(type(self), "_fp8_original", nn.Linear)
+        return is_stock(nn.Linear.forward if issubclass(kind, LinearLayer) else kind.forward)
 
     def _fp8_takes_adapters(self) -> bool:
         """Whether adapters may read its FP8 operands; see functional/adapters.py."""

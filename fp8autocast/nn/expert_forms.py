@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..kernels.enums import ActivationKind
 from ..torch_private import has_global_hooks, has_hooks
-from ..torch_private.dynamo import run_while_tracing
 from .base import parameter_of
 from .class_swap import hides_forward, original_class
+from .forwards import written_at
 from .grouped import GroupedLayer
 
 _KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm", "original_init"}
@@ -28,26 +30,29 @@ _ACTIVATIONS = {
     "transformers.activations.GELUTanh.forward": ActivationKind.GELU_TANH,
     "transformers.activations.NewGELUActivation.forward": ActivationKind.GELU_TANH,
 }
-
-
-@run_while_tracing
-def _full_name(function: Any) -> str:
-    """Where its code was written, whatever `functools.wraps` says."""
-    return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', '')}"
+# These call their attribute `act`, which should be F.gelu with such options.
+_DELEGATING = {
+    "transformers.activations.GELUActivation.forward": {},
+    "transformers.activations.GELUTanh.forward": {"approximate": "tanh"},
+}
 
 
 def _decorated(module: nn.Module) -> type | None:
     kinds = original_class(module).__mro__
-    return next((one for one in kinds if _full_name(vars(one).get("forward")).startswith(f"{_INTERFACE}.")), None)
+    return next((one for one in kinds if written_at(vars(one).get("forward")).startswith(f"{_INTERFACE}.")), None)
 
 
 def is_llama_4s(module: nn.Module) -> bool:
-    return _full_name(inspect.getattr_static(original_class(module), "forward")) == f"{_LLAMA_4}.forward"
+    return written_at(inspect.getattr_static(original_class(module), "forward")) == f"{_LLAMA_4}.forward"
+
+
+def is_stock_for_experts(forward: Any) -> bool:
+    return written_at(forward).startswith((f"{_INTERFACE}.", f"{_LLAMA_4}."))
 
 
 def _holders(value: Any, forward: Any, depth: int) -> Iterator[tuple[Any, str]]:
     is_function = type(value) is FunctionType
-    if depth and (_full_name(value) if is_function else type(value).__module__).startswith(_PARALLEL):
+    if depth and (written_at(value) if is_function else type(value).__module__).startswith(_PARALLEL):
         cells = [(cell, "cell_contents") for cell in value.__closure__ or ()] if is_function else []
         for holder, name in cells or [(value, name) for name in getattr(value, "__dict__", ())]:
             held = getattr(holder, name)
@@ -95,7 +100,7 @@ def experts_obstacle(module: Any) -> str | None:
 
 def has_default_gate(module: Any) -> bool:
     """Whether gate and up are the two halves, and give `act_fn(gate) * up`."""
-    stock = _full_name(type(module)._apply_gate) == f"{_INTERFACE}._default_apply_gate"
+    stock = written_at(type(module)._apply_gate) == f"{_INTERFACE}._default_apply_gate"
     return stock and "_apply_gate" not in module.__dict__
 
 
@@ -106,8 +111,15 @@ def post_expert_norm(module: Any, rows: Tensor, experts: Tensor) -> Tensor:
     return module.post_expert_norm(rows)
 
 
+def _is_gelu(function: Any, options: dict[str, str]) -> bool:
+    if isinstance(function, functools.partial):
+        return function.func is F.gelu and not function.args and function.keywords == options
+    return function is F.gelu and not options
+
+
 def activation_kind(act: object) -> int | None:
     """If a kernel may compute it in place of calling it."""
     if not isinstance(act, nn.Module) or has_hooks(act) or has_global_hooks():
         return None
-    return _ACTIVATIONS.get(_full_name(type(act).forward))
+    name = written_at(type(act).forward)
+    return _ACTIVATIONS.get(name) if name not in _DELEGATING or _is_gelu(act.act, _DELEGATING[name]) else None

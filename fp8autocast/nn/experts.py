@@ -24,6 +24,7 @@ from .expert_forms import (
     has_gate,
     holders_of_forward,
     is_llama_4s,
+    is_stock_for_experts,
     post_expert_norm,
     weight_names,
 )
@@ -46,11 +47,14 @@ class Experts(Mixin):
     _fp8: Any
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._runs_in_fp8():
+        if not (self._runs_in_fp8() and self._fp8_has_stock_forward()):
             return super().forward(*args, **kwargs)
         if self._fp8.takes_sorted_rows:
             return self._sorted(*args, **kwargs)
         return self._routed(*_arguments(*args, **kwargs))
+
+    def _fp8_has_stock_forward(self: Any) -> bool:
+        return is_stock_for_experts(type(self)._fp8_original.forward)
 
     def _multiplies_transposed(self: Any) -> bool:
         return self._fp8.takes_sorted_rows or self.is_transposed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -158,6 +159,16 @@ def route_sorted(tokens: int, ends: Tensor) -> Routing:
     return Routing(*route_op(torch.searchsorted(ends.cummax(0).values, places, right=True)[:, None], ends.shape[0]))
 
 
+def _checked_ends(offsets: Tensor, rows: int) -> list[int]:
+    ends = offsets.tolist()
+    if any(first > second for first, second in itertools.pairwise([0, *ends, rows])):
+        raise InputError(
+            f"offsets is {reprlib.repr(ends)}; pass each group's end, in order and from 0 to {rows}, "
+            "such as the cumulative sum of the groups' sizes."
+        )
+    return ends
+
+
 class GroupedLinear(GroupedLayer):
     """A linear layer for each of `num_groups` runs of rows. Inside `fp8_autocast` they are one grouped FP8 product."""
 
@@ -206,16 +217,24 @@ class GroupedLinear(GroupedLayer):
             )
             raise InputError(f"offsets is {found}; pass {self.weight.shape[0]} int32 ends on {x.device}.")
         if not self._runs_in_fp8():
-            return self._in_high_precision(x, offsets)
+            return self._in_high_precision(x, _checked_ends(offsets, len(x)))
+        if offsets.is_cpu and not torch.compiler.is_dynamo_compiling():
+            _checked_ends(offsets, len(x))
+            return self._in_fp8(x, offsets)
+        # The host would have to wait for the device to raise, so bad ends give NaN.
+        sizes = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), x.shape[0]))
+        return torch.where((sizes >= 0).all(), self._in_fp8(x, offsets), torch.nan)
+
+    def _in_fp8(self, x: Tensor, offsets: Tensor) -> Tensor:
         routing = route_sorted(x.shape[0], offsets)
         if self.bias is None:
             return self._fp8.weights["weight"].project(self, x, routing, False, True)
         rows = with_bias(self._fp8.weights["weight"].project(self, x, routing, False, False), self.bias, routing)
         return torch.cat([rows.new_zeros(1, rows.shape[1]), rows]).index_select(0, routing.rows[:, 0] + 1)
 
-    def _in_high_precision(self, x: Tensor, offsets: Tensor) -> Tensor:
-        bounds = itertools.pairwise([0, *offsets.clamp(0, len(x)).cummax(0).values.tolist()])
-        biases = [None] * len(offsets) if self.bias is None else self.bias
+    def _in_high_precision(self, x: Tensor, ends: list[int]) -> Tensor:
+        bounds = itertools.pairwise([0, *ends])
+        biases = [None] * len(ends) if self.bias is None else self.bias
         groups = zip(bounds, self.weight, biases, strict=True)
         y = torch.cat([F.linear(x[first:end], weight, bias) for (first, end), weight, bias in groups])
         return F.pad(y, (0, 0, 0, len(x) - len(y)))

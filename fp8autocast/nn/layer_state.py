@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,13 @@ from ..tensor.weights import GatheredWeight, WeightGatherer
 from ..torch_private import is_sharded
 from .adapted import watch_wrappers
 from .base import weight_shape
+
+
+def prepare_process() -> None:
+    """Call whenever an FP8 module of any kind is made or unpickled. Importing the package changes nothing in torch."""
+    watch_checkpoints()
+    watch_wrappers()
+    register_flop_formulas()
 
 
 def _cache_access(scales: LayerScales, cast: SharedCast, layers: Sequence[Any]) -> CacheAccess | None:
@@ -54,20 +61,25 @@ class _CompiledCache(FetchedInputs):
         return self._fetch(self._scales.stack)
 
 
+class OwnForward(Protocol):
+    """The forward of a subclass of nn.Linear; see fusions/linear_map.py."""
+
+    def result_dtype(self, layer: Any, x: Tensor) -> torch.dtype | None: ...
+
+
 class LayerState:
     def __init__(self, scales: LayerScales, fuse: bool = True, gatherer: WeightGatherer | None = None) -> None:
         self.scales = scales
         self.fuse = fuse  # as `convert` was told, for freezing to follow
         self.gatherer = gatherer
+        self.own_forward: OwnForward | None = None
 
     def __reduce__(self) -> Any:
-        return LayerState, (self.scales, self.fuse, self.gatherer)
+        return LayerState, (self.scales, self.fuse, self.gatherer), {"own_forward": self.own_forward}
 
     def link(self, layer: Any) -> None:
         """Call once the layer is made or copied, and whenever its scales get another place."""
-        watch_checkpoints()
-        watch_wrappers()
-        register_flop_formulas()
+        prepare_process()
         scales = self.scales
         self.compiled, self._compiled_cache = compiled_scales(scales.model, scales.tables), _CompiledCache(scales)
         scales.alone.layers[0] = weakref.ref(layer)

@@ -34,14 +34,23 @@ from .tensors import is_plain, local_part
 class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
     """What every converted layer is, whichever class it had."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        frame = local.frame
-        if frame.calibrating and not (frame.enabled and self._fp8.quantizers().input.uses_history):
-            return self._calibrate(input)
-        if not frame.enabled:
+    def forward(self, input: Any = None, **by_other_name: Tensor) -> Tensor:
+        frame, (x,) = local.frame, list(by_other_name.values()) or [input]
+        dtype = self._fp8_result_dtype(x) if frame.enabled or frame.calibrating else None
+        if dtype is None:
             refuse_foreign_recomputation(self._fp8.scales.model)
-            return super().forward(input)
-        return project((self,), input, take_norm(input, self))[0]
+            return super().forward(x)
+        if frame.calibrating and not (frame.enabled and self._fp8.quantizers().input.uses_history):
+            y = self._calibrate(x)
+        else:
+            (y,) = project((self,), x, take_norm(x, self))
+        return y if y.dtype == dtype else y.to(dtype)
+
+    def _fp8_result_dtype(self, x: Tensor) -> torch.dtype | None:
+        """Of the layer's own forward. None if that is not known to be a linear map, and so has to run."""
+        if self._fp8.own_forward is not None:
+            return self._fp8.own_forward.result_dtype(self, x)
+        return autocast_dtype(x) or x.dtype if self._fp8_has_stock_forward() else None
 
     def _fp8_call(
         self,
@@ -64,13 +73,14 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         plan = plan_for(
             state.quantizers(), x, parameters, after,
             one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed, has_extension=twin,
+            casts_operands=state.own_forward is not None,
         )  # fmt: skip
         return LinearCall(plan, source, scales, grad_scales)
 
     def _calibrate(self, x: Tensor) -> Tensor:
         """Records amaxes where the product does not: in high precision, or under a recipe without history."""
         own_x, (weight, bias), sharded = local_operands((self,), x)
-        output_dtype(x.dtype, weight.dtype, autocast_dtype(own_x))
+        output_dtype(x.dtype, weight.dtype if self._fp8.own_forward is None else x.dtype, autocast_dtype(own_x))
         _, scales, grad_scales = self._enter((self,), x.device, self.training)
         if local.frame.enabled:
             call = self._fp8_call((self,), own_x, (weight, bias), sharded is not None)
@@ -87,9 +97,9 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
             return False
         if count > 1 and (first.stack is None or first.stack.size != count):
             return False
-        alignment = quantizers.weight.alignment
+        alignment, dtype = quantizers.weight.alignment, autocast_dtype(x) or x.dtype
         for position, layer in enumerate(layers if then is ... else [*layers, then]):
-            if not isinstance(layer, FP8Layer):
+            if not isinstance(layer, FP8Layer) or layer._fp8_result_dtype(x) != dtype:
                 return False
             scales, weight, stacked = layer._fp8.scales, weight_of(layer), position < count
             if scales.tables is not first.tables or scales.quantizers != first.quantizers:

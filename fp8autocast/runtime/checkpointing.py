@@ -67,7 +67,7 @@ class CheckpointCall:
 
 @functools.cache
 def watch_checkpoints() -> None:
-    """Called when an FP8 layer is made. The first block would be too late, since it may open inside a checkpoint."""
+    """Called as soon as an FP8 layer is made. A first block can be too late, since it may open inside a checkpoint."""
     wrap_checkpoints(CheckpointCall)
 
 

@@ -11,7 +11,7 @@ from ..errors import StateError
 from ..frames import DEFAULT_RECIPE, local
 from ..scaling.tables import DeviceScales, ModelScales, SharedCast
 from ..scaling.update import PendingUpdate
-from ..scaling.weight_cache import CacheBuffers
+from ..scaling.weight_cache import CacheBuffers, WeightCache
 from ..torch_private import under_ddp_join
 from .checkpointing import from_first_pass
 
@@ -50,5 +50,6 @@ def cache_access(
         renew = first is True and cast.cache not in frame.refreshed
         buffers = update.cached[key] = cast.cache.buffers_for(parameters, shape, renew)
         frame.refreshed.add(cast.cache)
+    WeightCache.filled.add(cast.cache)
     refresh = first.to(tables.device) if isinstance(first, Tensor) else tables.false_and_true[bool(first)]
     return None if buffers is None else CacheAccess(buffers, refresh)

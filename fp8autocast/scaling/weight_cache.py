@@ -30,12 +30,12 @@ class CacheBuffers(NamedTuple):
 
 
 class WeightCache:
-    filled: ClassVar[weakref.WeakSet[WeightCache]] = weakref.WeakSet()
+    filled: ClassVar[weakref.WeakSet[WeightCache]] = weakref.WeakSet()  # those that may hold a valid cast
 
     def __init__(self) -> None:
         self.buffers: CacheBuffers | None = None
         self.is_compiled_input = False  # mode="reduce-overhead" would record a graph for each new address
-        self._sources: list[weakref.ref[Tensor]] = []
+        self._sources: list[tuple[weakref.ref[Any], Any]] = []  # each parameter's storage, and its place there
         self._versions: list[int] = []
 
     def __reduce__(self) -> Any:
@@ -47,7 +47,9 @@ class WeightCache:
         New buffers leave the old ones to any backward pass that is still to come, so `renew` is honoured where it can.
         """
         old, versions = self.buffers, [0 if one.is_inference() else version(one) for one in parameters]
-        same = old is not None and [id(one()) for one in self._sources] == [id(one) for one in parameters]
+        # By storage, since `weight.data = new` keeps both the parameter and its version.
+        places = [(id(one.untyped_storage()), one.storage_offset()) for one in parameters]
+        same = old is not None and [(id(storage()), offset) for storage, offset in self._sources] == places
         same = same and old is not None and (len(old.data), len(old.data_t)) == shape
         if old is not None and is_pinned():
             return old if same else None
@@ -67,8 +69,7 @@ class WeightCache:
             self.buffers = CacheBuffers(
                 *map(static_address, (*data, torch.zeros(4, dtype=torch.float32, device=device)))
             )
-        self._sources = [weakref.ref(one) for one in parameters]
-        WeightCache.filled.add(self)
+        self._sources = [(weakref.ref(one.untyped_storage()), one.storage_offset()) for one in parameters]
         watch_optimizers()
 
 
@@ -100,10 +101,16 @@ def as_refresh_flag(first: bool | Tensor) -> bool | Tensor:
         return first.ne(0).to(torch.int32).reshape(1)
 
 
+def invalidate_all() -> None:
+    invalidate(WeightCache.filled)
+    if not is_pinned():  # a graph's replay fills a cache without telling the host
+        WeightCache.filled.clear()  # or an optimizer for each layer would take quadratic time
+
+
 def _after_step(*_: object) -> None:
     # All caches, since an optimizer may hold shards or master copies, and not the parameters that were cast.
     process.optimizer_steps += 1
-    invalidate(WeightCache.filled)
+    invalidate_all()
 
 
 @functools.cache

@@ -143,3 +143,39 @@ def test_one_optimizers_step_leaves_another_models_backward_alone(device):
     expected = torch.autograd.grad(loss_of(fake), generator.stem.weight, retain_graph=True)
     train(critic, [fake.detach()], accumulate=1)
     torch.testing.assert_close(torch.autograd.grad(loss_of(fake), generator.stem.weight), expected, rtol=0, atol=0)
+
+
+def test_a_weight_whose_data_is_replaced_is_cast_again(layer):
+    run(layer, True)
+    layer.weight.data = -layer.weight.data
+    assert error(run(layer, False), layer.weight) < 0.05
+
+
+@pytest.mark.parametrize("order", ["adapters first", "adapters first, unfused", "convert first"])
+@pytest.mark.parametrize("tuner", ["Lora", "LoHa"])
+def test_merging_and_unmerging_are_followed(tuner, order):
+    peft = pytest.importorskip("peft")
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32, bias=False))
+    options = (
+        {"init_lora_weights": False, "lora_alpha": 32} if tuner == "Lora" else {"init_weights": False, "alpha": 512}
+    )
+    if order == "convert first":
+        fp8.convert(model)
+    peft.inject_adapter_in_model(getattr(peft, f"{tuner}Config")(target_modules=["0"], **options), model)
+    fp8.convert(model, fuse="unfused" not in order)
+    base, adapted = model[0].base_layer, model(torch.eye(32)).t()
+    assert error(run(base, True), adapted) > 0.5
+    model[0].merge()
+    assert error(run(base, False), adapted) < 0.05
+    model[0].unmerge()
+    assert error(run(base, False), base.weight) < 0.05
+
+
+def test_an_optimizer_for_each_layer_visits_each_cache_once(monkeypatch):
+    model, visits = fp8.convert(torch.nn.Sequential(*[torch.nn.Linear(32, 32) for _ in range(20)])), []
+    with fp8.fp8_autocast(is_first_microbatch=True):
+        model(torch.randn(4, 32)).sum().backward()
+    monkeypatch.setattr("fp8autocast.scaling.weight_cache.invalidate", visits.extend)
+    for layer in model:
+        torch.optim.SGD(layer.parameters()).step()
+    assert len(visits) == len(set(visits)) >= 20

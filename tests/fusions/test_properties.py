@@ -3,6 +3,7 @@
 A case is a module's source text. Each twin executes it anew, and so has classes, globals and closures of its own.
 """
 
+import contextlib
 import random
 import textwrap
 from typing import NamedTuple
@@ -23,18 +24,28 @@ TOLERANCE = 0.1  # a deviation that is lost costs 0.3 or more
 
 SOURCE = """
 import types
+from unittest import mock
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-GAIN, CALLS, SEEN = 1.0, 0, []
+GAIN, CALLS, SEEN, PATCHES = 1.0, 0, [], []
 
 def helper(h):
     return h
 
+def rope(q, k, cos, sin):
+    turn = lambda x: torch.cat((-x[..., 8:], x[..., :8]), dim=-1)
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return q * cos + turn(q) * sin, k * cos + turn(k) * sin
+
 def count():
     global CALLS
     CALLS += 1
+
+def patch(kind):
+    stock = kind.forward
+    PATCHES.append(mock.patch.object(kind, "forward", lambda *args: -stock(*args)))
 
 def define():
     factor, calls, kept = 1.0, 0, []
@@ -150,6 +161,9 @@ ACTIVE = [
     Deviation("kept.append(h)"),
     Deviation("if collector is not None: collector.append(h)"),
     Deviation("if h.requires_grad: h.register_hook(torch.neg)"),
+    Deviation("with torch.no_grad(): h = h * 1"),
+    Deviation("h = -h if x.is_cpu is True else h"),
+    Deviation("globals()['CALLS'] += 1"),
 ]
 CHANGES = [
     "model.eval()",
@@ -163,6 +177,8 @@ CHANGES = [
     "{child}.weight = nn.Parameter(-{child}.weight.detach())",
     "{child}.bias = nn.Parameter(torch.ones(len({child}.weight)))",
     "{child}.forward = lambda *args, inner={child}.forward: -inner(*args)",
+    "patch(type({child}))",
+    "patch(nn.Linear)",
     "{child} = nn.Sequential({child}, nn.Softsign()) if {child} is not core else core",
 ]
 
@@ -230,6 +246,38 @@ def siblings(rng):
     return Form(init, stages, ["core.q", "core.k", "core.v"])
 
 
+MODES = [
+    "torch.no_grad()",
+    "torch.enable_grad()",
+    "torch.autocast('cpu', enabled=False)",
+    "torch.set_grad_enabled(False)",
+]
+
+
+def in_some_mode(rng, statement, share=0.25):
+    return f"with {rng.choice(MODES)}: {statement}" if rng.random() < share else statement
+
+
+def residual(rng):
+    init = [linear(rng, name) for name in "ab"] + [f"self.{name} = nn.RMSNorm({WIDTH}, 1e-6)" for name in ("m", "n")]
+    statements = ["t = self.a(self.m(h))", "h = h + t", "t = self.b(self.n(h))", "h = h + t"]
+    statements.insert(rng.choice([0, 2]), rng.choice(["pass", "t = self.m(h)", "t = self.n(h)"]))
+    return Form(init, ["h = x", *[in_some_mode(rng, one) for one in statements]], ["core.a", "core.m", "core.n"])
+
+
+def rotary(rng):
+    init = [linear(rng, name) for name in "qk"] + [f"self.{name} = nn.RMSNorm(16, 1e-6)" for name in ("m", "n")]
+    init.append("self.register_buffer('angles', torch.rand(1, 32, 16))")
+    statements = [
+        "q = self.m(self.q(h).view(1, 32, 2, 16))",
+        "q = q.transpose(1, 2)",
+        "k = self.n(self.k(h).view(1, 32, 2, 16)).transpose(1, 2)",
+        "q, k = rope(q, k, self.angles.cos(), self.angles.sin())",
+    ]
+    last = "h = (q + k).transpose(1, 2).reshape(x.shape)"
+    return Form(init, ["h = x", *[in_some_mode(rng, one) for one in statements], last], ["core.q", "core.m"])
+
+
 FORMS = [feed_forward, norm, siblings]
 
 
@@ -285,7 +333,9 @@ class Twin:
         x = x.to(next(self.model.parameters()).dtype, copy=True).requires_grad_()
         collector = [] if collect and self.collects else None
         torch.manual_seed(1)
-        with fp8.fp8_autocast(RECIPE):
+        with contextlib.ExitStack() as patches, fp8.fp8_autocast(RECIPE):
+            for patch in self.names["PATCHES"]:
+                patches.enter_context(patch)
             y = self.call(x, collector)
         self.functions = count_autograd_functions(y)
         if y.requires_grad:
@@ -343,7 +393,7 @@ def random_input(rng):
     return x * rng.choice([1, 3]), rng.random() < 0.5
 
 
-@pytest.mark.parametrize("make_form", FORMS)
+@pytest.mark.parametrize("make_form", [*FORMS, residual, rotary])
 def test_fusing_changes_nothing_but_rounding(make_form):
     ran_fused = []
     for seed in range(CASES):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -30,14 +31,14 @@ def test_against_float64(device, recipe, bias, sizes):
     assert not y[330:].any() and not grads[1][1].any()
 
 
-@pytest.mark.parametrize("offsets, counts", [([-5, 2**31 - 1, 3], [0, 20, 0]), ([9, 4, 12], [9, 0, 3])])
-def test_offsets_out_of_range_or_order_act_as_the_nearest_good_ones(device, offsets, counts):
+@pytest.mark.parametrize("offsets", [[-5, 2, 3], [9, 4, 12], [9, 12, 21]], ids=str)
+def test_offsets_out_of_range_or_order_raise_or_on_a_gpu_give_nan(device, offsets):
     layer, x = fp8.GroupedLinear(3, 32, 32, device=device), torch.randn(20, 32, device=device)
-    groups = torch.tensor([0, 1, 2, -1]).repeat_interleave(torch.tensor([*counts, 20 - sum(counts)])).to(device)
-    for enabled in (True, False):
-        with fp8.fp8_autocast(enabled=enabled):
-            y = layer(x, torch.tensor(offsets, dtype=torch.int32, device=device))
-        assert error(y, by_hand(layer, x, groups)) < 0.06
+    offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
+    with pytest.raises(fp8.InputError, match="in order and from 0 to 20"):
+        layer(x, offsets)
+    with pytest.raises(fp8.InputError) if offsets.is_cpu else contextlib.nullcontext(), fp8.fp8_autocast():
+        assert layer(x, offsets).isnan().all()
 
 
 def test_convert_gathers_its_state_with_the_other_layers():

@@ -1,5 +1,7 @@
 import functools
 import gc
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 import fp8autocast as fp8
+from tests.support.paths import ROOT
 from tests.support.zoo import RECIPES, assert_same, batches, llama_config, loss_of, net, saved_bytes, train
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
@@ -250,3 +253,23 @@ def test_a_subclass_of_torchs_checkpoint_runs_its_own_forward():
 
     fp8.Linear(16, 16)
     assert Doubling.apply(torch.neg, False, torch.ones((), requires_grad=True)) == -2
+
+
+FROZEN_BASE = """
+import sys, torch, fp8autocast as fp8
+from torch.utils.checkpoint import checkpoint
+if sys.argv[1] == "freeze":
+    model = torch.nn.Sequential(torch.nn.RMSNorm(32, 1e-6), torch.nn.Linear(32, 32))
+    fp8.quantize_model_fp8(model)
+    torch.save(fp8.convert(model), sys.argv[2])
+else:
+    model = torch.load(sys.argv[2], weights_only=False)
+x = torch.randn(16, 32, requires_grad=True)
+checkpoint(fp8.fp8_autocast()(model), x, use_reentrant=False).sum().backward()
+assert x.grad.any()
+"""
+
+
+def test_a_frozen_model_is_recomputed_in_a_process_that_has_no_other_fp8_layer(tmp_path):
+    for how in ("freeze", "unpickle"):
+        subprocess.run([sys.executable, "-c", FROZEN_BASE, how, tmp_path / "model.pt"], cwd=ROOT, check=True)

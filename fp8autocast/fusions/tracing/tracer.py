@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...nn.adapters import base_of
 from ...nn.base import LinearLayer, weight_of
 from ...nn.class_swap import original_class
+from ...nn.forwards import is_ours
 from ...nn.parallel_hooks import parallel_style
 from ...torch_private import has_hooks
 from . import objects, sandbox, torch_ops
@@ -71,6 +72,8 @@ def _around_forward(module: nn.Module, _: None, default: object) -> object:
     """What else a call of the module runs."""
     if type(module).__call__ not in _STOCK_CALLS:
         return "__call__"
+    if type(module) is not original_class(module) and not is_ours(type(module).forward):
+        return "hooks"  # the class that we gave it has been patched
     return has_hooks(module) and (parallel_style(module) or "hooks")
 
 
@@ -111,13 +114,22 @@ class Tracer(Recorder):
     def run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         trace = self.trace
         try:
-            with sandbox.limited():
+            with sandbox.limited(self._check_identity_test):
                 trace.result = self.as_nodes(self._inline(function, args, kwargs))
         except sandbox.OutOfLines:
             trace.stopped = "loops for too long"
         except (Stop, Exception) as error:
-            trace.stopped, trace.raised = _reason(error), sandbox.was_raised_on_purpose(error)
+            if trace.stopped is None:
+                trace.stopped, trace.raised = _reason(error), sandbox.was_raised_on_purpose(error)
         return trace
+
+    def _check_identity_test(self, variables: list[Any], attributes: list[str]) -> None:
+        """The branch that follows may be the wrong one, as in `x.is_cuda is True`."""
+        computed = any(is_stand_in(one) and isinstance(behind(one), Computed) for one in variables)
+        of_tensors = any(hasattr(Tensor, name) or name in ("weight", "bias") for name in attributes)
+        if self.trace.stopped is None and (computed or of_tensors):
+            self.trace.stopped = "uses `is` on something that is only known when it runs"
+            self.effect(self.trace.stopped)
 
     @staticmethod
     def _real(value: Any) -> Real:
