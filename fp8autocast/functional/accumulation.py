@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..torch_private import ddp_will_reduce, is_watched, on_default_stream
+from ..torch_private import ddp_will_reduce, node_has_hooks, on_default_stream, only_accumulates
 from .plan import LinearPlan
 
 
@@ -29,12 +29,12 @@ def running_total(weights: Sequence[Tensor], ctx: Any, first: int, plan: LinearP
         return None
     grads: list[Any] = [weight.grad for weight in weights]
     # Autograd orders streams by the gradients that it is given.
-    if torch.is_anomaly_enabled() or not on_default_stream(grads[0]):
+    if torch.is_anomaly_enabled() or not on_default_stream(grads[0]) or node_has_hooks(ctx, before=False):
         return None
     start = end = grads[0].data_ptr()
     for weight, grad, (node, _) in zip(weights, grads, ctx.next_functions[first:], strict=False):
         plain = type(grad) is Tensor and grad.dtype == plan.weight_dtype and grad.layout == torch.strided
-        if not (plain and grad.is_contiguous() and grad.data_ptr() == end) or is_watched(weight, node):
+        if not (plain and grad.is_contiguous() and grad.data_ptr() == end and only_accumulates(weight, node)):
             return None
         end += grad.nbytes
     storage, width = grads[0].untyped_storage(), grads[0].shape[1]

@@ -140,15 +140,23 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def is_watched(leaf: Tensor, node: Any) -> bool:
-    """Whether anything but plain accumulation awaits the gradient that autograd would send to `node`."""
-    if getattr(node, "variable", None) is not leaf or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
-        return True
-    # A node shows its hooks only to one who adds another.
-    handle = node.register_prehook(print)
+def node_has_hooks(node: Any, before: bool) -> bool:
+    """Whether an autograd node has Python hooks that run before it, or after. Only adding one shows the others."""
+    handle = node.register_prehook(print) if before else node.register_hook(print)
     hooks = handle.hooks_dict_ref()
     handle.remove()
     return bool(hooks)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def only_accumulates(leaf: Tensor, node: Any) -> bool:
+    """Whether the gradient that autograd sends to `node` is added to the leaf's `.grad`, and nothing else sees it."""
+    if getattr(node, "variable", None) is not leaf or not leaf.requires_grad or has_gradient_hooks(leaf):
+        return False
+    return not (node_has_hooks(node, before=True) or node_has_hooks(node, before=False))
 
 
 def is_sharded(module: nn.Module, weight: Tensor) -> bool:

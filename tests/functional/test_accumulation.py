@@ -40,6 +40,9 @@ WATCHERS = {
     "tensor hook": lambda weight, seen: weight.register_hook(seen.append),
     "after accumulation": lambda weight, seen: weight.register_post_accumulate_grad_hook(seen.append),
     "node hook": lambda weight, seen: torch.autograd.graph.get_gradient_edge(weight).node.register_prehook(seen.extend),
+    "node post-hook": lambda weight, seen: torch.autograd.graph.get_gradient_edge(weight).node.register_hook(
+        lambda _, given: seen.extend(given)
+    ),
 }
 
 
@@ -67,3 +70,22 @@ def test_gradients_that_the_user_has_replaced_or_did_not_ask_for(device):
     forward(model, x, "tensorwise").backward()
     for name, grad in gradients(model).items():
         assert error(grad, once[name] * (1 if "mixer.b" in name or "w3" in name else 2)) < 1e-6, name
+
+
+def test_a_hook_on_the_layers_own_node_gets_the_weights_gradient(device):
+    layer, seen = fp8.Linear(32, 32, bias=False, device=device), []
+    for _ in range(2):
+        with fp8.fp8_autocast():
+            y = layer(torch.randn(16, 32, device=device))
+        y.grad_fn.register_hook(lambda grads, _: seen.extend(one for one in grads if one is not None))
+        y.sum().backward()
+    assert [one.shape for one in seen] == [layer.weight.shape] * 2
+
+
+def test_a_weight_that_is_frozen_before_backward_keeps_its_gradient(device):
+    model, x = net(device, layers=1), batches(device)[0]
+    forward(model, x).backward()
+    before, loss = {name: grad.clone() for name, grad in gradients(model).items()}, forward(model, x)
+    model.requires_grad_(False)
+    loss.backward()
+    torch.testing.assert_close(gradients(model), before, rtol=0, atol=0)
