@@ -26,6 +26,11 @@ def refuse(what: str) -> NoReturn:
     )
 
 
+def _without_gradients(loss: Callable[..., Tensor], *request: Any) -> Tensor:
+    with torch.no_grad():
+        return loss(*request)
+
+
 class Logits:
     """`shaping(head(hidden))`. `loss` takes the hidden states, the labels, ignore_index, a reduction and a shaping."""
 
@@ -37,7 +42,8 @@ class Logits:
 
     def _with(self, hidden: Any = None, dtype: Any = None, shaping: Any = None) -> Logits:
         hidden = self.hidden if hidden is None else hidden
-        return Logits(hidden, self.classes, dtype or self.dtype, shaping or self.shaping, self.loss)
+        loss = self.loss if torch.is_grad_enabled() else functools.partial(_without_gradients, self.loss)
+        return Logits(hidden, self.classes, dtype or self.dtype, shaping or self.shaping, loss)
 
     def dim(self) -> int:
         return self.ndim
@@ -98,7 +104,7 @@ class Logits:
     def _cross_entropy(
         self, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **others: Any
     ) -> Tensor:
-        unusual = [name for name, one in others.items() if one is not None and (isinstance(one, Tensor) or one != 0)]
+        unusual = [name for name, one in others.items() if one is not None and (name != "label_smoothing" or one != 0)]
         if unusual or self.ndim != 2 or target.is_floating_point():
             refuse(f"asks for {unusual[0] if unusual else 'other targets than one label for each row'}")
         return self.loss(self.hidden, target, ignore_index, reduction, self.shaping)

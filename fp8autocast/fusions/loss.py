@@ -21,6 +21,7 @@ from ..functional.head import fetch_range
 from ..functional.loss import Shaping, head_loss
 from ..functional.plan import autocast_dtype
 from ..nn.class_swap import Mixin, hides_forward, mix_in, original_class
+from ..nn.forwards import is_ours, is_stock, written_at
 from ..nn.layers import is_pretrained, named_modules
 from ..nn.linear import FP8Layer
 from ..tensor.decoded import DecodedWeight
@@ -38,40 +39,80 @@ class Head(Mixin):
     stays_outermost = True
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not local.deferring_head or len(args) != 1 or kwargs:
+        defers = local.deferring_head and local.frame.enabled and torch.is_grad_enabled() and self._fp8_multiplies()
+        if not defers or len(args) != 1 or kwargs:
             return super().__call__(*args, **kwargs)
-        dtype = autocast_dtype(args[0]) or args[0].dtype
-        return Logits(args[0], self.weight.shape[0], dtype, Shaping(), self._fp8_loss)
+        autocast = autocast_dtype(args[0])
+        loss = functools.partial(self._fp8_loss, autocast)
+        return Logits(args[0], self.weight.shape[0], autocast or args[0].dtype, Shaping(), loss)
 
-    def _fp8_loss(self, hidden: Tensor, *request: Any) -> Tensor:
-        return super().__call__(hidden, fp8_loss=request)
+    def _fp8_loss(self, autocast: torch.dtype | None, hidden: Tensor, *request: Any) -> Tensor:
+        """Under the autocast state of the head's call, which the model's loss may have left."""
+        with torch.autocast(hidden.device.type, autocast, enabled=autocast is not None):
+            return super().__call__(hidden, fp8_loss=request)
 
-    def forward(self: Any, input: Tensor, fp8_loss: Any = None) -> Tensor:
+    def _fp8_multiplies(self) -> bool:
+        return True
+
+    def _fp8_operands(self: Any) -> tuple[Tensor, Tensor | None]:
+        return self.weight.read() if isinstance(self.weight, DecodedWeight) else self.weight, self.bias
+
+    def forward(self: Any, *args: Any, fp8_loss: Any = None, **kwargs: Any) -> Tensor:
         if fp8_loss is None:
-            return super().forward(input)
+            return super().forward(*args, **kwargs)
         converted = self._fp8.quantizers() if isinstance(self, FP8Layer) else None
-        weight = self.weight
-        if isinstance(weight, DecodedWeight):
-            weight = weight.read()
-        labels, ignore_index, reduction, shaping = fp8_loss
-        return head_loss(input, weight, self.bias, labels, ignore_index, reduction, shaping, converted)
+        (weight, bias), (labels, ignore_index, reduction, shaping) = self._fp8_operands(), fp8_loss
+        return head_loss(args[0], weight, bias, labels, ignore_index, reduction, shaping, converted)
 
 
-def _require_servable(head: Any) -> None:
-    kind = original_class(head) if isinstance(head, nn.Module) else type(head)
-    is_ours = str(getattr(getattr(kind, "forward", None), "__module__", "")).startswith("fp8autocast.")
-    if not isinstance(head, nn.Linear) or not (kind.forward is nn.Linear.forward or is_ours) or hides_forward(head):
-        raise ConversionError(
-            f"fuse_loss=True needs a head that is a plain nn.Linear, and this one is a {kind.__name__} or has its own "
-            "forward. Leave the head out of LoRA's targets, or convert without fuse_loss."
-        )
-    _, after = forward_hooks(head)
+class TrainableTokensHead(Head):
+    """PEFT's layer that replaces some rows of the head's weight. While it has none to replace, it calls the head."""
+
+    def _fp8_adapters(self: Any) -> list[str]:
+        return [name for name in self.active_adapters if name in self.trainable_tokens_delta]
+
+    def _fp8_multiplies(self: Any) -> bool:
+        return bool(self._fp8_adapters()) and not (self.disable_adapters or self.merged)
+
+    def _fp8_operands(self: Any) -> tuple[Tensor, Tensor | None]:
+        self._check_overlapping_tokens(self._fp8_adapters())
+        return self.get_merged_weights(self._fp8_adapters()), self.base_layer.bias
+
+
+def _require_no_readers(module: nn.Module) -> None:
+    _, after = forward_hooks(module)
     owners = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in after]
-    if has_backward_hooks(head) or not all([owner.startswith(_GATHERERS) for owner in owners]):
+    if has_backward_hooks(module) or not all([owner.startswith(_GATHERERS) for owner in owners]):
         raise ConversionError(
             "fuse_loss=True computes no logits, but the head has a hook or a parallel style that reads them. "
             "Remove it, or convert without fuse_loss."
         )
+
+
+def _heads_in(head: Any) -> dict[nn.Module, type[Head]]:
+    """The modules that may compute the logits, each with its mixin. PEFT wraps a head that trains beside adapters."""
+    kind = original_class(head) if isinstance(head, nn.Module) else type(head)
+    found: dict[nn.Module, type[Head]]
+    forward, parts = getattr(kind, "forward", None), []
+    if written_at(forward) == "peft.utils.other.AuxiliaryTrainingWrapper.forward" and not hides_forward(head):
+        copies = [*head.modules_to_save.values()] if "modules_to_save" in head._modules else [head.token_adapter]
+        found, parts = {}, [head.original_module, *copies]
+    elif kind.__name__ == "TrainableTokensLayer" and is_stock(forward) and not hides_forward(head):
+        found, parts = {head: TrainableTokensHead}, [head.base_layer]
+    elif isinstance(head, nn.Linear) and _is_plain_linear(head) and not hides_forward(head):
+        found = {head: Head}
+    else:
+        raise ConversionError(
+            f"fuse_loss=True needs a head that is a plain nn.Linear, and this one is a {kind.__name__} or has its own "
+            "forward. Leave the head out of LoRA's targets, or convert without fuse_loss."
+        )
+    _require_no_readers(head)
+    return found | {module: mixin for part in parts for module, mixin in _heads_in(part).items()}
+
+
+def _is_plain_linear(head: nn.Module) -> bool:
+    forward = original_class(head).forward
+    return is_stock(nn.Linear.forward if is_ours(forward) else forward)
 
 
 @functools.cache
@@ -97,8 +138,8 @@ class FusedLoss(Mixin):
             return own_forward(*args, **kwargs)
         head = self.get_output_embeddings()
         if not is_dynamo_compiling():
-            _require_servable(head)
-            mix_in(head, Head)  # it may have been replaced, as when the vocabulary is resized
+            for module, mixin in _heads_in(head).items():  # it may have been replaced, as by resizing the vocabulary
+                mix_in(module, mixin)
             local.label_range = fetch_range(labels)
         before, local.deferring_head = local.deferring_head, True
         try:
@@ -135,7 +176,7 @@ def plan_fused_loss(model: nn.Module) -> Callable[[], None]:
             f"{type(model).__name__} is not. Call fp8autocast.linear_cross_entropy on its hidden states instead."
         )
     head = found.get_output_embeddings()
-    _require_servable(head)
+    heads = _heads_in(head)
     # always_fp8's wrapper calls whatever forward the class has, unless it has an inner one.
     if hides_forward(found) and getattr(found.forward, "inner", found) is not None:
         raise ConversionError("fuse_loss=True must come before whatever replaced this model's forward; convert first.")
@@ -144,6 +185,7 @@ def plan_fused_loss(model: nn.Module) -> Callable[[], None]:
     def apply() -> None:
         found._fp8_labels_at = _place_of_labels(original_class(found).forward)
         mix_in(found, FusedLoss)
-        mix_in(head, Head)
+        for module, mixin in heads.items():
+            mix_in(module, mixin)
 
     return apply

@@ -192,3 +192,43 @@ def test_a_model_that_cannot_be_served_is_left_as_it_was():
     fused.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
     with pytest.raises(fp8.ConversionError, match="hook"):
         step(fused, tokens())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["lm_head"]}, {"trainable_token_indices": {"embed_tokens": [5, 7], "lm_head": [5, 7]}}],
+    ids=["modules_to_save", "trainable tokens"],
+)
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_a_head_that_trains_beside_adapters(options, tied):
+    peft, ids = pytest.importorskip("peft"), tokens() % 4 + 4
+    plain = peft.get_peft_model(llama(tie_word_embeddings=tied), peft.LoraConfig(target_modules=["v_proj"], **options))
+    model = fp8.convert(copy.deepcopy(plain), fuse_loss=True)
+    with fp8.fp8_autocast():
+        output = model(input_ids=ids, labels=ids)
+    (output.loss + plain(input_ids=ids, labels=ids).loss).backward()
+    got, expected = gradients(model), gradients(plain)
+    assert output.logits is None and got.keys() == expected.keys()
+    assert max(error(got[name], grad) for name, grad in expected.items() if grad.any()) < 0.3
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.parametrize("option", [{"size_average": False}, {"reduce": False}], ids=str)
+def test_the_old_spellings_of_a_reduction_are_not_taken_for_the_mean(option):
+    model, ids = fp8.convert(llama(), fuse_loss=True), tokens()
+    model.loss_function = lambda logits, labels, **_: F.cross_entropy(logits.view(-1, 96), labels.view(-1), **option)
+    with pytest.raises(fp8.ConversionError, match=next(iter(option))), fp8.fp8_autocast():
+        model(ids, labels=ids)
+
+
+def test_logits_that_were_scaled_without_gradients_give_none():
+    def loss_function(logits, labels, **_):
+        with torch.no_grad():
+            logits = logits * 2
+        return F.cross_entropy(logits.view(-1, 96), labels.view(-1))
+
+    model, ids = fp8.convert(llama(), fuse_loss=True), tokens()
+    model.loss_function = loss_function
+    with fp8.fp8_autocast():
+        assert not model(ids, labels=ids).loss.requires_grad
