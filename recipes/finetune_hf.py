@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import json
 import random
 import shutil
 from pathlib import Path
@@ -34,6 +35,7 @@ from fp8autocast.recipe import RECIPES
 from fp8autocast.text import printable
 
 MAX_DATA_BYTES = 256 << 20  # the file is tokenised in memory
+RECORD, RESULTS = "run.json", ("checkpoint-*", "final", "base-fp8", "merged-fp8")
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -124,13 +126,39 @@ def load_model(options: argparse.Namespace, arguments: Any) -> Any:
     return model
 
 
+def identity(options: argparse.Namespace) -> dict[str, Any]:
+    """The options that make it another run, whose checkpoints and exports must not be taken for this one's."""
+    model = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
+    data = options.data and str(options.data.resolve())
+    return {"model": model, "data": data, "lora": options.lora, "round-trip": getattr(options, "round_trip", False)}
+
+
 def checkpoint_to_resume(options: argparse.Namespace) -> str | None:
-    last = get_last_checkpoint(options.output) if options.output.is_dir() else None
-    if options.resume and last is None:
-        raise SystemExit(f"{options.output} has no checkpoint to resume from; drop --resume.")
-    if last is not None and not options.resume:
-        raise SystemExit(f"{options.output} holds an earlier run; pass --resume, or another --output.")
+    output, record = options.output, options.output / RECORD
+    if output.exists() and not output.is_dir():
+        raise SystemExit(printable(f"{output} is a file; pass a folder as --output."))
+    if not options.resume:
+        if earlier := [one.name for pattern in RESULTS for one in output.glob(pattern)]:
+            raise SystemExit(
+                printable(f"{output} holds an earlier run's {earlier[0]}; pass --resume, or another --output.")
+            )
+        return None
+    if (last := get_last_checkpoint(output) if output.is_dir() else None) is None:
+        raise SystemExit(printable(f"{output} has no checkpoint to resume from; drop --resume, and pass a new folder."))
+    for name, value in (json.loads(record.read_bytes()) if record.exists() else {}).items():
+        if identity(options)[name] != value:
+            raise SystemExit(
+                printable(f"{output} holds a run whose --{name} was {value}; pass that, or another --output.")
+            )
     return last
+
+
+def claim_output(options: argparse.Namespace, arguments: Any) -> None:
+    """Notes whose run the folder holds, once all ranks have looked into it."""
+    arguments.distributed_state.wait_for_everyone()
+    if arguments.should_save:
+        options.output.mkdir(parents=True, exist_ok=True)
+        (options.output / RECORD).write_text(json.dumps(identity(options)))
 
 
 def training_arguments(options: argparse.Namespace) -> Any:
@@ -181,6 +209,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     sequences = pack(examples, tokenizer, options.seq_len)
     held_out = max(1, min(options.eval_size, len(sequences) // 10))
     arguments = training_arguments(options)
+    claim_output(options, arguments)
     trainer = transformers.Trainer(
         model=load_model(options, arguments),
         args=arguments,

@@ -20,7 +20,7 @@ try:
     import datasets
     import torch
     import trl
-    from finetune_hf import MAX_DATA_BYTES, checkpoint_to_resume, date_examples
+    from finetune_hf import MAX_DATA_BYTES, checkpoint_to_resume, claim_output, date_examples
 
     import fp8autocast as fp8
     from fp8autocast.calibration.corpus import read_lines
@@ -32,6 +32,7 @@ except ModuleNotFoundError as missing:
     sys.exit(f'preferences: {missing.name} is not installed; run `pip install ".[trl]"` in the source.')
 
 FIELDS = "prompt", "chosen", "rejected"
+BATCH_INVARIANT = [name for name, recipe in RECIPES.items() if not recipe.quantizers.input.per_tensor]
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -41,7 +42,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--data", type=Path, help='JSON Lines with "prompt", "chosen" and "rejected": all texts, or all chat messages')
     add("--encoding", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
-    add("--recipe", default="rowwise", choices=[*RECIPES, "none"], help="none trains without FP8, for comparison")
+    add(
+        "--recipe",
+        default="rowwise",
+        choices=[*BATCH_INVARIANT, "none"],
+        help="none trains without FP8, for comparison",
+    )
     add("--lora", action="store_true", help="train rank-16 adapters; the model without them is the reference")
     add("--optimizer", default="adamw", choices=["adamw", "adamw8bit"], help="adamw8bit is torchao's")
     add("--resume", action="store_true", help="go on from the last checkpoint in --output")
@@ -134,9 +140,10 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     pairs = date_pairs() if options.data is None else read_pairs(options.data, options.encoding)
     held_out = max(1, min(options.eval_size, len(pairs) // 10))
     torch.manual_seed(options.seed)
+    claim_output(options, arguments := training_arguments(options))
     trainer = trl.DPOTrainer(
         options.model,
-        args=training_arguments(options),
+        args=arguments,
         train_dataset=datasets.Dataset.from_list(pairs[held_out:]),
         eval_dataset=datasets.Dataset.from_list(pairs[:held_out]),
         peft_config=adapters() if options.lora else None,

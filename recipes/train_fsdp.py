@@ -135,6 +135,12 @@ def resume(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, in_
     if not (step := max((int(name) for name in names if name.isdecimal()), default=0)):
         return 0
     state = state_of(model, optimizer, in_fp8)
+    # Loading ignores what it is not asked for, such as a deeper model's last layers.
+    saved = dcp.FileSystemReader(folder / f"step-{step}").read_metadata().state_dict_metadata
+    if extra := {name for name in saved if name.startswith("model.")} - {f"model.{name}" for name in state["model"]}:
+        raise Refusal(
+            f"Cannot resume from {folder}, which has {min(extra)}; pass that run's options, or another folder."
+        )
     try:
         dcp.load(state, checkpoint_id=folder / f"step-{step}")
     except dcp.CheckpointException as failure:

@@ -51,6 +51,13 @@ def test_it_learns_and_resumes_exactly(tmp_path):
     assert torchrun(2, *options) == {step: losses[step] for step in range(5, 9)}
 
 
+def test_it_does_not_resume_from_a_deeper_model(tmp_path):
+    options = [*options_for(tmp_path, "cpu"), "--recipe=none", "--gather=bf16"]
+    torchrun(1, *options, "--layers=2", "--stop-at=1")
+    with pytest.raises(AssertionError, match=r"which has model\.model\.layers\.1"):
+        torchrun(1, *options)
+
+
 @pytest.mark.gpu
 def test_it_learns_over_nccl(tmp_path):
     losses = torchrun(1, *options_for(tmp_path, "cuda"))
