@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from ..autocast import fp8_autocast
 from ..conversion.convert import ensure_converted, has_fp8_layers
-from ..errors import ConversionError, FP8Warning
+from ..errors import ConversionError
 from ..frames import local
 from ..nn.layers import is_pretrained
 from ..recipe import Recipe, recipe_or_default
 from ..torch_private.dynamo import never_traced
 from .keeping import WeightKeeping
-from .references import calling_trainer
+from .references import require_alike_rounding
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,30 +33,16 @@ class _QuietBlock(fp8_autocast):
 
 
 def outermost_block(
-    recipe: Recipe | None, group: Any, keeping: WeightKeeping, models: Iterable[nn.Module]
+    recipe: Recipe | None, group: Any, keeping: WeightKeeping
 ) -> contextlib.AbstractContextManager[None]:
     """A block, unless one is open already, which then decides."""
     if local.frame.depth:
         return contextlib.nullcontext()
-    return _QuietBlock(recipe, group=group, is_first_microbatch=keeping.flag(models))
-
-
-@never_traced
-def _warn_of_plain_reference() -> None:
-    reference = getattr(calling_trainer(), "ref_model", None)
-    if isinstance(reference, nn.Module) and not has_fp8_layers(reference):
-        warnings.warn(
-            "The policy runs in FP8 and the trainer's reference model does not, so their log-probabilities differ by "
-            "rounding. Pass callbacks=[FP8Callback()], which prepares both.",
-            FP8Warning,
-            stacklevel=2,
-        )
+    return _QuietBlock(recipe, group=group, is_first_microbatch=keeping.flag())
 
 
 class _Forward:
     """Stands in for one module's `forward`. Not a closure, so that a copy of the model gets its own."""
-
-    has_trained = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -65,6 +50,7 @@ class _Forward:
         self.recipe: Recipe | None = None
         self.group: Any = None
         self.keeping = WeightKeeping()
+        vars(module)["_fp8_opens_blocks"] = True  # other wrappers of forward may come to hide this one
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -77,10 +63,8 @@ class _Forward:
             args = args[1:]
         if local.frame.depth:
             return self.__wrapped__(*args, **kwargs)
-        if not self.has_trained and self.module.training:
-            self.has_trained = True
-            _warn_of_plain_reference()
-        with outermost_block(self.recipe, self.group, self.keeping, (self.module,)):
+        require_alike_rounding(self.recipe)
+        with outermost_block(self.recipe, self.group, self.keeping):
             return self.__wrapped__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,6 +73,7 @@ class _Forward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({"keeping": WeightKeeping()} | state)
+        vars(self.module)["_fp8_opens_blocks"] = True
 
 
 def _entry_points(model: nn.Module) -> list[nn.Module]:
@@ -101,7 +86,7 @@ def always_fp8(model: Model, recipe: Any = None, *, group: Any = None, keep_weig
 
     So does every Hugging Face model within it. A model with no FP8 layer is converted first. A block that is already
     open decides instead, so `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the settings.
-    `keep_weights` keeps FP8 weights across micro-batches; by default, where that is expected to pay.
+    `keep_weights=True` caches FP8 weights across micro-batches.
     """
     recipe, keeping = recipe_or_default(recipe), WeightKeeping(keep_weights)
     fp8_autocast(recipe, group=group)  # checks the group before the model changes

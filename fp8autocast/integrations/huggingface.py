@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import secrets
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..autocast import fp8_autocast, tally
 from ..conversion.unused import no_block_since, warn_of_high_precision
-from ..errors import FP8Warning, StateError
+from ..errors import StateError
 from ..nn.layers import scaled_weights
 from ..recipe import RowwiseScaling, recipe_or_default
 from .always import always_fp8
 from .keeping import WeightKeeping
-from .references import calling_trainer, compares_log_probs, convert_like, on_new_reference
-from .resuming import StateFiles, has_state, warn_of_fresh_state
+from .references import calling_trainer, compares_log_probs, convert_like, on_new_reference, require_batch_invariant
+from .resuming import StateFiles, has_state, log_fresh_state
 
 __all__ = ["FP8Callback"]
 
@@ -62,6 +61,8 @@ class FP8Callback(TrainerCallback):
             )
         if not self._recipe_was_given:
             self._files.recipe = RowwiseScaling() if compares_log_probs(args) else recipe_or_default(None)
+        if compares_log_probs(args):
+            require_batch_invariant(self._files.recipe)
         always_fp8(model, self._files.recipe, group=self._files.group, keep_weights=self._keep_weights)
         if compares_log_probs(args):
             self._enable_reference(model, is_built)
@@ -75,12 +76,6 @@ class FP8Callback(TrainerCallback):
                 "precompute_ref_log_probs=True has run the reference without FP8, before FP8Callback was added. "
                 "Pass callbacks=[FP8Callback()] when you make the trainer."
             )
-        if recipe.quantizers.input.per_tensor:
-            message = (
-                f"Under {type(recipe).__name__} a token's log-probability depends on the rest of its batch, which adds "
-                'noise to this trainer\'s loss. Use FP8Callback("rowwise"), its default.'
-            )
-            warnings.warn(message, FP8Warning, stacklevel=2)
 
         def prepare(reference: Any) -> None:
             convert_like(reference, policy)
@@ -95,14 +90,14 @@ class FP8Callback(TrainerCallback):
     def _resume(self, args: Any, state: Any, model: Any) -> None:
         note, step = state.stateful_callbacks.get(_NOTE), state.global_step
         if note is None:
-            return warn_of_fresh_state("The checkpoint was written without FP8Callback.")
+            return log_fresh_state("The checkpoint was written without FP8Callback.")
         folders = [_folder(args.output_dir, step), _folder(note["output_dir"], step)]
         if isinstance(args.resume_from_checkpoint, (str, Path)):
             folders.insert(0, Path(args.resume_from_checkpoint))
         for folder in folders:
             if _is_checkpoint_of(folder, note, step):
                 return self._files.load(model, folder)
-        warn_of_fresh_state(
+        log_fresh_state(
             f"FP8Callback cannot find the checkpoint of step {step} that the Trainer resumed from; "
             "name it in TrainingArguments(resume_from_checkpoint=...) as well."
         )

@@ -19,7 +19,7 @@ from ..recipe import recipe_or_default
 from ..saving import as_tensors, install_meta, meta_of
 from .always import outermost_block
 from .keeping import WeightKeeping
-from .resuming import from_tensors, has_state, synchronize, warn_of_fresh_state, world_size
+from .resuming import from_tensors, has_state, log_fresh_state, synchronize, world_size
 
 __all__ = ["FP8FabricPrecision", "FP8Precision"]
 
@@ -76,7 +76,7 @@ class _FP8Plugin:
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._keeping, self._modules):
+        with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._keeping):
             yield
 
     def _with_state(self) -> list[nn.Module]:
@@ -94,7 +94,7 @@ class _FP8Plugin:
         if self.recipe.delayed is None or not (modules or state_dict):
             return
         if not state_dict:
-            return warn_of_fresh_state("The checkpoint has no FP8 scaling state.")
+            return log_fresh_state("The checkpoint has no FP8 scaling state.")
         if len(state_dict) != len(modules):
             raise MetaError(
                 f"The checkpoint has scaling state for {len(state_dict)} models, and {len(modules)} are set up; "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import nn
 from ..conversion.convert import convert, has_fp8_layers
 from ..conversion.selection import is_linear, select_layers
 from ..conversion.whole import whole_shapes
-from ..errors import ConversionError
+from ..errors import ConversionError, RecipeError, StateError
 from ..nn.layers import scaled_weights
+from ..recipe import Recipe, recipe_or_default
+from ..torch_private.dynamo import never_traced
 
 
 def compares_log_probs(args: object) -> bool:
@@ -30,6 +33,30 @@ def calling_trainer() -> Any:
                 return owner
         frame = frame.f_back
     return None
+
+
+def require_batch_invariant(recipe: Recipe) -> None:
+    if recipe.quantizers.input.per_tensor:
+        raise RecipeError(
+            f"Under {type(recipe).__name__} a token's log-probability depends on the rest of its batch, so this "
+            'trainer would learn from rounding error. Use the recipe "rowwise", which is FP8Callback\'s default here.'
+        )
+
+
+@never_traced
+def require_alike_rounding(recipe: Recipe | None) -> None:
+    """Within a model's call. Without the callback, nothing has prepared the reference model or chosen the recipe."""
+    trainer = calling_trainer() if "trl" in sys.modules else None
+    if trainer is None or not compares_log_probs(getattr(trainer, "args", None)):
+        return
+    models = [one for name in ("model", "ref_model") if isinstance(one := getattr(trainer, name, None), nn.Module)]
+    if not all(any("_fp8_opens_blocks" in vars(part) for part in one.modules()) for one in models):
+        raise StateError(
+            "Only one of the policy and the trainer's reference model runs in FP8, so their log-probabilities would "
+            "differ by rounding. Pass callbacks=[FP8Callback()], which prepares both."
+        )
+    if (recipe := recipe_or_default(recipe)).quantizers.input.per_tensor and scaled_weights(models[0]):
+        require_batch_invariant(recipe)  # frozen layers follow no recipe
 
 
 def _without_adapters(name: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..errors import FP8Warning
 from ..formats import E4M3
 from ..hardware import is_capturing
 from ..kernels.enums import Slot
@@ -117,10 +115,9 @@ class PendingUpdate:
 
     def _reduce(self, group: ProcessGroup, recipe: DelayedScaling) -> None:
         mine = {tables: one.model for tables, one in self.recorded.items() if one.group is group}
-        if self.under_join:
-            message = "Under DistributedDataParallel.join each rank keeps its own scales, as ranks may stop early."
-            warnings.warn(f"{message} Drop group= from fp8_autocast.", FP8Warning, stacklevel=4)
-        elif self._only_evaluated(group):
+        if self.under_join:  # ranks may stop early, so each keeps its own scales
+            return
+        if self._only_evaluated(group):
             for tables in mine:  # their amaxes wait for the next reduction, so that the ranks' scales stay equal
                 del self.recorded[tables]
         else:

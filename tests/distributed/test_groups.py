@@ -20,6 +20,7 @@ from fp8autocast.distributed import (
     precompute_fp8_scales_for_fsdp,
     sync_meta,
 )
+from tests.support.integrations import logs
 from tests.support.ranks import (
     FOUR,
     NCCL,
@@ -240,7 +241,7 @@ def too_many_states(device):
     model, limit = fp8.convert(blocks(device)), checkpoint.MAX_BYTES
     train(model, device, range(2))
     first, checkpoint.MAX_BYTES = gathered(scaling_state(model))[0], 1000
-    with pytest.warns(fp8.FP8Warning, match="group="):
+    with logs("group="):
         saved = ScalingState(model).state_dict()
     checkpoint.MAX_BYTES = limit
     ScalingState(model).load_state_dict(saved)
@@ -324,7 +325,7 @@ def uneven_inputs(device):
         nn.parallel.DistributedDataParallel(fp8.convert(blocks(device)), process_group=new_group()),
         new_group(),
     )
-    with pytest.warns(fp8.FP8Warning, match="join"), model.join():
+    with model.join():
         for step in range(2 + 2 * dist.get_rank()):
             with fp8.fp8_autocast(group=group):
                 loss = model(batch(device, step)).square().mean()

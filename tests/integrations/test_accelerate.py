@@ -3,7 +3,7 @@ import torch
 
 import fp8autocast as fp8
 from fp8autocast.integrations.accelerate import attach
-from tests.support.integrations import assert_same_run, batch, casts, mlp, same_weights
+from tests.support.integrations import assert_same_run, batch, casts, logs, mlp, same_weights
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("error::fp8autocast.FP8Warning")
@@ -35,10 +35,10 @@ def test_resumes_exactly(tmp_path, device, late):
     assert_same_run(run(tmp_path, resume=True, device=device.type, late=late), whole)
 
 
-def test_a_checkpoint_without_the_state_warns(tmp_path):
+def test_a_checkpoint_without_the_state_is_logged(tmp_path):
     whole = run(tmp_path)
     (tmp_path / "fp8_meta.npz").unlink()
-    with pytest.warns(fp8.FP8Warning, match="fp8_meta.npz"):
+    with logs("fp8_meta.npz"):
         assert not same_weights(run(tmp_path, resume=True), whole)
 
 

@@ -152,10 +152,9 @@ def test_a_model_without_linear_layers_is_an_error():
         always_fp8(nn.Conv1d(2, 2, 1))
 
 
-def weight_casts(model, micro_batches, compiled=False, **options):
+def weight_casts(model, micro_batches, **options):
     """How often the first weight is cast in three steps, and the weights that they end with."""
-    model = fp8.convert(model)
-    call = always_fp8(torch.compile(model, backend="aot_eager") if compiled else model, **options)
+    call = always_fp8(model, **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(3):
         for index in range(micro_batches):
@@ -167,21 +166,10 @@ def weight_casts(model, micro_batches, compiled=False, **options):
     return model[0].fp8_meta["scaling_fwd"].to_numpy()["casts"][1], model[0].weight
 
 
-@pytest.fixture
-def roomy(monkeypatch):
-    monkeypatch.setattr("fp8autocast.integrations.keeping._fits", lambda device, size: True)
-    monkeypatch.setattr("fp8autocast.integrations.keeping.KEEP_FROM_WEIGHTS", 1)
-
-
-def test_weights_are_kept_from_the_second_step_where_that_pays(roomy):
-    (kept, weight), (never, expected) = weight_casts(mlp(), 3), weight_casts(mlp(), 3, keep_weights=False)
-    assert (kept, never, weight_casts(mlp(), 3, keep_weights=True)[0]) == (3 + 1 + 1, 9, 3)
+def test_weights_are_cached_only_on_request():
+    (cached, weight), (by_default, expected) = weight_casts(mlp(), 3, keep_weights=True), weight_casts(mlp(), 3)
+    assert (cached, by_default) == (3, 9)
     torch.testing.assert_close(weight, expected, rtol=0, atol=1e-4)
-    assert weight_casts(mlp(), 3, compiled=True)[0] == 9
-
-
-def test_a_small_model_keeps_no_weights():
-    assert weight_casts(mlp(), 3)[0] == 9
     with pytest.raises(fp8.RecipeError, match="keep_weights='yes'"):
         always_fp8(mlp(), keep_weights="yes")
 

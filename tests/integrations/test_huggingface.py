@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8autocast as fp8
-from tests.support.integrations import assert_same_run, casts, same_weights
+from tests.support.integrations import assert_same_run, casts, logs, same_weights
 from tests.support.paths import ROOT
 
 transformers = pytest.importorskip("transformers")
@@ -40,13 +40,13 @@ def test_loss_is_near_that_of_high_precision_and_the_model_loads_without_us(tmp_
     assert same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "a/checkpoint-4"), ours.model)
 
 
-def test_a_missing_file_warns_and_a_damaged_one_raises(tmp_path):
+def test_a_missing_file_is_logged_and_a_damaged_one_raises(tmp_path):
     whole, file = trained(tmp_path), tmp_path / "checkpoint-2/fp8_meta.npz"
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(fp8.MetaError, match="damaged"):
         trained(tmp_path, file.parent)
     file.unlink()
-    with pytest.warns(fp8.FP8Warning, match="fp8_meta.npz"):
+    with logs("fp8_meta.npz"):
         assert not same_weights(trained(tmp_path, file.parent), whole)
 
 
@@ -54,14 +54,14 @@ def test_never_takes_the_state_of_another_run(tmp_path):
     whole = trained(tmp_path / "a")
     moved = shutil.move(tmp_path / "a/checkpoint-2", tmp_path / "moved")
     trained(tmp_path / "b", learning_rate=0.1)
-    with pytest.warns(fp8.FP8Warning, match="resume_from_checkpoint"):
+    with logs("resume_from_checkpoint"):
         trained(tmp_path / "b", moved)
     assert_same_run(trained(tmp_path / "b", moved, resume_from_checkpoint=str(moved)), whole)
 
 
 def test_takes_up_a_run_that_began_without_fp8(tmp_path):
     trained(tmp_path, callback=False)
-    with pytest.warns(fp8.FP8Warning, match="without FP8Callback"):
+    with logs("without FP8Callback"):
         assert casts(trained(tmp_path, tmp_path / "checkpoint-2")) == 2
     assert (tmp_path / "checkpoint-4/fp8_meta.npz").exists()
 
@@ -146,6 +146,8 @@ def test_recipe_learns_and_resumes(finetune, tiny_pretrained, tmp_path, lora):
     with pytest.raises(SystemExit, match="earlier run"):
         finetune.main(argv)
     shutil.rmtree(tmp_path / "run/checkpoint-4")
+    with pytest.raises(SystemExit, match="whose --model was"):
+        finetune.main([*argv, "--resume", f"--model={shutil.copytree(tiny_pretrained, tmp_path / 'other')}"])
     assert finetune.main([*argv, "--resume"])["after"] == pytest.approx(
         whole["after"], abs=1e-3 * torch.cuda.is_available()
     )
@@ -173,6 +175,13 @@ def test_recipe_reads_records_however_they_were_saved(finetune, tmp_path, name, 
     (tmp_path / name).write_bytes('{"text": "café"}\r\n{"text": "thé"}\r\n'.encode(encoding))
     with pytest.warns(fp8.FP8Warning, match="Windows-1252") if encoding == "cp1252" else contextlib.nullcontext():
         assert finetune.read_data(tmp_path / name, None) == ["café", "thé"]
+
+
+@pytest.mark.parametrize("result", ["final", "base-fp8", "merged-fp8"])
+def test_recipe_neither_replaces_nor_reuses_an_earlier_result(finetune, tiny_pretrained, tmp_path, result):
+    (tmp_path / "run" / result).mkdir(parents=True)
+    with pytest.raises(SystemExit, match=f"earlier run's {result}"):
+        finetune.main([f"--model={tiny_pretrained}", f"--output={tmp_path / 'run'}", "--round-trip"])
 
 
 def test_recipe_goes_from_one_fp8_checkpoint_to_a_better_one(finetune, tiny_pretrained, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fp8autocast as fp8
-from tests.support.integrations import assert_same_run, batch, casts, mlp, same_weights
+from tests.support.integrations import assert_same_run, batch, casts, logs, mlp, same_weights
 
 L = pytest.importorskip("lightning")
 from fp8autocast.integrations.lightning import FP8FabricPrecision, FP8Precision  # noqa: E402
@@ -23,12 +23,12 @@ def test_trainer_resumes_exactly(tmp_path, precision, device):
     assert_same_run(run(2, resume=tmp_path / "half.ckpt"), whole)
 
 
-def test_trainer_warns_of_a_checkpoint_without_the_state(tmp_path):
+def test_trainer_logs_a_checkpoint_without_the_state(tmp_path):
     fit(1, FP8Precision(), save=tmp_path / "half.ckpt")
     saved = torch.load(tmp_path / "half.ckpt", weights_only=True)
     del saved["FP8Precision"]
     torch.save(saved, tmp_path / "half.ckpt")
-    with pytest.warns(fp8.FP8Warning, match="no FP8 scaling state"):
+    with logs("no FP8 scaling state"):
         assert not same_weights(fit(2, FP8Precision(), resume=tmp_path / "half.ckpt"), fit(2, FP8Precision()))
 
 

@@ -98,11 +98,21 @@ def test_always_fp8_alone_serves_supervised_training(make, pretrained, lora):
     assert casts(model) == 2
 
 
-def test_always_fp8_alone_says_that_the_reference_is_left_out(make, pretrained):
+def test_always_fp8_alone_refuses_a_reference_that_rounds_otherwise(make, pretrained):
     model = always_fp8(transformers.AutoModelForCausalLM.from_pretrained(pretrained), "rowwise")
-    with pytest.warns(fp8.FP8Warning, match="reference model does not.*FP8Callback"):
-        loss = first_log(make("DPO", model=model, callbacks=[], max_steps=1))["loss"]
-    assert loss != pytest.approx(math.log(2), abs=1e-3)
+    make("SFT", model=model, callbacks=[], max_steps=1).train()
+    with pytest.raises(fp8.StateError, match=r"Only one of the policy.*FP8Callback"):
+        make("DPO", model=model, callbacks=[], max_steps=1).train()
+
+
+def test_always_fp8_alone_serves_preferences_with_adapters_under_row_scales(make, pretrained):
+    def trainer(recipe):
+        model = always_fp8(transformers.AutoModelForCausalLM.from_pretrained(pretrained), recipe)
+        return make("DPO", model=model, lora=True, callbacks=[], max_steps=1)
+
+    assert first_log(trainer("rowwise"))["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    with pytest.raises(fp8.RecipeError, match="rowwise"):
+        trainer(None).train()
 
 
 def test_the_reference_repeats_the_policys_choices(make, pretrained):
@@ -132,8 +142,8 @@ def test_a_callback_may_be_added_late(make):
     assert first_log(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-6) and seen == {fp8.RowwiseScaling()}
 
 
-def test_one_scale_for_each_tensor_is_advised_against(make):
-    with pytest.warns(fp8.FP8Warning, match="depends on the rest of its batch"):
+def test_one_scale_for_each_tensor_is_refused(make):
+    with pytest.raises(fp8.RecipeError, match="depends on the rest of its batch"):
         make("DPO", callbacks=[FP8Callback("tensorwise")])
 
 

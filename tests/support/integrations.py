@@ -1,5 +1,8 @@
 """Shared by the tests of the integrations."""
 
+import contextlib
+import unittest
+
 import numpy as np
 import torch
 from torch import nn
@@ -95,3 +98,10 @@ def titan_train(model, checkpoint=None, folder="", rank=0):
             manager.save(2)
     manager.close()
     return losses
+
+
+@contextlib.contextmanager
+def logs(text):
+    with unittest.TestCase().assertLogs("fp8autocast") as found:
+        yield
+    assert any(text in line for line in found.output), found.output
