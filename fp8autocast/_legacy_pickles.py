@@ -1,4 +1,4 @@
-"""Opens whole models that 0.1.x pickled. Pickle names classes by their module, and attributes as they were then."""
+"""Opens whole models that earlier releases pickled. Pickle names classes and attributes as they were then."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .fusions.feed_forward import FeedForward, FeedForwardMatch
 from .fusions.fused import Fused, FusedState
 from .fusions.norm import Norm, NormMatch
 from .fusions.shared_input import SharedInput, SharedInputMatch
+from .inference.frozen import FrozenModule
 from .kernels.enums import Granularity, Policy
 from .kernels.producers import Activation
 from .nn import class_swap
@@ -101,6 +102,8 @@ def _upgrade(module: nn.Module) -> None:
         fields["_fp8"] = LayerState(fields.pop("_fp8_site"), gatherer=fields.pop("_fp8_gatherer", None))
     if "_fp8_activation" in fields:
         fields["activation_relu_or_gelu"] = fields.pop("_fp8_activation")
+    if isinstance(module, FrozenModule) and "fast_accum" in fields:  # True was the default, and so nobody's choice
+        fields["fast_accumulation"] = None if fields.pop("fast_accum") else False
     if "_fp8_plan" in fields:
         _upgrade_fused(module, fields.pop("_fp8_plan"))
 

@@ -67,6 +67,15 @@ class _Accumulating(Recipe):
     fast_accum_dgrad: bool = False
     fast_accum_wgrad: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"is_as_chosen": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Up to 0.2.0, True was the default, and so nobody's choice.
+        vars(self).update(state)
+        if not vars(self).pop("is_as_chosen", False) and self.fast_accum_fprop:
+            vars(self)["fast_accum_fprop"] = None
+
     @property
     def _fast_accum(self) -> FastAccum:
         return FastAccum(self.fast_accum_fprop, self.fast_accum_dgrad, self.fast_accum_wgrad)

@@ -31,7 +31,7 @@ class FrozenProjection(Projection):
         return module._stored(self.name)[0]
 
     def quantizers(self, module: Any) -> Any:
-        return frozen_quantizers(stored_granularity(*module._stored(self.name)), module.fast_accum)
+        return frozen_quantizers(stored_granularity(*module._stored(self.name)), module.fast_accumulation)
 
     def alignment(self) -> int:
         return 16
@@ -98,6 +98,6 @@ def freeze_experts(
     weights = {name: FrozenProjection(name) for name in sorted(encoded, key=lambda name: name == "down_proj")}
     vars(module).pop("_fp8_reason", None)
     vars(module).update(_fp8=_State(weights, is_llama_4s(module), fuse), weight_dtype=dtype)
-    vars(module).update(fuse=fuse, fast_accum=fast_accum)
+    vars(module).update(fuse=fuse, fast_accumulation=fast_accum)
     mix_in(module, FrozenExperts)
     module.requires_grad_(False)

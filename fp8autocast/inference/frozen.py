@@ -35,7 +35,7 @@ class FrozenModule(Mixin):
 
     weight_dtype = torch.float32  # that the weights had, or were last cast to
     fuse = True  # as it was frozen, for an export to pass on
-    fast_accum: bool | None = None
+    fast_accumulation: bool | None = None
     weight, gate_up_proj, up_proj, down_proj = map(_decoded, ("weight", "gate_up_proj", "up_proj", "down_proj"))
 
     def _frozen_names(self) -> Collection[str]:

@@ -92,7 +92,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         inline = inline and torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
         # One product for a whole stack is faster on few tokens, but its parts must then be copied out.
         one_output = one_output or not trains
-        return frozen_call(weight, self.input_info, x, parameters, after, inline, self.fast_accum, one_output)
+        return frozen_call(weight, self.input_info, x, parameters, after, inline, self.fast_accumulation, one_output)
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
         every = layers if then is ... else [*layers, then]
@@ -146,7 +146,7 @@ def freeze(layer: Any, encoded: Encoded, fuse: bool, fast_accum: bool | None = N
     prepare_process()
     for name in ("_fp8", "_fp8_reason"):
         layer.__dict__.pop(name, None)
-    layer.fuse, layer.fast_accum, layer.weight_dtype = fuse, fast_accum, dtype
+    layer.fuse, layer.fast_accumulation, layer.weight_dtype = fuse, fast_accum, dtype
     layer.out_features, layer.in_features = encoded.weight.shape
     layer._buffers.update(weight=encoded.weight, weight_scale=encoded.weight_scale)
     if encoded.input_scale is None:  # not as buffers, which Accelerate's offloading cannot take

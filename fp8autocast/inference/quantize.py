@@ -78,7 +78,7 @@ def _freeze_what_was_frozen(model: nn.Module, state: Mapping[str, Any], prefix: 
     if modules:
         layers = {one for one in modules.values() if is_linear(one)}
         fusions = plan_fusions(model, layers, frozen=True) if should_fuse(model, None) else None
-        settings = {one.fast_accum for one in model.modules() if isinstance(one, FrozenModule)}
+        settings = {one.fast_accumulation for one in model.modules() if isinstance(one, FrozenModule)}
         install(model, modules, copied, fusions, settings.pop() if len(settings) == 1 else None)
 
 
@@ -151,7 +151,7 @@ def quantize_model_fp8(
         extension.backend(device)  # raises for a device without FP8
     for module in plan.modules.values():
         if isinstance(module, FrozenModule) and fast_accum is not None:
-            module.fast_accum = fast_accum
+            module.fast_accumulation = fast_accum
     if new:
         install(model, new, plan.encode, plan.fusions, fast_accum)
     elif not plan.modules:

@@ -44,7 +44,7 @@ def _can_stack(layers: Sequence[Any]) -> bool:
     if any(one.is_meta or one.itemsize > 1 for one in weights):  # offloaded
         return False
     kinds = {
-        (layer.scheme, one.device, layer.in_features, layer.fast_accum)
+        (layer.scheme, one.device, layer.in_features, layer.fast_accumulation)
         for layer, one in zip(layers, weights, strict=True)
     }
     if len(kinds) > 1 or (layers[0].scheme == BLOCKWISE and any(len(one) % TILE for one in weights[:-1])):

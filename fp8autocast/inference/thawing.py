@@ -21,7 +21,7 @@ def _thaw(module: FrozenModule) -> None:
     weights = {name: module._values(name).contiguous() for name in module._frozen_names()}
     for name in [name for name in module._buffers if module._is_frozen_buffer(name)]:
         delattr(module, name)
-    for name in ("_fp8", "weight_dtype", "fuse", "fast_accum", "input_scale", "input_info"):
+    for name in ("_fp8", "weight_dtype", "fuse", "fast_accumulation", "input_scale", "input_info"):
         vars(module).pop(name, None)
     set_class(module, nn.Linear if original_class(module) is FrozenLinear else original_class(module))
     for name, values in weights.items():

@@ -78,3 +78,8 @@ def test_data_with_a_mean_is_accurate_at_every_width(route, width, tmp_path):
     found = error(ROUTES[route](layer, None, tmp_path)(x), exact)
     print(f"{route} at {width}: {found:.4f}")
     assert found < 0.08
+
+
+@pytest.mark.parametrize("setting", [None, True, False])
+def test_a_copy_keeps_the_setting(setting):
+    assert copy.deepcopy(fp8.DelayedScaling(fast_accum_fprop=setting)).fast_accum_fprop is setting

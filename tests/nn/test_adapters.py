@@ -211,7 +211,7 @@ def test_a_diffusion_transformer_takes_adapters_and_merges_them_its_own_way(base
     (plain, inputs), outcomes = wan(), []
     before, latents = plain(**inputs).sample, inputs.pop("hidden_states")
     config = peft.LoraConfig(target_modules=["to_q", "to_v", "net.0.proj", "net.2"], init_lora_weights=False)
-    for model in (copy.deepcopy(plain), prepared(plain, base, None)):
+    for model in (copy.deepcopy(plain), prepared(plain, base, None, blocks_only=False)):
         torch.manual_seed(1)
         model.add_adapter(config)
         with Ops() as ops, warnings.catch_warnings():

@@ -33,12 +33,15 @@ def is_containable(code: CodeType) -> bool:
 
 @functools.lru_cache(1024)
 def _identity_tests(code: CodeType) -> dict[int | None, list[dis.Instruction]]:
-    """Each line that uses `is` on something other than None, with its instructions."""
+    """For each line that uses `is` on something other than None, the instructions that lead up to it."""
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
-    steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
-    pairs = [pair for pair in itertools.pairwise(steps) if (pair[0].opname, pair[0].argval) != ("LOAD_CONST", None)]
-    testing = {lines[step.offset] for _, step in pairs if step.opname == "IS_OP"}
-    return {line: [one for one in steps if lines[one.offset] == line] for line in testing}
+    found, since_branch = dict[int | None, list[dis.Instruction]](), list[dis.Instruction]()
+    for step in dis.get_instructions(code):
+        last = since_branch[-1] if since_branch else step
+        if step.opname == "IS_OP" and (last.opname, last.argval) != ("LOAD_CONST", None):
+            found.setdefault(lines[step.offset], []).extend(since_branch)
+        since_branch = [] if step.opname.startswith(("POP_", "JUMP", "STORE_")) else [*since_branch, step]
+    return found
 
 
 def _read_by(steps: list[dis.Instruction], frame: FrameType) -> tuple[list[Any], list[str]]:
@@ -68,7 +71,7 @@ def contained(
 
 @contextlib.contextmanager
 def limited(on_identity_test: Callable[[list[Any], list[str]], None]) -> Iterator[None]:
-    """Stops contained code after MAX_LINES lines. No stand-in sees an `is`, so this reports what its line reads."""
+    """Stops contained code after MAX_LINES lines. No stand-in sees an `is`, so this reports what leads up to one."""
     lines, before = 0, sys.gettrace()
 
     def on_event(frame: FrameType, _event: str, _argument: object) -> Any:
