@@ -14,7 +14,6 @@ from .formats import Format
 from .frames import FP8State, get_global_fp8_state
 from .functional.loss import linear_cross_entropy, token_log_probs
 from .fusions.modules import MLP, NormLinear
-from .graphs import make_graphed_callables
 from .hardware import is_fp8_available
 from .inference import quantize_model_fp8
 from .inference.plan import CalibrationError
@@ -33,6 +32,7 @@ from .recipe import (
     TensorwiseScaling,
     recipe_from_name,
 )
+from .runner.callables import make_graphed_callables
 from .saving import load_meta, save_meta
 from .scaling.meta import FP8TensorMeta, amax_and_scale_update
 from .tensor import Float8Tensor

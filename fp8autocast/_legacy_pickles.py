@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from . import inference  # noqa: F401  (two of its modules get their old names back)
+from . import graphs, inference  # noqa: F401  (they get old names back)
 from .fusions import fused, modules
 from .fusions.feed_forward import FeedForward, FeedForwardMatch
 from .fusions.fused import Fused, FusedState
@@ -81,6 +81,11 @@ def _nothing(*_: object) -> None:
     """The hook that kept a frozen nn.TransformerEncoderLayer off its fast path."""
 
 
+def _same(forward: Any) -> Any:
+    """A graphed module was pickled with its plain forward."""
+    return forward
+
+
 def _upgrade_fused(module: Any, plan: Any) -> None:
     """What 0.1.x recognised counts only as a guess. Like any other, it is proved on each call."""
     if not isinstance(plan, FusedState):
@@ -109,6 +114,7 @@ def _upgrade(module: nn.Module) -> None:
 
 
 _OLD_NAMES: dict[str, dict[str, object]] = {
+    "graphs": {"_ungraphed": _same},
     "nn.adoption": {"_new": class_swap._new},
     "nn.modules": {"MLP": modules.MLP, "NormLinear": modules.NormLinear},
     "nn.fused": {

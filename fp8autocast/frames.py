@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -63,12 +64,17 @@ class _Local(threading.local):
         self.recomputing: Iterator[PendingUpdate] | None = None
         self.checkpointed = False  # in either pass, so that one compiled graph serves both
         self.grad_under_checkpoint = False  # a reentrant first pass turns gradients off, but counts as on
+        self.keep_activations: Callable[[], AbstractContextManager[None] | None] | None = None  # see memory.py
+        self.keeps_copies = False  # there is room for FP8 copies that backward would otherwise cast again
+        self.on_capture_stream = False  # both passes run on this thread, on stand-ins; see graphs/capture.py
+        self.labels: Any = None  # of the language model whose decoder is about to run
         # What a fused module tells its children; see norm_handover.py, rotary.py and loss.py in fusions/.
         self.trusted_norms: list[nn.Module] | None = None
         self.rotating: nn.Module | None = None
         self.rotated_norms: list[nn.Module] = []
         self.deferring_head = False
-        self.label_range: Callable[[], list[int]] | None = None
+        self.logit_reads: Any = None
+        self.given_labels: Callable[[], Any] | None = None  # on the host; the loss has no label but these
 
 
 local = _Local()

@@ -8,6 +8,7 @@ import torch
 
 import fp8autocast as fp8
 from fp8autocast.process import process
+from tests.support.graphs import pretend_graphs
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -46,3 +47,11 @@ def fresh_start():
     process.reset()
     if accelerate := sys.modules.get("accelerate.state"):  # it keeps its settings for the whole process
         accelerate.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def graphs(device, monkeypatch):
+    """A device with CUDA graphs, or the CPU with an imitation of them."""
+    if device.type == "cpu":
+        pretend_graphs(monkeypatch)
+    return device

@@ -59,9 +59,9 @@ def test_bookkeeping_is_hidden_and_restores_the_modes():
 
 def test_versions_aliases_and_reshaping():
     x = torch.ones(4)
-    assert not private.has_aliases(x)
+    assert private.storage_users(x) == 1
     alias = x.data
-    assert private.has_aliases(x) and private.version(alias.add_(1)) == private.version(x) + 1
+    assert private.storage_users(x) == 2 and private.version(alias.add_(1)) == private.version(x) + 1
     y = private.reshaped(x, (2, 2))
     assert y.data_ptr() == x.data_ptr() and not y._is_view()
 

@@ -12,14 +12,15 @@ from ..fusions.linear_map import LinearMap
 from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, fuse_around_frozen, plan_fusions
 from ..nn.adapted import follow_merges
-from ..nn.base import LinearLayer
 from ..nn.encoder import close_fast_paths
-from ..nn.experts import Experts, convert_experts
+from ..nn.experts import convert_experts
 from ..nn.grouped import ExpertWeight, GroupedLayer
-from ..nn.layers import assign_scale_rows, named_modules, scaled_weights, stack
+from ..nn.layers import assign_scale_rows, has_fp8_layers, named_modules, scaled_weights, stack
 from ..nn.linear import FP8Layer
 from ..process import require_movable
 from ..recipe import as_recipe
+from ..runner.runner import ALWAYS
+from ..runner.setup import check_options, configure
 from . import cost
 from .roles import OUTSIDE_BLOCKS, in_a_block, outer_layers_of_diffusion_models
 from .selection import (
@@ -58,8 +59,11 @@ def convert(
     skip_small: bool = False,
     fuse: bool = True,
     low_memory: bool = False,
-    fuse_loss: bool = False,
+    fuse_loss: bool | None = False,
     blocks_only: bool | None = None,
+    unpad: bool | None = False,
+    cuda_graphs: bool | None = False,
+    recompute: str = ALWAYS,
 ) -> Model:
     """Makes the model's linear layers and experts run in FP8 inside `fp8_autocast`. In place; returns the model.
 
@@ -69,19 +73,26 @@ def convert(
     `skip_small` leaves layers that FP8 is expected to slow down. `low_memory` keeps the pre-activations of fused
     feed-forward blocks and experts in FP8.
     With `fuse_loss`, a Hugging Face language model that trains inside a block computes its loss without its logits.
-    Layers that an earlier call converted stay as that call left them.
+    With `unpad` its decoder computes only the tokens that `attention_mask` keeps. `cuda_graphs` replays the training
+    calls whose shapes recur. For these three, None means wherever it is safe. With `recompute="if_needed"`, a
+    checkpointed layer keeps its activations when they fit.
+    Layers that an earlier call converted stay as that call left them, and what it turned on stays on.
     """
-    for name, value in dict(skip_small=skip_small, fuse=fuse, low_memory=low_memory, fuse_loss=fuse_loss).items():
+    for name, value in dict(skip_small=skip_small, fuse=fuse, low_memory=low_memory).items():
         if not isinstance(value, bool):
             raise ConversionError(f"{name}={value!r} is not valid; pass True or False.")
-    if blocks_only is not None and not isinstance(blocks_only, bool):
-        raise ConversionError(f"blocks_only={blocks_only!r} is not valid; pass True, False or None.")
+    check_options(
+        fuse_loss=fuse_loss, blocks_only=blocks_only, unpad=unpad, cuda_graphs=cuda_graphs, recompute=recompute
+    )
     if low_memory and not fuse:
         raise ConversionError("low_memory=True acts on fused feed-forward blocks; drop it, or leave fuse=True.")
     with whole_shapes(model):
         _convert(model, skip, filter_fn, skip_small, fuse, low_memory, fuse_loss, blocks_only)
     if scaled_weights(model):
         expect_blocks(model)
+    wanted = dict(unpad=unpad, cuda_graphs=cuda_graphs, recompute=recompute)
+    if has_fp8_layers(model):
+        configure(model, **{name: one for name, one in wanted.items() if one not in (False, ALWAYS)})
     return model
 
 
@@ -92,12 +103,12 @@ def _convert(
     skip_small: bool,
     fuse: bool,
     low_memory: bool,
-    fuse_loss: bool,
+    fuse_loss: bool | None,
     blocks_only: bool | None,
 ) -> None:
     everything = select_layers(model, skip, filter_fn, experts=True)
     candidates = [one for one in everything if is_linear(one.module)]
-    apply_fused_loss = plan_fused_loss(model) if fuse_loss else None
+    apply_fused_loss = None if fuse_loss is False else plan_fused_loss(model, fuse_loss)
     by_default = blocks_only is None and filter_fn is None
     outer = outer_layers_of_diffusion_models(named_modules(model)) if by_default else ()
     for one in everything:
@@ -150,6 +161,7 @@ def _convert(
             layer._fp8.scales.model.from_convert = True
             layer._fp8.scales.recast_in_backward |= low_memory or (recast and cost.is_cheap_to_recast(layer))
             layer._fp8.scales.recast_if_sharded |= recast
+            layer._fp8.scales.low_memory |= low_memory
             layer._fp8.fuse &= fuse or layer not in new
     if fuse:
         fuse_around_frozen(model, low_memory)
@@ -178,11 +190,6 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
     for layer in [one for module in matched for one in scaled_weights(module).values()]:
         layer._fp8.scales.quantizers = None if chosen is None else chosen.quantizers
     return model
-
-
-def has_fp8_layers(model: nn.Module) -> bool:
-    """Converted or frozen ones."""
-    return any(isinstance(module, (LinearLayer, GroupedLayer, Experts)) for _, module in named_modules(model))
 
 
 def ensure_converted(model: nn.Module) -> bool:

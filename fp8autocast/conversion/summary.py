@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..fusions.base import layers_of
 from ..fusions.fused import Fused
 from ..fusions.linear_map import is_linear_map
-from ..fusions.loss import FusedLoss, Head
+from ..fusions.loss import Head, language_model_in, why_loss_is_not_fused
 from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
@@ -23,6 +23,7 @@ from ..nn.experts import Experts
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer, is_frozen
+from ..runner.setup import features
 from ..text import printable, table
 from . import cost
 from .selection import Candidate, select_layers
@@ -48,6 +49,7 @@ class Summary:
     not_fused: dict[str, str] = field(default_factory=dict)  # why, for each module that looks as if it could be
     flop_share: float = 0.0  # of a token's products with those weights, forward and backward
     patched: dict[str, str] = field(default_factory=dict)  # the library whose kernel runs a module, such as Liger
+    features: dict[str, str] = field(default_factory=dict)  # fuse_loss, unpad, cuda_graphs and recompute
 
     def __repr__(self) -> str:
         count = sum(layer.fp8 for layer in self.layers)
@@ -62,6 +64,8 @@ class Summary:
         if self.not_fused:
             reasons = [(name, printable(reason)) for name, reason in self.not_fused.items()]
             parts.append(table(("not fused", "because"), _folded(reasons)))
+        if self.features:
+            parts.append(table(("in training", "is"), [(name, printable(how)) for name, how in self.features.items()]))
         return "\n\n".join(parts)
 
 
@@ -94,16 +98,13 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     for name, module in modules:
         if name not in found and (training or any(one in layers for one in module.modules())):
             found[name] = None, why_not_fused(module, layers, otherwise)
+    why_not = why_loss_is_not_fused(language_model_in(modules[0][1]))
     for name, module in modules:
         if isinstance(module, Head):
-            found[name] = "head and loss, with both backward products in FP8", None
+            found[name] = None if why_not else "head and loss, with both backward products in FP8", why_not
     for name, module in modules:
         if isinstance(module, Fused) and _is_bypassed(module):
             found[name] = None, "its forward was replaced"
-        if isinstance(module, FusedLoss) and _patched_by(module):  # whose loss reads the head's weight
-            found |= {
-                name: (None, "the model's forward was replaced") for name, one in modules if isinstance(one, Head)
-            }
     ordered = [(name, *found[name]) for name, _ in modules if name in found]
     return {name: how for name, how, _ in ordered if how}, {name: why for name, _, why in ordered if why}
 
@@ -209,7 +210,7 @@ def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
 
 
 def summary(model: nn.Module) -> Summary:
-    """Print it, or read `.layers`, `.fused`, `.not_fused`, `.patched`, `.coverage` and `.flop_share`."""
+    """Print it, or read `.layers`, `.fused`, `.not_fused`, `.patched`, `.features`, `.coverage` and `.flop_share`."""
     with whole_shapes(model):
         return _summary(model)
 
@@ -239,4 +240,4 @@ def _summary(model: nn.Module) -> Summary:
     coverage = _share([(one.size, one.forward_in_fp8) for one in matrices.values()])
     patched = {name: library for name, module in modules if (library := _patched_by(module))}
     not_fused = {name: why for name, why in not_fused.items() if name not in patched}
-    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()), patched)
+    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()), patched, features(model))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from torch import nn
 
-from ..kernels.enums import Role
+from ..kernels.enums import Role, Slot
+from ..nn.layers import model_scales_of
 from ..scaling.archive import Contents
 from ..scaling.meta import COUNTERS, Arrays
 from ..text import printable
@@ -108,3 +110,13 @@ def totals(records: list[Record]) -> dict[str, int]:
 def repair_rate(records: list[Record]) -> float:
     repairs = sum(record.repairs for record in records)
     return repairs / max(totals(records)["casts"], repairs, 1)
+
+
+def repair_counts(model: nn.Module) -> tuple[int, int]:
+    """How many of the model's casts the guard has repaired so far, and how many there were. Waits for the device."""
+    tables = [
+        table for scales in model_scales_of(model) for one in scales.devices for table in (one.forward, one.backward)
+    ]
+    counters = [table.slots[..., Slot.CASTS : Slot.UNDERFLOWS + 1].cpu().numpy().view(np.uint32) for table in tables]
+    casts, overflows, underflows = sum((one.sum((0, 1), np.int64) for one in counters), np.zeros(3, np.int64)).tolist()
+    return overflows + underflows, casts

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..frames import local
 from ..torch_private import ddp_will_reduce, node_has_hooks, on_default_stream, only_accumulates
 from .plan import LinearPlan
 
@@ -20,7 +21,7 @@ def accumulating(weights: Sequence[Tensor], plan: LinearPlan) -> Sequence[Tensor
     """In forward: the weights, if backward may be able to add to their gradients."""
     if is_dynamo_compiling() or type(weights[0]) is not nn.Parameter:
         return ()
-    return weights if plan.can_accumulate and not ddp_will_reduce() else ()
+    return weights if plan.can_accumulate and (local.on_capture_stream or not ddp_will_reduce()) else ()
 
 
 def running_total(weights: Sequence[Tensor], ctx: Any, first: int, plan: LinearPlan) -> Tensor | None:
@@ -29,7 +30,8 @@ def running_total(weights: Sequence[Tensor], ctx: Any, first: int, plan: LinearP
         return None
     grads: list[Any] = [weight.grad for weight in weights]
     # Autograd orders streams by the gradients that it is given.
-    if torch.is_anomaly_enabled() or not on_default_stream(grads[0]) or node_has_hooks(ctx, before=False):
+    is_ordered = local.on_capture_stream or on_default_stream(grads[0])
+    if torch.is_anomaly_enabled() or not is_ordered or node_has_hooks(ctx, before=False):
         return None
     start = end = grads[0].data_ptr()
     for weight, grad, (node, _) in zip(weights, grads, ctx.next_functions[first:], strict=False):

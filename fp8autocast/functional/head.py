@@ -28,6 +28,7 @@ from ..kernels.softmax import log_probs_op, softmax_grad, softmax_grad_op
 from ..kernels.sparse import add_sparse_product_op
 from ..quantizers.current import CurrentQuantizer
 from ..quantizers.rowwise import RowwiseQuantizer
+from ..runtime.host_copies import HostCopy, fetch
 
 # Logits in a chunk. Products of fewer than some thousand tokens are slow; plain torch holds float32 copies.
 CHUNK, CHUNK_IN_PLAIN_TORCH = 2**29, 2**26
@@ -54,40 +55,31 @@ class HeadPass(NamedTuple):
     want_bias: bool
 
 
-def _fetch(numbers: Tensor) -> Callable[[], list[int]]:
-    """Starts a copy to the host, which waits for it only when it calls the result."""
-    copy = numbers.to("cpu", non_blocking=numbers.is_cuda)
-    done = torch.cuda.current_stream(numbers.device).record_event() if numbers.is_cuda else None
-
-    def result() -> list[int]:
-        if done is not None:
-            done.synchronize()
-        return copy.tolist()
-
-    return result
-
-
-def fetch_range(labels: object) -> Callable[[], list[int]] | None:
-    """For `local.label_range`, before the model's first layer. A count at the head would wait for its last."""
+def fetch_labels(labels: object) -> HostCopy | None:
+    """For `local.given_labels`, before the model's first layer. A count at the head would wait for its last."""
     usable = type(labels) is Tensor and labels.dtype == torch.int64 and labels.numel() and not labels.is_meta
-    return _fetch(torch.stack(torch.aminmax(labels))) if usable and not is_capturing() else None  # type: ignore[arg-type]
+    return fetch(labels) if usable and not is_capturing() else None  # type: ignore[arg-type]
 
 
-def _all_are_classes(classes: int) -> bool:
-    """Of the labels that the model was given. Then only its shift ignores any, which are too few to leave out."""
-    low, high = (-1, 0) if local.label_range is None else local.label_range()
-    return low >= 0 and high < classes
+def _most_tokens(call: HeadPass) -> int | None:
+    """From the labels that the model was given, if those are valid. Its shift ignores too few more to matter."""
+    if local.given_labels is None or (given := local.given_labels().numpy()).size < len(call.labels):
+        return None
+    kept = given[given != call.ignore_index]
+    is_valid = not len(kept) or (kept.min() >= 0 and kept.max() < len(call.weight))
+    return min(len(kept), len(call.labels)) if is_valid else None
 
 
-def _count_tokens(labels: Tensor, kept: Tensor, classes: int) -> Callable[[], int]:
-    """Starts to count the tokens that are not ignored. The device can work on other things until the host asks."""
-    if is_capturing() or labels.is_meta or _all_are_classes(classes):
-        return lambda: len(labels)
+def _count_tokens(call: HeadPass, kept: Tensor) -> Callable[[], int]:
+    """At least as many as are not ignored. The device can work on other things until the host asks."""
+    labels, classes = call.labels, len(call.weight)
+    if (known := len(labels) if is_capturing() or labels.is_meta else _most_tokens(call)) is not None:
+        return lambda: known
     wrong = kept & ((labels < 0) | (labels >= classes))
-    counts = _fetch(torch.stack([kept, wrong]).sum(1))
+    counts = fetch(torch.stack([kept, wrong]).sum(1))
 
     def result() -> int:
-        count, faults = counts()
+        count, faults = counts().tolist()
         if faults:
             raise InputError(
                 f"The label {int(labels[wrong][0])} is not one of the head's {classes} classes; "
@@ -175,14 +167,14 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     without the factors `inner` and `outer`."""
     call = HeadPass(*args)
     (classes, width), tokens, kept = call.weight.shape, len(call.labels), call.labels != call.ignore_index
-    count_tokens = _count_tokens(call.labels, kept, classes)
+    count_tokens = _count_tokens(call, kept)
     products, hidden = _Products(call), _padded(call.hidden.to(call.dtype), tokens, round_up(width))
     labels, weights = call.labels.where(kept, 0), kept.float()
     if call.token_weights is not None:
         weights = call.token_weights.where(kept, 0)
     count, order = count_tokens(), None
     if count < tokens:
-        order = torch.nonzero_static(kept, size=count)[:, 0]
+        order = kept.argsort(descending=True, stable=True)[:count]
         hidden, labels, weights = (one.index_select(0, order) for one in (hidden, labels, weights))
 
     size = _chunk_size(count, classes, extension.serves(hidden.device) and call.backward_in_fp8 == any(call[-3:]))

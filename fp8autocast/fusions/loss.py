@@ -14,18 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 
 from ..errors import ConversionError
 from ..frames import local
-from ..functional.head import fetch_range
+from ..functional.head import fetch_labels
 from ..functional.loss import Shaping, head_loss
 from ..functional.plan import autocast_dtype
 from ..nn.class_swap import Mixin, hides_forward, mix_in, original_class
 from ..nn.forwards import is_ours, is_stock, written_at
 from ..nn.layers import is_pretrained, named_modules
 from ..nn.linear import FP8Layer
+from ..nn.tensors import is_plain
 from ..tensor.decoded import DecodedWeight
-from ..torch_private import forward_hooks, has_backward_hooks
+from ..torch_private import forward_hooks, has_backward_hooks, has_global_readers, is_sharded
+from .lazy_logits import LazyLogits, Reads, with_lazy_logits
 from .logits import RESHAPINGS, SCALINGS, Logits, refuse
 from .tracing.graph import CALL, Node
 from .tracing.tracer import PLAIN_VALUE, Settings, Signature, trace_forward
@@ -44,7 +47,21 @@ class Head(Mixin):
             return super().__call__(*args, **kwargs)
         autocast = autocast_dtype(args[0])
         loss = functools.partial(self._fp8_loss, autocast)
-        return Logits(args[0], self.weight.shape[0], autocast or args[0].dtype, Shaping(), loss)
+        logits = Logits(args[0], self.weight.shape[0], autocast or args[0].dtype, Shaping(), loss)
+        if local.logit_reads is None:
+            return logits
+        reads = local.logit_reads
+        # The logits may be read after an optimizer's step, and must then still be this call's.
+        operands = (
+            [one.clone() if one is not None and one.requires_grad else one for one in self._fp8_operands()]
+            if reads.may_come_late
+            else ()
+        )
+        return LazyLogits(logits, functools.partial(self._fp8_logits, autocast, args[0], *operands), reads)
+
+    def _fp8_logits(self, autocast: torch.dtype | None, hidden: Tensor, *operands: Any) -> Tensor:
+        with torch.autocast(hidden.device.type, autocast, enabled=autocast is not None):
+            return F.linear(hidden, *operands) if operands else super().__call__(hidden)
 
     def _fp8_loss(self, autocast: torch.dtype | None, hidden: Tensor, *request: Any) -> Tensor:
         """Under the autocast state of the head's call, which the model's loss may have left."""
@@ -79,10 +96,13 @@ class TrainableTokensHead(Head):
         return self.get_merged_weights(self._fp8_adapters()), self.base_layer.bias
 
 
+def _foreign(hooks: list[Any]) -> bool:
+    owners = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks]
+    return not all([owner.startswith(_GATHERERS) for owner in owners])
+
+
 def _require_no_readers(module: nn.Module) -> None:
-    _, after = forward_hooks(module)
-    owners = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in after]
-    if has_backward_hooks(module) or not all([owner.startswith(_GATHERERS) for owner in owners]):
+    if has_backward_hooks(module) or _foreign(forward_hooks(module)[1]):
         raise ConversionError(
             "fuse_loss=True computes no logits, but the head has a hook or a parallel style that reads them. "
             "Remove it, or convert without fuse_loss."
@@ -128,24 +148,87 @@ def _without_logits(result: Any) -> Any:
     return tuple([None if isinstance(one, Logits) else one for one in result]) if type(result) is tuple else result
 
 
+def labels_of(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    place = _place_of_labels(original_class(model).forward)
+    return args[place] if place is not None and len(args) > place else kwargs.get("labels")
+
+
+def has_stock_loss(model: Any) -> bool:
+    """Whether its loss is transformers' own cross entropy, which reads only the logits that have a label."""
+    return written_at(model.loss_function).startswith(("transformers.", "liger_kernel."))
+
+
+def _has_known_forward(model: Any) -> bool:
+    forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
+    return all(written_at(one).startswith(("transformers.", "fp8autocast.", "torch.")) for one in forwards)
+
+
 class FusedLoss(Mixin):
     _fp8_labels_at: int
+    _fp8_fuse_loss: bool | None = True
+    _fp8_trainer_reads_only_loss = False
+    _fp8_logits_were_read = False
+
+    def _fp8_note_read(self) -> None:
+        vars(self)["_fp8_logits_were_read"] = True  # computing both would be slower than computing them alone
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         own_forward: Callable[..., Any] = super().forward
         labels = args[self._fp8_labels_at] if len(args) > self._fp8_labels_at else kwargs.get("labels")
         if labels is None or not (local.frame.enabled and torch.is_grad_enabled()) or local.frame.calibrating:
             return own_forward(*args, **kwargs)
-        head = self.get_output_embeddings()
+        reads = None
+        if not self._fp8_fuse_loss:
+            if is_dynamo_compiling() or kwargs.get("return_dict") is False or _why_unsafe(self):
+                return own_forward(*args, **kwargs)
+            reads = Reads(self._fp8_note_read, may_come_late=not self._fp8_trainer_reads_only_loss)
         if not is_dynamo_compiling():
-            for module, mixin in _heads_in(head).items():  # it may have been replaced, as by resizing the vocabulary
-                mix_in(module, mixin)
-            local.label_range = fetch_range(labels)
-        before, local.deferring_head = local.deferring_head, True
+            for module, mixin in _heads_in(self.get_output_embeddings()).items():
+                mix_in(module, mixin)  # it may have been replaced, as by resizing the vocabulary
+            is_stock = has_stock_loss(self) and _has_known_forward(self)  # other code may make labels of its own
+            local.given_labels = fetch_labels(kwargs.get("shift_labels", labels)) if is_stock else None
+        before, local.deferring_head, local.logit_reads = local.deferring_head, True, reads
         try:
-            return _without_logits(own_forward(*args, **kwargs))
+            result = own_forward(*args, **kwargs)
+            return _without_logits(result) if reads is None else with_lazy_logits(result)
         finally:
-            local.deferring_head, local.label_range = before, None
+            local.deferring_head, local.given_labels, local.logit_reads = before, None, None
+            if reads is not None:
+                reads.in_forward = False
+
+
+def _why_unsafe(model: Any) -> str | None:
+    """For a fused loss that was not asked for."""
+    if model._fp8_fuse_loss is False:
+        return "fuse_loss=False"
+    if model._fp8_logits_were_read:
+        return "something reads the logits"
+    if not (_has_known_forward(model) and has_stock_loss(model) and written_at(F.cross_entropy).startswith("torch.")):
+        return "the model's forward or its loss is not transformers' own"
+    try:
+        heads: Any = _heads_in(model.get_output_embeddings())
+    except ConversionError:
+        return "its head is no plain nn.Linear, or has a hook"
+    if has_global_readers() or any(_foreign(forward_hooks(head)[0]) for head in heads):
+        return "its head has a hook"
+    is_gathered = any(is_sharded(head, head.weight) or not is_plain(head.weight) for head in heads)
+    if is_gathered and not model._fp8_trainer_reads_only_loss:
+        return "a sharded head cannot give the logits later; pass fuse_loss=True if nothing reads them"
+    return None
+
+
+def why_loss_is_not_fused(model: Any) -> str | None:
+    """Of the result of `language_model_in`."""
+    if model is None:
+        return "it is no language model of transformers"
+    if not isinstance(model, FusedLoss):
+        return vars(model).get("_fp8_why_unfused", "fuse_loss=False")
+    forward = vars(model).get("forward")
+    while forward is not None:  # through the wrappers of Accelerate and of always_fp8
+        if (library := written_at(forward).partition(".")[0]) in ("trl", "liger_kernel"):
+            return f"{library} computes the loss itself, also without logits"
+        forward = getattr(forward, "inner", None) or getattr(forward, "__wrapped__", None)
+    return None if model._fp8_fuse_loss else _why_unsafe(model)
 
 
 def _check_what_follows(model: nn.Module, head: nn.Module) -> None:
@@ -162,28 +245,48 @@ def _check_what_follows(model: nn.Module, head: nn.Module) -> None:
                 refuse(f"applies {step.op} to the logits")
 
 
-def plan_fused_loss(model: nn.Module) -> Callable[[], None]:
-    """Checks the model, and returns what changes it."""
-    models: list[Any] = [
-        one
-        for _, one in named_modules(model)
-        if is_pretrained(one) and _place_of_labels(original_class(one).forward) is not None
-    ]
-    found = next((one for one in models if one.get_output_embeddings() is not None), None)
+def language_model_in(model: nn.Module) -> Any:
+    """The first model of transformers that has a head and takes `labels`, or None."""
+    models: list[Any] = [one for _, one in named_modules(model) if is_pretrained(one)]
+    with_labels = [one for one in models if _place_of_labels(original_class(one).forward) is not None]
+    return next((one for one in with_labels if one.get_output_embeddings() is not None), None)
+
+
+def _checked_heads(model: nn.Module, found: Any) -> dict[nn.Module, type[Head]]:
     if found is None:
         raise ConversionError(
             f"fuse_loss=True needs a Hugging Face language model that has a head and takes `labels`, which this "
             f"{type(model).__name__} is not. Call fp8autocast.linear_cross_entropy on its hidden states instead."
         )
-    head = found.get_output_embeddings()
-    heads = _heads_in(head)
+    heads = _heads_in(found.get_output_embeddings())
     # always_fp8's wrapper calls whatever forward the class has, unless it has an inner one.
     if hides_forward(found) and getattr(found.forward, "inner", found) is not None:
         raise ConversionError("fuse_loss=True must come before whatever replaced this model's forward; convert first.")
-    _check_what_follows(found, head)
+    _check_what_follows(found, found.get_output_embeddings())
+    return heads
+
+
+def plan_fused_loss(model: nn.Module, setting: bool | None) -> Callable[[], None]:
+    """Checks the model, and returns what changes it. Only True raises, and None does not take back an earlier True."""
+    found = language_model_in(model)
+    if isinstance(found, FusedLoss):
+        changes = {} if setting is None and found._fp8_fuse_loss else {"_fp8_fuse_loss": setting}
+        return lambda: vars(found).update(changes)
+    try:
+        heads = {} if setting is False else _checked_heads(model, found)
+    except ConversionError as error:
+        if setting:
+            raise
+        heads, reason = {}, str(error).partition(". ")[0].replace("fuse_loss=True", "it")
+    else:
+        reason = "fuse_loss=False"
 
     def apply() -> None:
-        found._fp8_labels_at = _place_of_labels(original_class(found).forward)
+        if not heads:
+            if found is not None:
+                vars(found)["_fp8_why_unfused"] = reason
+            return
+        vars(found).update(_fp8_labels_at=_place_of_labels(original_class(found).forward), _fp8_fuse_loss=setting)
         mix_in(found, FusedLoss)
         for module, mixin in heads.items():
             mix_in(module, mixin)

@@ -9,7 +9,10 @@ from torch import nn
 
 from ..errors import InputError, StateError
 from ..recipe import recipe_or_default
-from .always import Model, always_fp8
+from ..runner.runner import IF_NEEDED
+from .always import Model, open_blocks
+from .features import Features
+from .keeping import WeightKeeping
 from .resuming import StateFiles
 
 __all__ = ["attach"]
@@ -33,7 +36,16 @@ class _Hooks:
 
 
 def attach(
-    accelerator: Any, model: Model, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None
+    accelerator: Any,
+    model: Model,
+    recipe: Any = None,
+    *,
+    group: Any = None,
+    keep_weights: bool | None = None,
+    fuse_loss: bool | None = None,
+    unpad: bool | None = None,
+    cuda_graphs: bool | None = None,
+    recompute: str = IF_NEEDED,
 ) -> Model:
     """`always_fp8`, with the scaling state in `save_state` and `load_state`. Call it before `prepare`."""
     if not hasattr(accelerator, "register_save_state_pre_hook"):
@@ -44,7 +56,9 @@ def attach(
     if any(known() is model for known in models):
         raise StateError("This model is already attached to this accelerator; call attach once for each model.")
     files = StateFiles(recipe_or_default(recipe), group, f"fp8_meta_{len(models)}" if models else "fp8_meta")
-    always_fp8(model, files.recipe, group=group, keep_weights=keep_weights)
+    open_blocks(
+        model, files.recipe, group, WeightKeeping(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
+    )
     on_each_node = accelerator.project_configuration.save_on_each_node
     hooks = _Hooks(model, files, accelerator.is_local_main_process if on_each_node else accelerator.is_main_process)
     accelerator.register_save_state_pre_hook(hooks.save)

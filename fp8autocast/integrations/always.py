@@ -7,15 +7,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..autocast import fp8_autocast
-from ..conversion.convert import ensure_converted, has_fp8_layers
+from ..conversion.convert import ensure_converted
+from ..conversion.whole import whole_shapes
 from ..errors import ConversionError
 from ..frames import local
-from ..nn.layers import is_pretrained
+from ..fusions.loss import plan_fused_loss
+from ..nn.layers import has_fp8_layers, is_pretrained
 from ..recipe import Recipe, recipe_or_default
+from ..runner.decoder import NotesLabels, noting_labels
+from ..runner.runner import IF_NEEDED
 from ..torch_private.dynamo import never_traced
+from .features import Features
 from .keeping import WeightKeeping
 from .references import require_alike_rounding
 
@@ -44,6 +50,8 @@ def outermost_block(
 class _Forward:
     """Stands in for one module's `forward`. Not a closure, so that a copy of the model gets its own."""
 
+    evaluates_in_fp8 = True
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.inner = module.__dict__.get("forward")  # what another wrapper had put there
@@ -61,11 +69,19 @@ class _Forward:
         # Before 1.16, Accelerate's `unwrap_model` binds this object to the module, as if it were a function.
         if args and args[0] is self.module:
             args = args[1:]
-        if local.frame.depth:
-            return self.__wrapped__(*args, **kwargs)
+        is_evaluating = not (self.module.training or torch.is_grad_enabled())
+        if local.frame.depth or (is_evaluating and not self.evaluates_in_fp8):
+            return self._noting_labels(args, kwargs)
         require_alike_rounding(self.recipe)
         with outermost_block(self.recipe, self.group, self.keeping):
+            return self._noting_labels(args, kwargs)
+
+    def _noting_labels(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """TRL and Liger replace the language model's forward, and so pass by the class that would note them."""
+        if self.inner is None or not isinstance(self.module, NotesLabels) or torch.compiler.is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
+        with noting_labels(self.module, args, kwargs):
+            return self.inner(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         # A process group cannot be copied.
@@ -81,20 +97,46 @@ def _entry_points(model: nn.Module) -> list[nn.Module]:
     return [model, *(one for one in model.modules() if one is not model and is_pretrained(one) and has_fp8_layers(one))]
 
 
-def always_fp8(model: Model, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> Model:
+def always_fp8(
+    model: Model,
+    recipe: Any = None,
+    *,
+    group: Any = None,
+    keep_weights: bool | None = None,
+    fuse_loss: bool | None = None,
+    unpad: bool | None = None,
+    cuda_graphs: bool | None = None,
+    recompute: str = IF_NEEDED,
+) -> Model:
     """Runs every call of the model in an `fp8_autocast(recipe, group=group)` block. In place; returns the model.
 
     So does every Hugging Face model within it. A model with no FP8 layer is converted first. A block that is already
     open decides instead, so `fp8_autocast(enabled=False)` still turns FP8 off. A second call replaces the settings.
-    `keep_weights=True` caches FP8 weights across micro-batches.
+    `keep_weights=True` caches FP8 weights across micro-batches. The other options are `convert`'s, and are on wherever
+    they are safe.
     """
-    recipe, keeping = recipe_or_default(recipe), WeightKeeping(keep_weights)
+    features = Features(fuse_loss, unpad, cuda_graphs, recompute)
+    return open_blocks(model, recipe_or_default(recipe), group, WeightKeeping(keep_weights), features)
+
+
+def open_blocks(
+    model: Model, recipe: Recipe, group: Any, keeping: WeightKeeping, features: Features, evaluates_in_fp8: bool = True
+) -> Model:
     fp8_autocast(recipe, group=group)  # checks the group before the model changes
+    if features.fuse_loss:
+        with whole_shapes(model):
+            plan_fused_loss(model, True)  # and so does this the loss
     if not ensure_converted(model):
         raise ConversionError("No layer of the model can run in FP8; print(fp8autocast.summary(model)) says why.")
+    features.apply(model)
     for module in _entry_points(model):
         forward = inspect.unwrap(module.forward, stop=lambda one: isinstance(one, _Forward))
         if not (isinstance(forward, _Forward) and forward.module is module):
             forward = module.__dict__["forward"] = _Forward(module)
-        forward.recipe, forward.group, forward.keeping = recipe, group, keeping
+        forward.recipe, forward.group, forward.keeping, forward.evaluates_in_fp8 = (
+            recipe,
+            group,
+            keeping,
+            evaluates_in_fp8,
+        )
     return model

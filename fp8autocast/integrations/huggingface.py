@@ -7,17 +7,34 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from tqdm.auto import tqdm
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..autocast import fp8_autocast, tally
+from ..conversion.summary import summary
 from ..conversion.unused import no_block_since, warn_of_high_precision
-from ..errors import StateError
+from ..diagnostics.records import repair_counts
+from ..errors import RecipeError, StateError
+from ..fusions.loss import language_model_in
 from ..nn.layers import scaled_weights
 from ..recipe import RowwiseScaling, recipe_or_default
-from .always import always_fp8
+from ..runner.runner import ALWAYS, IF_NEEDED
+from ..runner.setup import check_options, configure, features
+from ..text import printable
+from .always import open_blocks
+from .features import Features
 from .keeping import WeightKeeping
-from .references import calling_trainer, compares_log_probs, convert_like, on_new_reference, require_batch_invariant
+from .overlap import Overlap
+from .references import (
+    calling_trainer,
+    compares_log_probs,
+    convert_like,
+    has_stock_loss_code,
+    on_new_reference,
+    pack_alike,
+    require_batch_invariant,
+)
 from .resuming import StateFiles, has_state, log_fresh_state
 
 __all__ = ["FP8Callback"]
@@ -25,6 +42,8 @@ __all__ = ["FP8Callback"]
 # The Trainer does not tell callbacks which folder it resumed from. So each run notes its identity and its folder
 # under this key of the Trainer's state, which every checkpoint carries.
 _NOTE = "fp8autocast"
+REPAIRED_CASTS = "fp8/repaired_casts"
+STEPS_BEFORE_REPORT = 3  # by then graphs are captured, and the free memory is known
 
 
 def _folder(output_dir: str, step: int) -> Path:
@@ -40,18 +59,34 @@ def _is_checkpoint_of(folder: Path, note: dict[str, str], step: int) -> bool:
 
 
 class FP8Callback(TrainerCallback):
-    """Trains and evaluates in FP8, as `always_fp8` does, and keeps the scaling state in the Trainer's checkpoints.
+    """Trains in FP8, as `always_fp8` does, and keeps the scaling state in the Trainer's checkpoints.
 
-    Under TRL's preference and RL trainers the default recipe is row-wise, and the reference model runs under it too.
+    Evaluation runs in high precision, on the weights that will be saved, unless `evaluate_in_fp8` is True. Under TRL's
+    preference and RL trainers it runs in FP8, the default recipe is row-wise, and the reference model follows it.
     """
 
-    def __init__(self, recipe: Any = None, *, group: Any = None, keep_weights: bool | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Any = None,
+        *,
+        group: Any = None,
+        keep_weights: bool | None = None,
+        fuse_loss: bool | None = None,
+        unpad: bool | None = None,
+        cuda_graphs: bool | None = None,
+        recompute: str = IF_NEEDED,
+        evaluate_in_fp8: bool | None = None,
+    ) -> None:
         self._files = StateFiles(recipe_or_default(recipe), group)
         fp8_autocast(self._files.recipe, group=group)  # checks the group
-        self._keep_weights = WeightKeeping(keep_weights).keeps
-        self._recipe_was_given = recipe is not None
+        check_options(evaluate_in_fp8=evaluate_in_fp8)
+        self._keeping, self._features = WeightKeeping(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
+        self._recipe_was_given, self._evaluate_in_fp8 = recipe is not None, evaluate_in_fp8
         self._blocks_at_start = 0
         self._served = 0  # the id of the trainer whose reference is taken care of
+        self._steps_to_report = 0
+        self._overlap: Overlap | None = None
+        self._counts = 0, 0  # of repaired casts and of all, at the last log
 
     def _enable(self, args: Any, model: Any, is_built: bool) -> None:
         if args.n_gpu > 1 and not getattr(model, "hf_device_map", None):
@@ -59,12 +94,20 @@ class FP8Callback(TrainerCallback):
                 f"One process sees {args.n_gpu} GPUs, so the Trainer would use nn.DataParallel, which cannot run FP8. "
                 "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
             )
+        compares = compares_log_probs(args)
         if not self._recipe_was_given:
-            self._files.recipe = RowwiseScaling() if compares_log_probs(args) else recipe_or_default(None)
-        if compares_log_probs(args):
+            self._files.recipe = RowwiseScaling() if compares else recipe_or_default(None)
+        if compares:
             require_batch_invariant(self._files.recipe)
-        always_fp8(model, self._files.recipe, group=self._files.group, keep_weights=self._keep_weights)
-        if compares_log_probs(args):
+        if compares and self._evaluate_in_fp8 is False:
+            raise RecipeError("evaluate_in_fp8=False would make the policy round unlike its reference model; drop it.")
+        in_fp8 = compares or bool(self._evaluate_in_fp8)
+        open_blocks(model, self._files.recipe, self._files.group, self._keeping, self._features, in_fp8)
+        is_stock = has_stock_loss_code(calling_trainer())
+        configure(model, own_loss=not is_stock, compares_log_probs=compares)
+        if (language_model := language_model_in(model)) is not None:
+            vars(language_model)["_fp8_trainer_reads_only_loss"] = is_stock
+        if compares:
             self._enable_reference(model, is_built)
 
     def _enable_reference(self, policy: Any, is_built: bool) -> None:
@@ -79,12 +122,15 @@ class FP8Callback(TrainerCallback):
 
         def prepare(reference: Any) -> None:
             convert_like(reference, policy)
-            always_fp8(reference, recipe, keep_weights=False)
+            open_blocks(reference, recipe, None, WeightKeeping(), Features(False, False, False, ALWAYS))
+            pack_alike(reference, policy)
 
         if getattr(trainer, "ref_model", None) is not None:
             prepare(trainer.ref_model)
         elif not is_built:
-            on_new_reference(trainer, prepare, precision=f"{recipe} {list(scaled_weights(policy))}")
+            on_new_reference(
+                trainer, prepare, precision=f"{recipe} {list(scaled_weights(policy))} {features(policy)['unpad']}"
+            )
         self._served = id(trainer)
 
     def _resume(self, args: Any, state: Any, model: Any) -> None:
@@ -110,10 +156,21 @@ class FP8Callback(TrainerCallback):
         self._enable(args, model, is_built=True)
         if state.global_step and has_state(model, self._files.recipe):
             self._resume(args, state, model)
+        self._steps_to_report, self._counts = STEPS_BEFORE_REPORT, repair_counts(model)
+        self._remove_overlap()  # of a run that an exception ended
+        if (trainer := calling_trainer()) is not None:
+            handler = trainer.callback_handler  # this callback adds to the logs before others publish them
+            handler.callbacks = sorted(handler.callbacks, key=lambda one: one is not self)
+            self._overlap = Overlap(trainer) if has_stock_loss_code(trainer) else None
         state.stateful_callbacks[_NOTE] = {
             "run": secrets.token_hex(8),
             "output_dir": str(Path(args.output_dir).resolve()),
         }
+
+    def _remove_overlap(self) -> None:
+        if self._overlap is not None:
+            self._overlap.remove()
+        self._overlap = None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._blocks_at_start = tally.training_blocks
@@ -122,6 +179,26 @@ class FP8Callback(TrainerCallback):
         # Needed where the optimizer holds copies of the weights, as DeepSpeed's does, and so says nothing of the model.
         if no_block_since(self._blocks_at_start) and scaled_weights(model):
             warn_of_high_precision(model)
+        self._steps_to_report -= 1
+        if self._steps_to_report == 0:
+            self._report(state, model)
+
+    def _report(self, state: Any, model: Any) -> None:
+        self._steps_to_report = 0
+        if state.is_world_process_zero:
+            found = summary(model)
+            lines = [f"{name}: {how}" for name, how in found.features.items()]
+            recipe = type(self._files.recipe).__name__
+            head = f"fp8autocast: {found.coverage:.0%} of matrix weights run in FP8, under {recipe}."
+            tqdm.write("\n  ".join(map(printable, [head, *lines])))
+
+    def on_log(self, args: Any, state: Any, control: Any, model: Any = None, logs: Any = None, **_: Any) -> None:
+        if logs is None or "loss" not in logs or not has_state(model, self._files.recipe):
+            return
+        before, self._counts = self._counts, repair_counts(model)
+        repaired, casts = (now - then for now, then in zip(self._counts, before, strict=True))
+        if casts > 0:
+            logs[REPAIRED_CASTS] = state.log_history[-1][REPAIRED_CASTS] = repaired / casts
 
     def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         # A search's trials save in folders that callbacks are not told.
@@ -129,6 +206,9 @@ class FP8Callback(TrainerCallback):
             self._files.save(model, _folder(args.output_dir, state.global_step), writes_shared=args.should_save)
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._remove_overlap()
+        if self._steps_to_report > 0:
+            self._report(state, model)
         best = state.best_model_checkpoint if args.load_best_model_at_end and not state.is_hyper_param_search else None
         # The last step's state is in the model already, and another rank may still be writing it.
         if best and Path(best).name != _folder("", state.global_step).name:

@@ -16,8 +16,10 @@ from torch import nn
 from ..conversion.convert import ensure_converted
 from ..errors import FP8Warning, MetaError, RecipeError
 from ..recipe import recipe_or_default
+from ..runner.runner import IF_NEEDED
 from ..saving import as_tensors, install_meta, meta_of
 from .always import outermost_block
+from .features import Features
 from .keeping import WeightKeeping
 from .resuming import from_tensors, has_state, log_fresh_state, synchronize, world_size
 
@@ -31,12 +33,22 @@ class _FP8Plugin:
 
     _plugins: Any
 
-    def __init__(self, recipe: Any = None, precision: str = "bf16-mixed", *, keep_weights: bool | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Any = None,
+        precision: str = "bf16-mixed",
+        *,
+        keep_weights: bool | None = None,
+        fuse_loss: bool | None = None,
+        unpad: bool | None = None,
+        cuda_graphs: bool | None = None,
+        recompute: str = IF_NEEDED,
+    ) -> None:
         super().__init__()
         if precision not in _PRECISIONS:
             raise RecipeError(f"precision={precision!r} is not valid; pass one of {', '.join(_PRECISIONS)}.")
         self.recipe, self.precision = recipe_or_default(recipe), precision
-        self._keeping = WeightKeeping(keep_weights)
+        self._keeping, self._features = WeightKeeping(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
         self._modules: list[nn.Module] = []  # those with FP8 layers, in the order they were set up
 
     def _plain(self) -> Any:
@@ -59,6 +71,7 @@ class _FP8Plugin:
             message = f"No layer of {type(module).__name__} can run in FP8; print(fp8autocast.summary(model)) says why."
             warnings.warn(message, FP8Warning, stacklevel=2)
         elif module not in self._modules:
+            self._features.apply(module)
             self._modules.append(module)
         return module
 

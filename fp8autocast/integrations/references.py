@@ -9,12 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from ..conversion.convert import convert, has_fp8_layers
+from ..conversion.convert import convert
 from ..conversion.selection import is_linear, select_layers
 from ..conversion.whole import whole_shapes
 from ..errors import ConversionError, RecipeError, StateError
-from ..nn.layers import scaled_weights
+from ..nn.forwards import written_at
+from ..nn.layers import has_fp8_layers, scaled_weights
 from ..recipe import Recipe, recipe_or_default
+from ..runner.setup import configure, runners_in
 from ..torch_private.dynamo import never_traced
 
 
@@ -33,6 +35,23 @@ def calling_trainer() -> Any:
                 return owner
         frame = frame.f_back
     return None
+
+
+def has_stock_loss_code(trainer: Any) -> bool:
+    """Whether the trainer's step is the Trainer's own, or that of TRL's SFT, DPO or GRPO. Those ignore the padding."""
+    known = "transformers.", *(f"trl.trainer.{name}_trainer." for name in ("sft", "dpo", "grpo"))
+    methods = [getattr(trainer, name, None) for name in ("training_step", "compute_loss", "_compute_loss")]
+    is_stock = all(written_at(inspect.unwrap(one)).startswith(known) for one in methods if one is not None)
+    return trainer is not None and is_stock and trainer.compute_loss_func is None
+
+
+def pack_alike(reference: nn.Module, policy: nn.Module) -> None:
+    """Attention over a packed row rounds otherwise, and FP8 magnifies that. So both drop their padding, or neither."""
+    for decoder, runner in runners_in(policy).items():
+        configure(reference, unpad=runner.options.unpad, own_loss=runner.options.own_loss, compares_log_probs=True)
+        for other, its_runner in runners_in(reference).items():
+            runner.pair_with(other)
+            its_runner.pair_with(decoder)
 
 
 def require_batch_invariant(recipe: Recipe) -> None:

@@ -32,8 +32,13 @@ def prepare_process() -> None:
     register_flop_formulas()
 
 
-def _cache_access(scales: LayerScales, cast: SharedCast, layers: Sequence[Any]) -> CacheAccess | None:
-    shapes = [weight_shape(layer) for layer in layers]
+def _layers_of(cast: SharedCast) -> list[Any]:
+    return [cast.layers[position]() for position in range(cast.size)]
+
+
+def cached_weight_access(cast: SharedCast, layers: Sequence[Any] = ()) -> CacheAccess | None:
+    layers = layers or _layers_of(cast)
+    shapes, scales = [weight_shape(layer) for layer in layers], layers[0]._fp8.scales
     shape, parameters = (sum(rows for rows, _ in shapes), shapes[0][1]), [layer.weight for layer in layers]
     return cache_access(note_run(scales.model, False), scales.tables, cast, parameters, shape)
 
@@ -49,10 +54,9 @@ class _CompiledCache(FetchedInputs):
     def _fetch(self, cast: SharedCast | None) -> tuple[CacheAccess | None, list[Tensor]]:
         if cast is None or not local.frame.caches_weights:
             return None, []
-        layers: list[Any] = [cast.layers[position]() for position in range(cast.size)]
-        access = _cache_access(self._scales, cast, layers)
-        cast.cache.is_compiled_input = True
-        return access, [layer.weight for layer in layers]
+        access = cached_weight_access(cast)
+        cast.cache.has_fixed_address = True
+        return access, [layer.weight for layer in _layers_of(cast)]
 
     def fetch_alone(self) -> tuple[CacheAccess | None, list[Tensor]]:
         return self._fetch(self._scales.alone)
@@ -91,6 +95,8 @@ class LayerState:
 
     def recasts(self, module: nn.Module, weight: Tensor) -> bool:
         """Whether backward casts the operands again, where it could have kept them."""
+        if not torch.compiler.is_dynamo_compiling() and local.keeps_copies and not self.scales.low_memory:
+            return False
         return self.scales.recast_in_backward or (self.scales.recast_if_sharded and is_sharded(module, weight))
 
     def weight_source(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
@@ -111,5 +117,5 @@ class LayerState:
             if access is None or not all([a is b.weight for a, b in zip(owners, layers, strict=True)]):
                 return CAST_EACH_CALL  # torch.func.functional_call has put other weights in
         else:
-            access = _cache_access(self.scales, cast, layers)
+            access = cached_weight_access(cast, layers)
         return CAST_EACH_CALL if access is None else CachedWeight(access.buffers, access.refresh, quantizers.weight)

@@ -9,8 +9,9 @@ from torch import nn
 
 from ..errors import InputError
 from ..scaling.tables import LayerScales, ModelScales, SharedCast
-from .base import weight_shape
+from .base import LinearLayer, weight_shape
 from .class_swap import mix_in, set_class
+from .experts import Experts
 from .grouped import GroupedLayer
 from .layer_state import LayerState
 from .linear import FP8Layer, Linear
@@ -42,6 +43,11 @@ def is_pretrained(model: nn.Module) -> bool:
     """Whether it is a model of transformers, which this does not import."""
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+def has_fp8_layers(model: nn.Module) -> bool:
+    """Converted or frozen ones."""
+    return any(isinstance(module, (LinearLayer, GroupedLayer, Experts)) for _, module in named_modules(model))
 
 
 def fp8_layers(model: nn.Module) -> dict[str, FP8Layer]:
@@ -86,7 +92,7 @@ def assign_scale_rows(layers: dict[str, Any]) -> None:
             old, layer._fp8.scales = layer._fp8.scales, scales
             scales.take_state(old.tables, old.row)
             scales.quantizers, scales.recast_in_backward = old.quantizers, old.recast_in_backward
-            scales.recast_if_sharded = old.recast_if_sharded
+            scales.recast_if_sharded, scales.low_memory = old.recast_if_sharded, old.low_memory
             if old.stack is not None:
                 stacks.setdefault(old.stack, {})[old.position] = layer
         else:

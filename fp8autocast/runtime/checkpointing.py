@@ -21,7 +21,7 @@ from ..frames import gradients_on, local
 from ..process import process
 from ..scaling.tables import ModelScales
 from ..scaling.update import PendingUpdate
-from ..torch_private import in_backward, in_function_forward
+from ..torch_private import has_saved_tensor_hooks, in_backward, in_function_forward
 from ..torch_private.checkpoints import wrap_checkpoints
 from ..torch_private.dynamo import tracing_checkpoint
 
@@ -30,7 +30,7 @@ Value = TypeVar("Value")
 
 
 @contextlib.contextmanager
-def _replaced(**fields: object) -> Iterator[None]:
+def replaced_locals(**fields: object) -> Iterator[None]:
     before = {name: getattr(local, name) for name in fields}
     vars(local).update(fields)
     process.forget_compiled_inputs()
@@ -50,12 +50,12 @@ class CheckpointCall:
 
     def first_pass(self) -> contextlib.AbstractContextManager[None]:
         first_passes = (*local.first_passes, self.updates)
-        return _replaced(
+        return replaced_locals(
             first_passes=first_passes, checkpointed=True, grad_under_checkpoint=self.gradients, trusted_norms=None
         )
 
     def recomputation(self) -> contextlib.AbstractContextManager[None]:
-        return _replaced(
+        return replaced_locals(
             frame=dataclasses.replace(self.frame, closed=False),
             first_passes=(),
             recomputing=iter(self.updates),
@@ -65,10 +65,20 @@ class CheckpointCall:
         )
 
 
+def _instead_of_checkpoint() -> contextlib.AbstractContextManager[None] | None:
+    """A context in which the function runs as if it were not checkpointed, if its activations fit.
+
+    Not inside another checkpoint, nor under hooks that offload what is saved.
+    """
+    if local.keep_activations is None or local.checkpointed or has_saved_tensor_hooks() or not torch.is_grad_enabled():
+        return None
+    return local.keep_activations()
+
+
 @functools.cache
 def watch_checkpoints() -> None:
     """Called as soon as an FP8 layer is made. A first block can be too late, since it may open inside a checkpoint."""
-    wrap_checkpoints(CheckpointCall)
+    wrap_checkpoints(CheckpointCall, _instead_of_checkpoint)
 
 
 def under_checkpoint() -> bool:

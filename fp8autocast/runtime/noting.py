@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..errors import StateError
 from ..frames import DEFAULT_RECIPE, local
+from ..recipe import DelayedScaling
 from ..scaling.tables import DeviceScales, ModelScales, SharedCast
 from ..scaling.update import PendingUpdate
-from ..scaling.weight_cache import CacheBuffers, WeightCache
+from ..scaling.weight_cache import CacheBuffers, WeightCache, places_of
 from ..torch_private import under_ddp_join
 from .checkpointing import from_first_pass
 
@@ -29,9 +30,15 @@ def note_run(model: ModelScales, with_gradients: bool) -> PendingUpdate:
     return frame.update
 
 
-def note_recording(update: PendingUpdate, model: ModelScales, tables: DeviceScales, rows: Iterable[int]) -> None:
+def note_recording(
+    update: PendingUpdate,
+    model: ModelScales,
+    tables: DeviceScales,
+    rows: Iterable[int],
+    recipe: DelayedScaling | None = None,
+) -> None:
     frame = local.frame
-    recipe = frame.recipe.delayed or DEFAULT_RECIPE  # a recipe without history records only while calibrating
+    recipe = recipe or frame.recipe.delayed or DEFAULT_RECIPE  # a recipe without history records only while calibrating
     recorded = update.record(model, tables, recipe, rows)
     recorded.calibrating |= frame.calibrating
     if frame.group is not None and recipe.reduce_amax:
@@ -42,7 +49,7 @@ def note_recording(update: PendingUpdate, model: ModelScales, tables: DeviceScal
 def cache_access(
     update: PendingUpdate, tables: DeviceScales, cast: SharedCast, parameters: Sequence[Tensor], shape: tuple[int, int]
 ) -> CacheAccess | None:
-    frame, key = local.frame, (cast, *map(id, parameters))
+    frame, key = local.frame, (cast, *places_of(parameters))
     first = frame.first_microbatch
     if local.recomputing is not None:
         buffers, first = from_first_pass(update.cached, key), False

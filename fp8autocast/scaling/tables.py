@@ -17,7 +17,7 @@ from ..kernels.enums import BACKWARD_SLOTS, FORWARD_SLOTS, SLOT_WIDTH, Slot
 from ..process import require_movable, require_not_capturing
 from ..quantizers.base import LinearQuantizers
 from ..recipe import DelayedScaling
-from ..torch_private import bookkeeping, has_aliases
+from ..torch_private import bookkeeping, storage_users
 from ..torch_private.dynamo import static_address, static_shape
 from .weight_cache import WeightCache
 
@@ -62,7 +62,7 @@ class ScaleTable:
     def _free_spare(self) -> Tensor:
         """Snapshots keep to a few addresses, because mode="reduce-overhead" records a graph for each."""
         for spare in self._spares:
-            if not has_aliases(spare):
+            if storage_users(spare) == 1:
                 return spare.data
         spare = torch.empty_like(self.slots)
         if len(self._spares) < MAX_SPARES:
@@ -162,6 +162,7 @@ class SharedCast:
 class LayerScales:
     """Where one layer's state lies, and how the layer was converted."""
 
+    low_memory = False  # the user asked for it
     recast_if_sharded = False  # or else its FP8 transpose would be held whole
 
     def __init__(self, model: ModelScales, row: int, device: torch.device) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ class PendingUpdate:
         self.under_join = False  # of DistributedDataParallel
         # What recomputation needs once the scales have moved on.
         self.snapshots: dict[DeviceScales, Tensor] = {}
-        self.cached: dict[Hashable, CacheBuffers | None] = {}
+        self.cached: dict[tuple[Any, ...], CacheBuffers | None] = {}  # by the cast, and where its weights lie
         self.fusion_choices: dict[int, set[int]] = {}  # by the module's id
 
     def record(self, model: ModelScales, tables: DeviceScales, recipe: DelayedScaling, rows: Iterable[int]) -> Recorded:

@@ -29,12 +29,17 @@ class CacheBuffers(NamedTuple):
     stats: Tensor  # a scale of zero means that they hold nothing
 
 
+def places_of(parameters: Sequence[Tensor]) -> list[tuple[int, Any]]:
+    """By storage, since `weight.data = new` keeps both the parameter and its version."""
+    return [(id(one.untyped_storage()), one.storage_offset()) for one in parameters]
+
+
 class WeightCache:
     filled: ClassVar[weakref.WeakSet[WeightCache]] = weakref.WeakSet()  # those that may hold a valid cast
 
     def __init__(self) -> None:
         self.buffers: CacheBuffers | None = None
-        self.is_compiled_input = False  # mode="reduce-overhead" would record a graph for each new address
+        self.has_fixed_address = False  # a CUDA graph holds it, ours or one of mode="reduce-overhead"
         self._sources: list[tuple[weakref.ref[Any], Any]] = []  # each parameter's storage, and its place there
         self._versions: list[int] = []
 
@@ -47,14 +52,14 @@ class WeightCache:
         New buffers leave the old ones to any backward pass that is still to come, so `renew` is honoured where it can.
         """
         old, versions = self.buffers, [0 if one.is_inference() else version(one) for one in parameters]
-        # By storage, since `weight.data = new` keeps both the parameter and its version.
-        places = [(id(one.untyped_storage()), one.storage_offset()) for one in parameters]
-        same = old is not None and [(id(storage()), offset) for storage, offset in self._sources] == places
+        same = old is not None and [(id(storage()), offset) for storage, offset in self._sources] == places_of(
+            parameters
+        )
         same = same and old is not None and (len(old.data), len(old.data_t)) == shape
         if old is not None and is_pinned():
             return old if same else None
         changed = versions != self._versions
-        if not same or ((renew or changed) and not self.is_compiled_input):
+        if not same or ((renew or changed) and not self.has_fixed_address):
             self._allocate(parameters, shape)
         elif changed:
             invalidate([self])

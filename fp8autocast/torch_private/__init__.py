@@ -12,10 +12,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from torch.utils.module_tracker import ModuleTracker
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_retains_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def in_function_forward() -> bool:
@@ -94,11 +99,6 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether another tensor shares its storage. The tensor and the storage's Python object count one each."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
-
-
 def has_own_forward(module: nn.Module) -> bool:
     """Whether an attribute hides the class's forward. Removing Accelerate's hooks leaves one that only repeats it."""
     if "forward" not in module.__dict__:
@@ -117,6 +117,20 @@ def has_global_hooks() -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
     )
+
+
+def has_global_readers() -> bool:
+    """Like `has_global_hooks`, but for the hooks with which FlopCounterMode only notes the module's name."""
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    tables = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+    return any(
+        not isinstance(getattr(hook, "__self__", None), ModuleTracker) for one in tables for hook in one.values()
+    )
+
+
+def as_plain_tensors() -> Any:
+    """A context in which torch's functions pass by the `__torch_function__` of subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def has_pre_hooks(module: nn.Module) -> bool:
@@ -178,3 +192,27 @@ def under_ddp_join() -> bool:
     """Whether the DistributedDataParallel whose forward is under way has been given to a `Join`."""
     running: Any = nn.parallel.DistributedDataParallel._active_ddp_module
     return running is not None and running._join_config.enable
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share its storage, itself included."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1  # one is the storage's Python object
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def has_dispatch_modes() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """After CUDA has voided a capture, the allocator and the random generator still take it to be under way."""
+    with contextlib.suppress(RuntimeError):  # later releases of torch have done so
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    torch.zeros(1, device=device)
+    graph.capture_end()

@@ -68,8 +68,11 @@ class Checkpointed(Protocol):
     def recomputation(self) -> contextlib.AbstractContextManager[None]: ...
 
 
-def wrap_checkpoints(new_call: Callable[[], Checkpointed]) -> None:
-    """Brackets both passes of every `torch.utils.checkpoint` call."""
+def wrap_checkpoints(new_call: Callable[[], Checkpointed], instead: Callable[[], Any]) -> None:
+    """Brackets both passes of every `torch.utils.checkpoint` call.
+
+    If `instead` gives a context, the function runs once in that, and saves its activations as usual.
+    """
     from torch.utils import checkpoint
 
     reentrant: Any = checkpoint.CheckpointFunction
@@ -90,11 +93,20 @@ def wrap_checkpoints(new_call: Callable[[], Checkpointed]) -> None:
         return run
 
     def apply_reentrant(cls: type, *args: Any) -> Any:
-        if not args or not callable(args[0]):  # a subclass with arguments of its own
+        if len(args) < 2 or not callable(args[0]):  # a subclass with arguments of its own
             return apply(cls, *args)
-        call, function = new_call(), args[0]
+        function, _, *inputs = args
+        # Without an input that trains, a reentrant checkpoint gives no gradient at all.
+        if (
+            cls is reentrant
+            and any(getattr(one, "requires_grad", False) for one in inputs)
+            and (plain := instead()) is not None
+        ):
+            with plain:
+                return function(*inputs)
+        call = new_call()
         with call.first_pass():
-            result = apply(cls, functools.wraps(function, updated=())(lambda *inputs: function(*inputs)), *args[1:])
+            result = apply(cls, functools.wraps(function, updated=())(lambda *given: function(*given)), *args[1:])
         function = recomputed(call, function)
         return result
 
@@ -105,10 +117,15 @@ def wrap_checkpoints(new_call: Callable[[], Checkpointed]) -> None:
         self.fp8_first_pass = call.first_pass()
 
     def enter_hook(self: Any) -> None:
+        self.fp8_instead = instead()
+        if self.fp8_instead is not None:
+            return self.fp8_instead.__enter__()
         enter(self)
         self.fp8_first_pass.__enter__()
 
     def leave_hook(self: Any, *exception: Any) -> None:
+        if getattr(self, "fp8_instead", None) is not None:
+            return self.fp8_instead.__exit__(None, None, None)
         if hasattr(self, "fp8_first_pass"):  # not if the first FP8 layer was made inside this checkpoint
             self.fp8_first_pass.__exit__(None, None, None)
         leave(self, *exception)

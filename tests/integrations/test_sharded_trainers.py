@@ -35,7 +35,8 @@ def facts(model):
 
 def plain_run(device, dtype, steps, micro_batches=1, **options):
     """The losses without any sharding, each rank's gradients averaged by hand."""
-    model = always_fp8(fp8.convert(llama(tie_word_embeddings=True).to(device, dtype), **options))
+    unfused = {} if options.get("fuse_loss") else {"fuse_loss": False}  # as a sharded head is by default
+    model = always_fp8(fp8.convert(llama(tie_word_embeddings=True).to(device, dtype), **options), **unfused)
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
     for step in range(steps * micro_batches):
         (loss := model(tokens(step, device), labels=tokens(step, device)).loss).div(micro_batches).backward()

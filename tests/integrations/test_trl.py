@@ -8,6 +8,7 @@ import torch
 
 import fp8autocast as fp8
 from fp8autocast.integrations import always_fp8
+from tests.support.graphs import replays
 from tests.support.integrations import casts, same_weights
 
 trl, datasets, peft, transformers = map(pytest.importorskip, ("trl", "datasets", "peft", "transformers"))
@@ -86,9 +87,26 @@ def test_trains_in_fp8_from_an_exact_start_and_resumes(make, tmp_path, kind, lor
     else:
         assert first["kl"] == 0 and whole.state.log_history[3]["kl"] > 0
     resumed = make(kind, lora=lora, device=device.type)
+    recipes_seen(resumed)  # a model with a hook keeps its padding, and so rounds otherwise
     assert not same_weights(resumed.model, whole.model)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert same_weights(resumed.model, whole.model)
+
+
+@FULL_AND_LORA
+@pytest.mark.parametrize("kind", ROWS)
+def test_padding_and_graphs_turn_themselves_on(make, pretrained, kind, lora, graphs):
+    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained, attn_implementation="sdpa")
+    trainer = make(kind, model=model, lora=lora, device=graphs.type, max_steps=6, save_strategy="no")
+    first = first_log(trainer)
+    assert fp8.summary(trainer.model).features["unpad"] == "on" and replays(trainer.model) > 0
+    if kind == "DPO":
+        assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    elif kind == "GRPO":
+        assert first["kl"] == 0
+    else:
+        plain = first_log(make(kind, lora=lora, device=graphs.type, callbacks=[], max_steps=1))
+        assert all(first[name] == pytest.approx(plain[name], rel=0.05) for name in ("loss", "entropy"))
 
 
 @FULL_AND_LORA

@@ -32,6 +32,9 @@ def _serve(rank, size, backend, device, folder, pipe):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(0)
+        # NCCL refuses two ranks on one GPU, unless each passes for another host.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NVLS_ENABLE="0")
+        os.environ.update({f"NCCL_{path}_DISABLE": "1" for path in ("P2P", "SHM", "IB")})
     store = dist.FileStore(os.path.join(folder, "store"), size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
     while True:
@@ -97,6 +100,7 @@ TWO, FOUR = Ranks(2), Ranks(4)
 NCCL, SHARING_THE_GPU = Ranks(1, "nccl", "cuda"), Ranks(2, "gloo", "cuda")
 ON_CPU = pytest.param(TWO, id="gloo")
 ON_NCCL = pytest.param(NCCL, id="nccl", marks=pytest.mark.gpu)
+ON_TWO_NCCL_RANKS = pytest.param(Ranks(2, "nccl", "cuda"), id="nccl-2", marks=pytest.mark.gpu)
 ON_ONE_GPU = pytest.param(SHARING_THE_GPU, id="gloo-cuda", marks=pytest.mark.gpu)
 
 
@@ -167,7 +171,7 @@ def whole(tensor):
         return tensor.detach()
     if dist.get_world_size() == 1:
         return tensor.detach().to_local()
-    if tensor.is_cuda:
+    if tensor.is_cuda and dist.get_backend() == "gloo":
         return torch.cat(gathered(tensor.detach().to_local().cpu()), tensor.placements[0].dim).cuda()
     return tensor.detach().full_tensor()
 

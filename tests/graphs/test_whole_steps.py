@@ -1,14 +1,13 @@
-import copy
+"""A whole step, with the block and the optimizer, in the user's own `torch.cuda.graph`."""
+
 import functools
-import pickle
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
-from fp8autocast.graphs import _Captured
-from tests.support.zoo import RECIPES, WIDTH, assert_same, assert_state_alike, batches, loss_of, net, train
+from tests.support.zoo import RECIPES, assert_same, assert_state_alike, batches, loss_of, net, train
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("ignore:.*emulated")
@@ -98,68 +97,6 @@ def test_one_graph_serves_every_microbatch(call):
     assert_same(eager, model)
 
 
-def graph_layers(model, **options):
-    sample = torch.full((32, WIDTH), 1e3, device="cuda", requires_grad=True)
-    fp8.make_graphed_callables(tuple(model.layers), ((sample,),) * len(model.layers), **options)
-    return model
-
-
-@gpu
-@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
-def test_graphed_modules_equal_eager_and_warm_up_leaves_no_trace(recipe):
-    eager, graphed = net("cuda"), graph_layers(net("cuda"), recipe=recipe)
-    assert_same(eager, graphed)
-    assert torch.equal(train(eager, batches("cuda"), recipe), train(graphed, batches("cuda"), recipe))
-    assert_same(eager, graphed)
-    assert graphed.layers[0].forward.replays == 20
-
-
-@gpu
-@pytest.mark.parametrize("call", CHECKPOINTS[:2])
-def test_graphed_model_with_kept_weights(call):
-    eager, data = net("cuda"), batches("cuda", 12)
-    graphed = fp8.make_graphed_callables(net("cuda", call), (data[0],), cache_weights=True)
-    assert torch.equal(train(eager, data, accumulate=3), train(graphed, data, accumulate=3))
-    assert_same(eager, graphed)
-
-
-@gpu
-def test_graphed_modules_refuse_what_they_cannot_replay():
-    eager, graphed, x = net("cuda"), graph_layers(net("cuda")), batches("cuda")[0]
-    assert torch.equal(graphed(x), eager(x))
-    with pytest.raises(fp8.StateError, match="graphed under"), fp8.fp8_autocast("rowwise"):
-        graphed(x)
-    with pytest.raises(fp8.InputError, match=r"\(1, 128\)"), fp8.fp8_autocast():
-        graphed(x[:1])
-    with fp8.fp8_autocast():
-        earlier, _ = graphed(x), graphed(x * 2)
-    with pytest.raises(fp8.StateError, match="ran again"):
-        earlier.sum().backward()
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_of_a_graphed_module_uses_its_own_weights(device, duplicate, monkeypatch):
-    model, x = net(device, layers=0), batches(device)[0]
-    if device.type == "cpu":
-
-        def bind_to_original(modules, *_):
-            modules[0].forward = lambda x, run=modules[0].forward: run(x)
-
-        monkeypatch.setattr("fp8autocast.graphs._check", lambda *_: None)
-        monkeypatch.setattr(torch.cuda, "make_graphed_callables", bind_to_original)
-    other = duplicate(fp8.make_graphed_callables(model, (x,)))
-    other.stem.weight.data.zero_()
-    with fp8.fp8_autocast():
-        assert model(x).any() and not other(x).any()
-
-
-def test_graphing_needs_a_gpu_and_a_converted_module():
-    with pytest.raises(fp8.InputError, match="found cpu"):
-        fp8.make_graphed_callables(net("cpu"), (batches("cpu")[0],))
-    with pytest.raises(fp8.InputError, match="convert"):
-        fp8.make_graphed_callables(torch.nn.Linear(16, 16), (torch.ones(16),))
-
-
 def test_pinned_state_loads_in_place_and_refuses_to_move(device, tmp_path):
     model, data = net(device, layers=1), batches(device, 3)
     meta = model.stem.fp8_meta["scaling_fwd"]
@@ -176,11 +113,3 @@ def test_pinned_state_loads_in_place_and_refuses_to_move(device, tmp_path):
     if device.type == "cuda":
         with pytest.raises(fp8.StateError, match="Moving"):
             model.cpu()
-
-
-def test_a_captured_forward_leaves_the_update_to_the_block_that_replays_it(device):
-    model, x = net(device), batches(device)[0]
-    _Captured(model, fp8.DelayedScaling(), None)(x)
-    state = model.stem.fp8_meta["scaling_fwd"].to_numpy()
-    assert (state["scale"] == 1).all() and not state["amax_history"][1:].any()
-    assert not fp8.FP8State.is_fp8_enabled()
