@@ -211,6 +211,8 @@ def _why_unsafe(model: Any) -> str | None:
         return "its head is no plain nn.Linear, or has a hook"
     if has_global_readers() or any(_foreign(forward_hooks(head)[0]) for head in heads):
         return "its head has a hook"
+    if any(hasattr(head.weight, "ds_id") for head in heads):
+        return "ZeRO-3 reads every output; pass fuse_loss=True if nothing else reads the logits"
     is_gathered = any(is_sharded(head, head.weight) or not is_plain(head.weight) for head in heads)
     if is_gathered and not model._fp8_trainer_reads_only_loss:
         return "a sharded head cannot give the logits later; pass fuse_loss=True if nothing reads them"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -22,10 +22,13 @@ from .module_state import ModuleState
 
 NO_ROOM = "there is too little free memory to set aside for graphs"
 AMPLE = 2  # times the memory that a graph needs with FP8 copies of all weights, before it keeps them
+# Graphs are planned for this share of the least room that so many calls have had, so that they seldom have to go.
+FILL, ROOMS = 0.85, 256
 MAX_GRAPHS = 96
 MAX_SIGNATURES = 4096  # that have been seen without being captured
 # Dropping graphs is allowed so many times, and once more for each so many replays. Beyond that, calls wait.
 FREE_DROPS, REPLAYS_PER_DROP, LONGEST_WAIT = 8, 50, 1024
+Fitting = Callable[[Size, float], int]  # how many checkpoints can keep their activations in so much room
 
 
 def why_no_replay_now() -> str | None:
@@ -43,6 +46,7 @@ class GraphCache:
         self.state: ModuleState | None = None
         self.captures = self.replays = self._drops = self._wait = 0
         self._unused: dict[Hashable, frozenset[int]] = {}  # outputs that got no gradient, by the arguments' constants
+        self._rooms: deque[float] = deque(maxlen=ROOMS)
         self._forget()
 
     def _forget(self) -> None:
@@ -85,9 +89,7 @@ class GraphCache:
         self._note_drop()
         return False
 
-    def graph_for(
-        self, module: nn.Module, call: Call, size: Size, bucketed: bool, room: float, keep: Callable[[Size], int]
-    ) -> Graph:
+    def graph_for(self, module: nn.Module, call: Call, size: Size, bucketed: bool, room: float, keep: Fitting) -> Graph:
         """Raises NotCapturable if the call has to run eagerly.
 
         A first call always does, so that a side effect shows as a changed module. Later ones are captured once their
@@ -104,7 +106,10 @@ class GraphCache:
             self._seen = self._seen | {kind} if len(self._seen) < MAX_SIGNATURES else {kind}
             self._first_call = (call.detached(), size) if bucketed else None
             raise NotCapturable("no call has recurred yet with the same shapes and an unchanged model", passing=True)
-        graph, wanted = self.graphs.get(signature), keep(size)
+        if self.budget.need(size, 0) <= room:
+            self._rooms.append(room)
+        planned = FILL * min(self._rooms, default=room)
+        graph, wanted = self.graphs.get(signature), keep(size, min(planned, room))
         # Free memory moves a little from call to call, which is no reason to capture again.
         if graph is not None and wanted - graph.kept <= self.budget.checkpoints // 8 and self.pool_bytes <= room:
             self.graphs.move_to_end(signature)
@@ -116,16 +121,16 @@ class GraphCache:
             raise NotCapturable(NO_ROOM, passing=math.isinf(room))  # the loss's share is known after a backward pass
         passing = False
         try:
-            graph, earlier, self._first_call = (
-                self._capture(module, call, size, wanted, room, kind),
-                self._first_call,
-                None,
-            )
+            graph, earlier = self._capture(module, call, size, wanted, planned, kind), self._first_call
+            self._first_call = None
             # The first call's size too, so that one epoch captures all of them.
-            is_due = earlier and earlier[0].kind == kind and earlier[0].signature not in self.graphs
-            if earlier and is_due and self.budget.need(earlier[1], keep(earlier[1])) <= room:
-                self._capture(module, earlier[0], earlier[1], keep(earlier[1]), room, kind)
-            return graph
+            if earlier and earlier[0].kind == kind and earlier[0].signature not in self.graphs:
+                kept = keep(earlier[1], planned)
+                if self.budget.need(earlier[1], kept) <= planned:
+                    self._capture(module, *earlier, kept, planned, kind)
+            if self.pool_bytes <= room:
+                return graph
+            reason = NO_ROOM
         except torch.OutOfMemoryError:
             reason = NO_ROOM
         except NotCapturable as refusal:
@@ -145,7 +150,7 @@ class GraphCache:
         how = module, call, self._unused.get(call.kind, frozenset()), around
         if kind not in self._checked:
             capturer.warm_up(*how)
-        capturer.pool.reserve(int(self.budget.need(size, keep)))
+        capturer.pool.reserve(int(self.budget.need(size, keep)), room)
         if kind not in self._checked:
             capturer.capture(*how, checked=True)
             if self.state is None or not self.state.still_describes(module):

@@ -31,7 +31,6 @@ class GraphPool:
         self.device, self.size = device, 0
         self._handle: Any = None
         self._owner: Any = None  # CUDA frees a pool with its last graph
-        self._arenas: list[int] = []
 
     @staticmethod
     def serves(device: torch.device) -> bool:
@@ -53,17 +52,21 @@ class GraphPool:
         finally:
             current.wait_stream(stream)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, most: float) -> None:
         """Grows by one large block. Many small ones, each made for one tensor, would not serve a longer batch."""
-        if self._owner is None or size > sum(self._arenas):
-            self._arenas.append(max(size - sum(self._arenas), sum(self._arenas) // 4, ALIGNMENT))
-            torch.cuda.empty_cache()  # the allocator cannot do so during a capture
+        if self._owner is not None and size <= self.size * 17 / 16:
+            return
+        growth = int(max(size - self.size, min(self.size / 4, most - self.size), ALIGNMENT))
+        torch.cuda.empty_cache()  # the allocator cannot do so during a capture
 
-            def allocate() -> None:
-                blocks = [torch.empty(one, dtype=torch.uint8, device=self.device) for one in self._arenas]
-                blocks[-1][:1].zero_()  # a graph must not be empty
+        def allocate() -> None:
+            reserved, blocks = torch.cuda.memory_reserved(self.device), list[Tensor]()
+            for _ in range(self.size // growth + 1):  # the first few may fit into the blocks that it has
+                if torch.cuda.memory_reserved(self.device) == reserved:
+                    blocks.append(torch.empty(growth, dtype=torch.uint8, device=self.device))
+            blocks[-1][:1].zero_()  # a graph must not be empty
 
-            self._owner = self.capture(allocate)
+        self._owner = self.capture(allocate)
 
     def capture(self, work: Callable[[], None]) -> Any:
         """A graph of the kernels that `work` launches. Unlike `torch.cuda.graph`, this keeps the allocator's cache."""

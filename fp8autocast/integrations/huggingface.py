@@ -20,7 +20,7 @@ from ..fusions.loss import language_model_in
 from ..nn.layers import scaled_weights
 from ..recipe import RowwiseScaling, recipe_or_default
 from ..runner.runner import ALWAYS, IF_NEEDED
-from ..runner.setup import check_options, configure, features
+from ..runner.setup import check_options, configure, features, release_graphs
 from ..text import printable
 from .always import open_blocks
 from .features import Features
@@ -207,6 +207,7 @@ class FP8Callback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self._remove_overlap()
+        release_graphs(model)
         if self._steps_to_report > 0:
             self._report(state, model)
         best = state.best_model_checkpoint if args.load_best_model_at_end and not state.is_hyper_param_search else None

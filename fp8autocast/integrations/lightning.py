@@ -17,6 +17,7 @@ from ..conversion.convert import ensure_converted
 from ..errors import FP8Warning, MetaError, RecipeError
 from ..recipe import recipe_or_default
 from ..runner.runner import IF_NEEDED
+from ..runner.setup import release_graphs
 from ..saving import as_tensors, install_meta, meta_of
 from .always import outermost_block
 from .features import Features
@@ -91,6 +92,10 @@ class _FP8Plugin:
     def forward_context(self) -> Iterator[None]:
         with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._keeping):
             yield
+
+    def teardown(self) -> None:
+        for module in self._modules:
+            release_graphs(module)
 
     def _with_state(self) -> list[nn.Module]:
         return [module for module in self._modules if has_state(module, self.recipe)]

@@ -149,7 +149,7 @@ class Runner:
             unknown = 0 if self.options.cuda_graphs and (recomputes_all or not budget.checkpoints) else math.inf
             room = budget.room(size, self.survey.trained, graphs.gradient_bytes if graphs else 0, unknown)
 
-        def keep(size: Size, room: float = room) -> int:
+        def keep(size: Size, room: float) -> int:
             return 0 if recomputes_all else budget.checkpoints_that_fit(size, room)
 
         result = replayed = None

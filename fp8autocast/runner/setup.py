@@ -40,6 +40,13 @@ def runners_in(model: nn.Module) -> dict[Any, Runner]:
     return {one: one._fp8_runner for one in model.modules() if isinstance(one, RunsThroughRunner)}
 
 
+def release_graphs(model: nn.Module) -> None:
+    """When training ends, since what comes next may need their memory."""
+    for runner in runners_in(model).values():
+        if runner.graphs is not None:
+            runner.graphs.release()
+
+
 def add_runner(module: Any, options: Options) -> Runner:
     if not isinstance(module, RunsThroughRunner):
         vars(module)["_fp8_runner"] = (DecoderRunner if is_pretrained(module) else Runner)(options)

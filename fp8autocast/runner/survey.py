@@ -15,6 +15,7 @@ from ..torch_private import forward_hooks, has_backward_hooks, has_global_reader
 
 # Code that keeps no hidden state and calls no collective of its own.
 _KNOWN = "torch.", "transformers.", "peft.", "kernels.", "liger_kernel.", "fp8autocast."
+_DYNAMO = "torch._dynamo."  # wraps a function that is compiled, or a hook that must not be
 # Those of its modules that a decoder may have without letting tokens meet outside attention.
 _TOKENWISE = (
     *("transformers.", "kernels.", "liger_kernel.", "fp8autocast.", "torch.distributed.", "peft.utils.other."),
@@ -52,6 +53,8 @@ def _origins(function: Any) -> Iterator[str]:
 
 def _note_code(survey: Survey, forwards: list[Any], name: str) -> None:
     origins = [origin for forward in forwards for origin in _origins(forward)]
+    if any(origin.startswith(_DYNAMO) for origin in origins):
+        survey.compiled = f"a {name} is compiled"
     if not all(origin.startswith(_KNOWN) for origin in origins):
         survey.unknown = survey.unknown or f"{name} runs code that is not torch's, transformers' or PEFT's"
     if not all(origin.startswith(_TOKENWISE) for origin in origins):
@@ -60,7 +63,7 @@ def _note_code(survey: Survey, forwards: list[Any], name: str) -> None:
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
     before, after = forward_hooks(module)
-    origins = [next(_origins(hook)) for hook in (*before, *after)]
+    origins = [one for hook in (*before, *after) for one in _origins(hook) if not one.startswith(_DYNAMO)]
     return has_backward_hooks(module) or not all(origin.startswith(_HARMLESS_HOOKS) for origin in origins)
 
 

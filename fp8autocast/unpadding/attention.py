@@ -33,7 +33,7 @@ class Sequences(NamedTuple):
     def as_mask(self, device: torch.device) -> Tensor:
         """transformers passes a 4-D mask on as it is. This one is empty, so code that uses it as a mask raises."""
         mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
-        mask._fp8_sequences = self  # type: ignore[attr-defined]
+        vars(mask.untyped_storage())["fp8_sequences"] = self  # which also a detached mask has
         return mask
 
 
@@ -107,7 +107,8 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    sequences = getattr(attention_mask, "_fp8_sequences", None)
+    is_empty = isinstance(attention_mask, Tensor) and not attention_mask.numel()
+    sequences = getattr(attention_mask.untyped_storage(), "fp8_sequences", None) if is_empty else None
     if sequences is None or sequences.ends is None:
         return stock(module, query, key, value, attention_mask if sequences is None else None, *args, **kwargs)
     q, k, v = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))

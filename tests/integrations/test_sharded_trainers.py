@@ -9,7 +9,10 @@ import torch.distributed as dist
 
 import fp8autocast as fp8
 from fp8autocast.integrations import always_fp8
+from fp8autocast.runtime import memory
+from tests.support.chats import chats, decoder
 from tests.support.integrations import casts
+from tests.support.language_models import gpt2
 from tests.support.ranks import Ranks, scaling_state
 
 pytest.importorskip("accelerate")
@@ -35,8 +38,9 @@ def facts(model):
 
 def plain_run(device, dtype, steps, micro_batches=1, **options):
     """The losses without any sharding, each rank's gradients averaged by hand."""
-    unfused = {} if options.get("fuse_loss") else {"fuse_loss": False}  # as a sharded head is by default
-    model = always_fp8(fp8.convert(llama(tie_word_embeddings=True).to(device, dtype), **options), **unfused)
+    model = always_fp8(
+        fp8.convert(llama(tie_word_embeddings=True).to(device, dtype), **options), fuse_loss="fuse_loss" in options
+    )
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
     for step in range(steps * micro_batches):
         (loss := model(tokens(step, device), labels=tokens(step, device)).loss).div(micro_batches).backward()
@@ -108,7 +112,7 @@ def deepspeed_case(device, folder, stage, partitioned, options):
         if partitioned:
             deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=torch.float32)
             assert model.lm_head.weight.shape == (0,)
-        always_fp8(fp8.convert(model, **options), keep_weights=stage == 2)
+        always_fp8(fp8.convert(model, **options), keep_weights=stage == 2, fuse_loss="fuse_loss" in options)
         engine, *_ = deepspeed.initialize(
             model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.5), config=config
         )
@@ -141,6 +145,41 @@ def deepspeed_case(device, folder, stage, partitioned, options):
 )
 def test_deepspeed(ranks, tmp_path, stage, partitioned, options):
     ranks.run(deepspeed_case, tmp_path, stage, partitioned, options)
+
+
+def packed_deepspeed_case(device, stage):
+    deepspeed = start_deepspeed(device)
+    config = {"train_micro_batch_size_per_gpu": 3, "gradient_clipping": 0, "zero_allow_untested_optimizer": True}
+    config |= {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}}
+
+    def run(**options):
+        torch.manual_seed(0)
+        model = gpt2().to(device) if stage == 3 else decoder(device=device)  # GPT-2 passes its mask by position
+        model.train().gradient_checkpointing_enable()
+        always_fp8(model, "rowwise", **options)
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config
+        )
+        losses = []
+        for _ in range(4):
+            engine.backward(loss := engine(**chats((9 + 30 * dist.get_rank(), 5, 20), device=device)).loss)
+            engine.step()
+            losses.append(loss.item())
+        return losses, fp8.summary(model).features
+
+    expected, _ = run(unpad=False, recompute="always")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "usage", lambda _: memory.Usage(1, 1, 1))
+        patch.setattr(memory, "capacity", lambda _: 1e12)
+        losses, features = run()
+    assert losses == pytest.approx(expected, rel=0.02) and losses[-1] < 0.97 * losses[0], losses
+    assert features["unpad"] == "on" and features["recompute"].startswith("0 of "), features
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_without_padding_or_recomputation(ranks, stage):
+    ranks.run(packed_deepspeed_case, stage)
 
 
 def trainer_case(device, folder):

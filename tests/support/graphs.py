@@ -109,7 +109,7 @@ def pretend_graphs(monkeypatch):
         "random_state": lambda pool: torch.get_rng_state(),
         "set_random_state": lambda pool, state: torch.set_rng_state(state),
         "on_capture_stream": lambda pool: contextlib.nullcontext(),
-        "reserve": lambda pool, size: None,
+        "reserve": lambda pool, size, most: None,
         "capture": functools.partialmethod(capture),
     }
     for name, method in methods.items():
