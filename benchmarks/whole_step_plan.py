@@ -44,6 +44,7 @@ class Contender:
     compile: bool = True
     low_memory: bool = False
     guard: bool = True
+    cuda_graphs: bool = False
     fp8_all_gather: bool = True  # under FSDP2
     keeps_weights: bool = False  # across micro-batches
     fp8_base: bool = False  # under LoRA
@@ -57,6 +58,7 @@ CONTENDERS = {
     "te": Contender("Transformer Engine, rebuilt fused", "transformer_engine", compile=False),
     "ours_eager": Contender("fp8autocast, eager", "fp8autocast", compile=False),
     "ours": Contender("fp8autocast, compiled", "fp8autocast"),
+    "ours_graphed": Contender("fp8autocast, `cuda_graphs`", "fp8autocast", compile=False, cuda_graphs=True),
     "ours_low_memory": Contender("fp8autocast, compiled, `low_memory`", "fp8autocast", low_memory=True),
     "ours_unguarded": Contender("fp8autocast, compiled, `guard=False`", "fp8autocast", guard=False),
     "ours_kept_eager": Contender("fp8autocast, eager, kept weights", "fp8autocast", False, keeps_weights=True),
@@ -75,7 +77,11 @@ _QUARTER_8B = Workload(4096, 14336, 32, 8, 32064, 8, 4, 4096)
 WORKLOADS = {
     "llama_1b": _1B,
     "llama_1b_short": dataclasses.replace(
-        _1B, sequences=2, length=1024, micro_batches=8, contenders=(*_BOTH_WAYS, "ours_kept_eager", "ours_kept")
+        _1B,
+        sequences=2,
+        length=1024,
+        micro_batches=8,
+        contenders=(*_BOTH_WAYS, "ours_graphed", "ours_kept_eager", "ours_kept"),
     ),
     "qwen3_1.7b": Workload(2048, 6144, 16, 8, 151936, 28, 4, 2048, "qwen3", _TIED, contenders=_BOTH_WAYS),
     "llama_8b_quarter": dataclasses.replace(_QUARTER_8B, contenders=("bf16", "torchao", "te", "ours_eager", "ours")),

@@ -128,7 +128,7 @@ class Trainer:
         self.block = functools.partial(fp8.fp8_autocast, fp8.DelayedScaling(guard=self.who.guard))
         if self.who.fp8_base:
             fp8.quantize_model_fp8(model)
-        fp8.convert(model, fuse_loss=True, low_memory=self.who.low_memory)
+        fp8.convert(model, fuse_loss=True, low_memory=self.who.low_memory, cuda_graphs=self.who.cuda_graphs)
         if self.work.fsdp and self.who.fp8_all_gather:
             from fp8autocast.distributed import enable_fp8_all_gather
 
@@ -168,15 +168,15 @@ class Entrant:
                 gc.collect()
                 torch.cuda.empty_cache()
 
-    def measure(self, rounds: int, seconds: float) -> tuple[str, dict[str, Any]]:
+    def measure(self, args: Any, _: object) -> tuple[str, dict[str, Any]]:
         """Runs alone. Gives the device's name, and the figures."""
         device, step = self.device, Trainer(*self.case)
         timing.time_steps(step, device, 2)  # type: ignore[arg-type]
         on_gpu, timer = device.type == "cuda", functools.partial(timing.time_steps, step, device)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        count = max(1, int(seconds * 1e3 / timer(1)))
-        times = [timer(count) for _ in range(rounds)]
+        count = max(1, int(args.seconds * 1e3 / timer(1)))
+        times = [timer(count) for _ in range(args.rounds)]
         row: dict[str, Any] = {"ms": statistics.median(times), "spread": max(times) / min(times) - 1}
         row |= {"loss": step.loss.item()} | ({"gib": torch.cuda.max_memory_allocated() / 2**30} if on_gpu else {})
         kernels: collections.Counter[str] = collections.Counter()

@@ -14,7 +14,7 @@ from ..text import printable
 
 COMMANDS = {
     "doctor": "show versions, the device and the back end, and run a self-check",
-    "profile": "time a workload in bf16 and FP8, kernel by kernel",
+    "profile": "time a model's fine-tuning in bf16 and FP8, or a workload kernel by kernel",
     "quantize": "calibrate a Hugging Face model and export an FP8 checkpoint",
     "report": "show the health of saved scaling state",
 }

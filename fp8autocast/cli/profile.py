@@ -1,17 +1,20 @@
-"""`fp8autocast profile WORKLOAD`."""
+"""`fp8autocast profile WORKLOAD`, and `fp8autocast profile MODEL`."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import json
 import os
 from pathlib import Path
 
 import torch
 
+from ..checkpoints.huggingface import library
 from ..profiler import options, profile
 from ..profiler.options import ProfileError, require
 from ..profiler.results import SHOWN_KERNELS
+from ..profiler.tracing import write_file
 from ..profiler.workloads import CPU_SHRINK, SIZES, WORKLOADS, Workload, workload_from_name
 from ..recipe import RECIPES
 
@@ -31,12 +34,27 @@ _SIZE_HELP = {
 }
 
 
+_FOR_MODELS = "lora", "accumulate", "uneven"
+_SHARED = "batch", "tokens", "checkpoint", "recipe", "device", "json"
+_MOST = {"batch": 4096, "tokens": 2**20, "accumulate": 256, "lora": 1024}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workload", help=f"{', '.join(WORKLOADS)}, or one linear layer as TOKENSxINPUTSxOUTPUTS")
+    kinds = f"a model's folder or hub name, {', '.join(WORKLOADS)}, or one linear layer as TOKENSxINPUTSxOUTPUTS"
+    parser.add_argument("workload", help=kinds)
+
+    job = parser.add_argument_group("a model's job, which also takes " + ", ".join(map(_flag, _SHARED)))
+    job.add_argument("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train adapters (default rank: 16)")
+    job.add_argument("--accumulate", type=int, metavar="N", help="micro-batches in a step")
+    job.add_argument("--uneven", action="store_true", help="chats of uneven length, up to --tokens")
 
     sizes = parser.add_argument_group("sizes, which replace the workload's own")
     for name in SIZES:
-        sizes.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=_SIZE_HELP[name])
+        sizes.add_argument(_flag(name), type=int, metavar="N", help=_SIZE_HELP[name])
     shrink = f"divide tokens and widths by N (default: {CPU_SHRINK} for a named workload on the CPU, else 1)"
     sizes.add_argument("--shrink", type=int, metavar="N", help=shrink)
 
@@ -87,6 +105,33 @@ def _workload(args: argparse.Namespace, device: torch.device) -> Workload:
     return dataclasses.replace(workload, **sizes)
 
 
+def _refuse_unused(args: argparse.Namespace, is_model: bool) -> None:
+    add_arguments(parser := argparse.ArgumentParser())
+    for name, default in vars(parser.parse_args([args.workload])).items():
+        if getattr(args, name) != default and name not in _SHARED and (name in _FOR_MODELS) != is_model:
+            kind = "a built-in workload" if is_model else "a model's folder or hub name"
+            raise ProfileError(f"{_flag(name)} is only for {kind}, which {args.workload} is not; leave it out.")
+
+
+def _profile_model(args: argparse.Namespace, device: torch.device) -> None:
+    for name, most in _MOST.items():
+        if getattr(args, name) is not None:
+            options.require_count(name, getattr(args, name), most)
+    require(device.index in (None, 0), "device", str(device), "choose the GPU with CUDA_VISIBLE_DEVICES")
+    for package in ("transformers", "accelerate", *["peft"] * bool(args.lora)):
+        library(package, f"profile {args.workload}")
+    from ..profiler import jobs, verdict
+
+    batch, tokens = (4, 2048) if device.type == "cuda" else (2, 64)
+    batch, tokens = args.batch or batch, args.tokens or tokens
+    median = max(int(tokens * 0.3), 1) if args.uneven else None
+    job = jobs.Job(batch, tokens, median, args.accumulate or 1, args.lora or 0, args.checkpoint)
+    report = verdict.compare(args.workload, job, device, args.recipe)
+    print(verdict.text(report))
+    if args.json is not None:
+        write_file(args.json, json.dumps(report, indent=1).encode())
+
+
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the tracer would log each start and stop
     device = _device(args.device)
@@ -94,6 +139,11 @@ def run(args: argparse.Namespace) -> int:
     if args.json is not None:
         require(not args.json.is_dir(), "json", str(args.json), "pass a file name, not a folder")
         options.output_folder("json", args.json.parent)
+    is_model = args.workload not in WORKLOADS and ("/" in args.workload or os.path.isdir(args.workload))
+    _refuse_unused(args, is_model)
+    if is_model:
+        _profile_model(args, device)
+        return 0
     workload = _workload(args, device)
     changed = {name: True for name in ("low_memory", "skip_small") if getattr(args, name)}
     if args.no_fuse:

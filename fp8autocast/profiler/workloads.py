@@ -165,7 +165,6 @@ def workload_from_name(name: str) -> Workload:
     """A named workload, or one linear layer given as TOKENSxINPUTSxOUTPUTS."""
     if shape := re.fullmatch(r"(\d{1,12})x(\d{1,12})x(\d{1,12})", name):
         return Workload(LINEAR, 1, *map(int, shape.groups()))
-    require(
-        name in WORKLOADS, "workload", name, f"pass one of {', '.join(WORKLOADS)}, or a shape such as 512x1024x4096"
-    )
+    others = "a shape such as 512x1024x4096, a model's folder, or its hub name as OWNER/NAME"
+    require(name in WORKLOADS, "workload", name, f"pass one of {', '.join(WORKLOADS)}, or {others}")
     return WORKLOADS[name]

@@ -1,0 +1,62 @@
+"""Fine-tuning jobs under Hugging Face's Trainer: chats of uneven length, a few at a time, beside bf16 set up well.
+
+python benchmarks/jobs.py --out jobs.json
+python benchmarks/jobs.py llama_1b:packed,ours
+python benchmarks/jobs.py --render jobs.json        (needs no GPU)
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+import turns
+from jobs_plan import CONTENDERS, WORKLOADS
+from jobs_worker import Entrant
+from tables import Report, Rows, by_workload, failures, origin
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    args = turns.parser_of(__doc__, WORKLOADS, CONTENDERS).parse_args(argv)
+    args.pairs = turns.chosen_pairs(args.runs, WORKLOADS, CONTENDERS)
+    return args
+
+
+def case(name: str, contender: str, shrink: int) -> tuple[Any, ...]:
+    return Entrant, WORKLOADS[name].shrunk(shrink), CONTENDERS[contender]
+
+
+def _cell(row: dict[str, Any]) -> str:
+    if "busy_ms" not in row:
+        return f"{row['ms']:.0f}" if "ms" in row else "failed" if row else ""
+    return f"{row['ms']:.0f} [{row['busy_ms']:.0f}]; {row['gib']:.1f} [{row['held_gib']:.1f}]"
+
+
+def _speed_up(rows: Rows, figure: str, among: list[str]) -> str:
+    times = [rows[name][figure] for name in among if figure in rows.get(name, {})]
+    return f"{min(times) / rows['ours']['ms']:.2f}x" if times and "ms" in rows.get("ours", {}) else ""
+
+
+def _warm_up(row: dict[str, Any]) -> str:
+    return f"{row['first_s'] - row['second_s']:.1f} s" if "first_s" in row else ""
+
+
+def markdown(report: Report) -> str:
+    runs, peers = report["workloads"].values(), [name for name, who in CONTENDERS.items() if who.callback is None]
+    body = [[who.title, *(_cell(rows.get(name, {})) for rows in runs)] for name, who in CONTENDERS.items()]
+    body += [
+        ["**`FP8Callback()` over the stock script**", *(_speed_up(rows, "ms", ["stock"]) for rows in runs)],
+        ["**over the fastest peer**", *(_speed_up(rows, "ms", peers) for rows in runs)],
+        ["**over the shortest kernel time of a peer**", *(_speed_up(rows, "busy_ms", peers) for rows in runs)],
+        ["its first epoch's extra time", *(_warm_up(rows.get("ours", {})) for rows in runs)],
+    ]
+    return "\n\n".join([origin(report), by_workload(report["workloads"], body), *failures(report)])
+
+
+def main(argv: list[str]) -> int:
+    return turns.main("jobs.py", argv, parse, case, markdown)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
