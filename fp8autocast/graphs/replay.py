@@ -89,7 +89,10 @@ class Replay:
             graph.outputs[at].copy_(output_grads[at])
         is_plain = inputs_awaited(ctx) is None and not node_has_hooks(ctx, before=False)
         nodes = [node for node, _ in ctx.next_functions[self.input_count :]]
-        may_add = [is_plain and only_accumulates(*pair) for pair in zip(graph.weights, nodes, strict=True)]
+        may_add = [
+            is_plain and weight.grad is not None and only_accumulates(weight, node)
+            for weight, node in zip(graph.weights, nodes, strict=True)
+        ]
         weight_grads = self.capturer.grads.around(graph.backward.replay, graph.weights, may_add)
         input_grads = [
             graph.input_grads[at].clone() if at in graph.input_grads else None for at in range(self.input_count)

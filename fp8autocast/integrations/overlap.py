@@ -1,7 +1,7 @@
 """Lets the Trainer prepare a micro-batch while the GPU runs the backward pass of the one before.
 
 It would wait for that pass twice: when `unpad` reads the next mask, and to ask whether the loss is finite.
-Both values exist much earlier, so their copies to the host start then.
+Both values exist much earlier, so their copies to the host start then. It would also count all parameters each time.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..nn.forwards import written_at
+from ..runner.setup import runners_in
 from ..runtime.host_copies import HostCopy, fetch, prefetch
 from ..torch_private import as_plain_tensors
 
@@ -33,7 +35,7 @@ class _FetchedLoss(Tensor):
 
 
 class Overlap:
-    """Wraps three methods of one trainer, whose step must be the stock one, until `remove` is called."""
+    """Wraps methods of one trainer, whose step must be the stock one, until `remove` is called."""
 
     def __init__(self, trainer: Any) -> None:
         self._loss: tuple[Tensor, HostCopy] | None = None  # as the latest backward pass was given it
@@ -41,6 +43,11 @@ class Overlap:
         self._wrap(trainer, "get_batch_samples", self._get_batch_samples)
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer.accelerator, "backward", self._backward)
+        self._runners = runners_in(trainer.model).values()
+        self._input_name = getattr(trainer.model, "main_input_name", "input_ids")
+        self._flops: tuple[list[Any], int] = [], 0  # of one input element, and for which states of the model
+        if written_at(trainer.floating_point_ops).startswith("transformers."):
+            self._wrap(trainer, "floating_point_ops", self._floating_point_ops)
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._originals.append((owner, name, vars(owner).get(name)))
@@ -69,3 +76,12 @@ class Overlap:
             loss = loss.as_subclass(_FetchedLoss)
             loss.on_host = self._loss[1]
         return loss
+
+    def _floating_point_ops(self, method: Callable[..., Any], inputs: Any) -> Any:
+        """Graphs watch the model anyway, and so know when its size may have changed."""
+        states = [runner.graphs and runner.graphs.state for runner in self._runners]
+        if not (states and all(states) and isinstance(inputs, Mapping) and self._input_name in inputs):
+            return method(inputs)
+        if list(map(id, states)) != list(map(id, self._flops[0])):
+            self._flops = states, method({self._input_name: torch.empty(1)})
+        return self._flops[1] * inputs[self._input_name].numel()

@@ -49,6 +49,7 @@ def test_it_says_once_what_is_on_logs_repairs_and_resumes_exactly(graphs, tmp_pa
     first, second = (log["fp8/repaired_casts"] for log in history if "loss" in log)
     assert 0 < first < 0.5 and 0 <= second < 0.5  # the first step has no scales yet
     assert history[1]["eval_classes"] == 96 and replays(whole.model) >= 8
+    assert whole.state.total_flos == sum(whole.floating_point_ops(counting(seed)) for seed in range(12))
     assert runner_of(whole.model).graphs.pool_bytes == 0
     resumed = trainer(tmp_path, graphs)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
