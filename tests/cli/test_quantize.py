@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import runpy
 import shutil
@@ -247,7 +248,8 @@ def test_without_text_it_needs_less_memory_than_two_shards(tmp_path):
         weight.data.fill_(1)
     large.save_pretrained(tmp_path / "large", max_shard_size="26MB")  # a layer's experts take three
     code = f"import sys; sys.path[:0] = {[str(ROOT)]!r}\n{PEAK}"
-    child = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}  # or malloc keeps freed blocks, a varying number of them
+    child = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-2000:]
     shards = [path.stat().st_size / 1e6 for path in (tmp_path / "large").glob("*.safetensors")]
     print(peak := float(child.stdout.split()[-1]), shards)
