@@ -5,6 +5,7 @@ import torch
 
 import fp8autocast as fp8
 from fp8autocast.integrations import always_fp8
+from fp8autocast.nn.layer_state import LayerState
 from tests.support.chats import chats, counting, decoder, fit
 from tests.support.graphs import replays, runner_of
 from tests.support.language_models import with_lora
@@ -41,6 +42,19 @@ def test_replays_equal_eager_calls(graphs, name):
     assert replays(runs[1][0]) >= len(batches) - 2
 
 
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_a_large_model_keeps_its_fp8_weights_in_graphs_with_the_same_results(graphs, monkeypatch, low_memory):
+    monkeypatch.setattr("fp8autocast.conversion.cost.should_recompute", lambda layers: True)
+    recasts, decided, models = LayerState.recasts, [], []
+    monkeypatch.setattr(LayerState, "recasts", lambda *args: decided.append(recasts(*args)) or decided[-1])
+    for graphed in (False, True):
+        model = decoder(device=graphs, dtype=torch.bfloat16)
+        models.append(fp8.convert(model, unpad=True, cuda_graphs=graphed, low_memory=low_memory))
+        fit(model, [chats(device=graphs, seed=seed) for seed in range(4)])
+        assert decided[-1] == (low_memory or not graphed)
+    assert_same(*models)
+
+
 def test_whole_rows_are_replayed_by_shape(graphs):
     batches = [chats((128, 128), device=graphs, seed=at) for at in range(5)]
     models = [fp8.convert(decoder(device=graphs, dtype=torch.bfloat16), cuda_graphs=one) for one in (False, True)]
@@ -48,6 +62,7 @@ def test_whole_rows_are_replayed_by_shape(graphs):
     assert replays(models[1]) >= 3
 
 
+@pytest.mark.filterwarnings("ignore:No FP8 layer ran")
 def test_fifty_steps_agree_with_the_padded_eager_run(graphs):
     """Also with evaluation in between. The weights agree as closely as FP8's do with those of float32."""
     batches, held_out, runs = [counting(seed, graphs) for seed in range(50)], counting(50, graphs), {}
