@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.paths import ROOT
 
-SCRIPTS = {name: name for name in ("experts", "kernel_times", "inference", "finetuning", "guard")}
+SCRIPTS = {name: name for name in ("jobs", "experts", "kernel_times", "inference", "finetuning", "guard")}
 SCRIPTS |= {"whole_step": "whole_step_render", "speed": "speed_render"}
 SCRIPTS |= {"convergence": "convergence_report", "convergence_experts": "convergence_report"}
 
