@@ -85,18 +85,8 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "pow", "matmul"
-for _name in (
-    *_ARITHMETIC,
-    *[f"r{one}" for one in _ARITHMETIC],
-    "neg",
-    "getitem",
-    "setitem",
-    "len",
-    "lt",
-    "gt",
-    "le",
-    "ge",
-):
+_OTHER_OPERATORS = "neg", "getitem", "setitem", "len", "eq", "ne", "lt", "gt", "le", "ge"
+for _name in (*_ARITHMETIC, *[f"r{one}" for one in _ARITHMETIC], *_OTHER_OPERATORS):
     setattr(LazyLogits, f"__{_name}__", _operator(f"__{_name}__"))
 
 

@@ -63,3 +63,9 @@ def test_a_hook_on_the_head_gets_them():
     model.lm_head.register_forward_hook(lambda _, args, y: seen.append(y.shape))
     model(**chats()).loss.backward()
     assert seen == [(3, 23, 96)] and "hook" in fp8.summary(model).features["fuse_loss"]
+
+
+def test_logits_from_items_are_compared_by_value():
+    lazy, plain = (dict(model(**chats()).items())["logits"] for model in pair())
+    value = plain[0, 0, 0].item()
+    assert torch.equal(lazy == value, plain == value) and torch.equal(lazy != value, plain != value)
