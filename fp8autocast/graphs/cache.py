@@ -144,7 +144,7 @@ class GraphCache:
 
     def _capture(self, module: nn.Module, call: Call, size: Size, keep: int, room: float, kind: Hashable) -> Graph:
         capturer = self._capturer = self._capturer or Capturer(self.budget.device)
-        # Casting the weights again in backward costs a short batch up to 6% of its time.
+        # Casting the weights again in backward costs a short batch a few percent of its time.
         copies = AMPLE * (self.budget.need(size, keep) + sum(map(torch.numel, module.parameters()))) <= room
         around = functools.partial(self.budget.measuring, size, keep, copies)
         how = module, call, self._unused.get(call.kind, frozenset()), around

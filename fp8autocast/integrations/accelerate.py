@@ -10,9 +10,7 @@ from torch import nn
 from ..errors import InputError, StateError
 from ..recipe import recipe_or_default
 from ..runner.runner import IF_NEEDED
-from .always import Model, open_blocks
-from .features import Features
-from .keeping import WeightKeeping
+from .always import Model, always_fp8
 from .resuming import StateFiles
 
 __all__ = ["attach"]
@@ -56,9 +54,10 @@ def attach(
     if any(known() is model for known in models):
         raise StateError("This model is already attached to this accelerator; call attach once for each model.")
     files = StateFiles(recipe_or_default(recipe), group, f"fp8_meta_{len(models)}" if models else "fp8_meta")
-    open_blocks(
-        model, files.recipe, group, WeightKeeping(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
-    )
+    always_fp8(
+        model, files.recipe, group=group, keep_weights=keep_weights,
+        fuse_loss=fuse_loss, unpad=unpad, cuda_graphs=cuda_graphs, recompute=recompute,
+    )  # fmt: skip
     on_each_node = accelerator.project_configuration.save_on_each_node
     hooks = _Hooks(model, files, accelerator.is_local_main_process if on_each_node else accelerator.is_main_process)
     accelerator.register_save_state_pre_hook(hooks.save)
