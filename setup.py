@@ -90,7 +90,7 @@ class BuildKernels(build_ext):
     def _compile(self, source: str) -> Path:
         """Objects are named by all that they depend on, so any folder can keep them between builds."""
         flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-DTORCH_TARGET_VERSION={TORCH_ABI}"]
-        # The grouped product needs instructions that only Hopper has.
+        # The grouped GEMM needs instructions that only Hopper has.
         flags += ["-gencode=arch=compute_{0},code=sm_{0}".format("90a" if arch == "90" else arch) for arch in ARCHS]
         flags += [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in PTX]
         inputs = [Path(path).read_bytes() for path in (source, *HEADERS, TOOLCHAIN.torch / "version.py")]

@@ -87,7 +87,7 @@ def contenders(plain: Any, inputs: tuple[Tensor, ...]) -> dict[str, Callable[[],
         "bf16, compiled": step_of(torch.compile(plain, dynamic=False), inputs, contextlib.nullcontext),
         "fp8autocast, eager": step_of(ours, inputs, fp8.fp8_autocast),
         "fp8autocast, compiled": step_of(torch.compile(ours, dynamic=False), inputs, fp8.fp8_autocast),
-        "fp8autocast, eager, kept weights": step_of(ours, inputs, kept),
+        "fp8autocast, eager, cached weights": step_of(ours, inputs, kept),
     }
 
 

@@ -14,7 +14,7 @@ import fp8autocast as fp8
 # Rounding gives about 0.1, or more where it sends a token to another expert. A lost gradient gives 1.
 GRADIENT_ERROR = 0.6
 LOSS_ERROR = 0.01
-ROUNDING = 0.04  # the relative error of a product in FP8
+ROUNDING = 0.04  # the relative error of a GEMM in FP8
 NOISE = 1e-3  # of the largest gradient's norm. A key's bias, for one, has a gradient only through rounding
 # By a word in `summary`'s description.
 FUSIONS = {

@@ -53,8 +53,8 @@ def _widened(kernel: Any, keys: Any, left: Tensor, right: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def quick_cpu_products() -> Iterator[None]:
-    """bf16 products through float32, in which they are summed anyway. Some CPUs otherwise need minutes for a step."""
+def quick_cpu_gemms() -> Iterator[None]:
+    """bf16 GEMMs through float32, in which they are summed anyway. Some CPUs otherwise need minutes for a step."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         widened = functools.partial(_widened, torch.library.get_kernel("aten::mm", "CPU"))
         with warnings.catch_warnings():
@@ -84,7 +84,7 @@ def run(
     def measure() -> tables.Report:
         settings = {name: value for name, value in vars(args).items() if name not in ("out", "render")}
         device = device_name(torch.empty(0, device=args.device).device)
-        with quick_cpu_products():
+        with quick_cpu_gemms():
             return {"device": device, "python": platform.python_version(), "settings": settings} | study(args)
 
     tables.publish(str(sys.modules[study.__module__].__file__), argv, args, measure, markdown)

@@ -21,7 +21,7 @@ TITLES = {
     "ours_low_memory": "fp8autocast, compiled, `low_memory`",
     "ours_skip_small": "fp8autocast, compiled, `skip_small`",
     "ours_graph": "fp8autocast, compiled + CUDA graph",
-    "gemm_floor": "FP8 products alone",
+    "gemm_floor": "FP8 GEMMs alone",
 }
 # Each of our recipes, with the peers that have its like.
 RECIPE_TITLES = {

@@ -61,8 +61,8 @@ CONTENDERS = {
     "ours_graphed": Contender("fp8autocast, `cuda_graphs`", "fp8autocast", compile=False, cuda_graphs=True),
     "ours_low_memory": Contender("fp8autocast, compiled, `low_memory`", "fp8autocast", low_memory=True),
     "ours_unguarded": Contender("fp8autocast, compiled, `guard=False`", "fp8autocast", guard=False),
-    "ours_kept_eager": Contender("fp8autocast, eager, kept weights", "fp8autocast", False, keeps_weights=True),
-    "ours_kept": Contender("fp8autocast, compiled, kept weights", "fp8autocast", keeps_weights=True),
+    "ours_kept_eager": Contender("fp8autocast, eager, cached weights", "fp8autocast", False, keeps_weights=True),
+    "ours_kept": Contender("fp8autocast, compiled, cached weights", "fp8autocast", keeps_weights=True),
     "ours_bf16_gather": Contender("fp8autocast, compiled, bf16 all-gather", "fp8autocast", fp8_all_gather=False),
     "ours_fp8_base": Contender("fp8autocast, compiled, FP8 base", "fp8autocast", fp8_base=True),
 }

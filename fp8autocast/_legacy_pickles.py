@@ -15,11 +15,13 @@ from .fusions.fused import Fused, FusedState
 from .fusions.norm import Norm, NormMatch
 from .fusions.shared_input import SharedInput, SharedInputMatch
 from .inference.frozen import FrozenModule
+from .integrations.weight_caching import WeightCaching
 from .kernels.enums import Granularity, Policy
 from .kernels.producers import Activation
 from .nn import class_swap
 from .nn.base import weight_of
 from .nn.layer_state import LayerState
+from .nn.lora_layer import Adapted
 from .quantizers.base import FastAccum, LinearQuantizers, Quantizer
 from .quantizers.blockwise import BlockQuantizer, TileQuantizer
 from .quantizers.current import CurrentQuantizer
@@ -115,6 +117,8 @@ def _upgrade(module: nn.Module) -> None:
 
 _OLD_NAMES: dict[str, dict[str, object]] = {
     "graphs": {"_ungraphed": _same},
+    "integrations.keeping": {"WeightKeeping": _renamed(WeightCaching, keeps="enabled")},
+    "nn.adapted": {"Adapted": Adapted},
     "nn.adoption": {"_new": class_swap._new},
     "nn.modules": {"MLP": modules.MLP, "NormLinear": modules.NormLinear},
     "nn.fused": {

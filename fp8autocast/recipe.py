@@ -1,4 +1,4 @@
-"""Recipes. Each names a quantiser for every operand of a linear layer's three products."""
+"""Recipes. Each names a quantiser for every operand of a linear layer's three GEMMs."""
 
 from __future__ import annotations
 
@@ -160,7 +160,7 @@ class BlockwiseScaling(Recipe):
 
 @dataclass(frozen=True)
 class MXFP8Scaling(Recipe):
-    """An E8M0 scale for each 1 x 32 block. Before Blackwell the product is emulated."""
+    """An E8M0 scale for each 1 x 32 block. Before Blackwell the GEMM is emulated."""
 
     fp8_format: Format = Format.E4M3
 
@@ -171,7 +171,7 @@ class MXFP8Scaling(Recipe):
 
 @dataclass(frozen=True)
 class MixedRecipe(Recipe):
-    """One recipe for the forward product and another for the two backward products."""
+    """One recipe for the forward GEMM and another for the two backward GEMMs."""
 
     forward: Recipe
     backward: Recipe
@@ -251,13 +251,13 @@ def _from_transformer_engine(theirs: Any, ours: type[Recipe]) -> Recipe:
             neutral = _NEUTRAL_CAST | {"power_2_scale": ours in (BlockwiseScaling, MXFP8Scaling)}
             _require_neutral(getattr(theirs, cast), neutral, f"{cast}.")
     fields = {name: getattr(theirs, name) for name in names if hasattr(theirs, name)}
-    for product in ("fprop", "dgrad", "wgrad"):
-        if (gemm := getattr(theirs, f"fp8_gemm_{product}", None)) is None:
+    for name in ("fprop", "dgrad", "wgrad"):
+        if (gemm := getattr(theirs, f"fp8_gemm_{name}", None)) is None:
             continue
-        if f"fast_accum_{product}" in names:
-            fields[f"fast_accum_{product}"] = not gemm.use_split_accumulator
+        if f"fast_accum_{name}" in names:
+            fields[f"fast_accum_{name}"] = not gemm.use_split_accumulator
         else:
-            _require_neutral(gemm, {"use_split_accumulator": True}, f"fp8_gemm_{product}.")
+            _require_neutral(gemm, {"use_split_accumulator": True}, f"fp8_gemm_{name}.")
     if fields.get("fast_accum_fprop"):  # their default, and so no sign of the user's choice
         del fields["fast_accum_fprop"]
     fields["fp8_format"] = Format.__members__.get(theirs.fp8_format.name, theirs.fp8_format)

@@ -19,5 +19,5 @@ def test_bytes_and_gradients_are_those_of_the_release(device):
     records = json.loads((FIXTURES / "routes_0.1.1.json").read_text())
     if platform not in records:
         pytest.skip(f"0.1.1 was recorded on {', '.join(records)}, not on {platform}")
-    # A frozen layer's input gradient has become an FP8 product; tests/inference checks it against float64.
+    # A frozen layer's input gradient has become an FP8 GEMM; tests/inference checks it against float64.
     assert found == {name: one for name, one in records[platform].items() if not name.endswith(", gradient")}

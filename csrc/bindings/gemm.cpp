@@ -36,8 +36,8 @@ void add_gemm_op(Tensor total, Tensor a, Tensor a_scale, int64_t a_granularity, 
 void launch(Call& call, const Matrix& a, const Matrix& b, const Tensor& out, const void* bias, bool fast_accum,
             bool accumulate) {
   STD_TORCH_CHECK(a.cols == b.cols && a.cols % 16 == 0 && b.rows % 16 == 0,
-                  "fp8autocast: a product takes [m, k] and [n, k], where n and k are multiples of 16; got [", a.rows,
-                  ", ", a.cols, "] and [", b.rows, ", ", b.cols, "]");
+                  "fp8autocast: a GEMM takes [m, k] and [n, k], where n and k are multiples of 16; got [", a.rows, ", ",
+                  a.cols, "] and [", b.rows, ", ", b.cols, "]");
   if (!a.rows || !b.rows || !a.cols) return;
   const Element element = element_of(out.scalar_type());
   const Gemm p{a.operand, b.operand, a.rows, b.rows, a.cols, bias, out.data_ptr(), element, fast_accum, accumulate};
@@ -58,7 +58,7 @@ Tensor multiply(Call& call, const Matrix& a, const Matrix& b, const Tensor& like
                 const OptionalTensor& bias) {
   STD_TORCH_CHECK(
       !bias || (a.cols && bias->numel() == b.rows && bias->scalar_type() == dtype && dtype != ScalarType::Float),
-      "fp8autocast: a product's bias needs ", b.rows, " values of the output's 16-bit type");
+      "fp8autocast: a GEMM's bias needs ", b.rows, " values of the output's 16-bit type");
   Tensor out = call.empty(with_width(like, b.rows), element_of(dtype));
   launch(call, a, b, out, bias ? call.read(*bias) : nullptr, fast_accum, false);
   return a.cols ? out : torch::stable::zero_(out);
@@ -67,7 +67,7 @@ Tensor multiply(Call& call, const Matrix& a, const Matrix& b, const Tensor& like
 void add_product(Call& call, const Matrix& a, const Matrix& b, const Tensor& total, bool fast_accum) {
   STD_TORCH_CHECK(height(total) == a.rows && width(total) == b.rows &&
                       reinterpret_cast<uintptr_t>(call.write<void>(total)) % 16 == 0,
-                  "fp8autocast: a product is added to a 16-byte aligned matrix of ", a.rows, " x ", b.rows);
+                  "fp8autocast: a GEMM is added to a 16-byte aligned matrix of ", a.rows, " x ", b.rows);
   launch(call, a, b, total, nullptr, fast_accum, true);
 }
 

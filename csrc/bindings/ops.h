@@ -50,7 +50,7 @@ struct Saved {
   }
 };
 
-// An operand of a product. Its tensors must outlive it.
+// An operand of a GEMM. Its tensors must outlive it.
 struct Matrix {
   Operand operand;
   int64_t rows, cols;

@@ -28,17 +28,17 @@ Strided strided(Call& call, const Tensor& tensor, const Tensor& like, const Orde
 // `given` are queries and keys, or backward their gradients, and then `normed` are the inputs of the norms.
 template <bool kBackward>
 std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> rotary_op(Tensors given, Tensor cos, Tensor sin,
-                                                                     int64_t turned, bool swapped, ScalarType dtype,
+                                                                     int64_t rotary_dim, bool swapped, ScalarType dtype,
                                                                      Tensors normed, Tensors weights,
                                                                      std::vector<double> eps, bool one_plus,
                                                                      bool want_weights) {
   Call call(given.at(0));
   const int64_t head = width(given[0]);
-  STD_TORCH_CHECK(head % 16 == 0 && head <= kMaxHeadWidth && turned % 16 == 0 && turned <= head &&
-                      (width(cos) == turned || 2 * width(cos) == turned) && width(sin) == width(cos),
-                  "fp8autocast: cannot turn ", turned, " of ", head, " columns by tables of ", width(cos));
+  STD_TORCH_CHECK(head % 16 == 0 && head <= kMaxHeadWidth && rotary_dim % 16 == 0 && rotary_dim <= head &&
+                      (width(cos) == rotary_dim || 2 * width(cos) == rotary_dim) && width(sin) == width(cos),
+                  "fp8autocast: cannot turn ", rotary_dim, " of ", head, " columns by tables of ", width(cos));
   const Order order = swapped ? Order{0, 2, 1} : Order{0, 1, 2};
-  Rotary r{static_cast<int>(head), static_cast<int>(turned), width(cos) < turned};
+  Rotary r{static_cast<int>(head), static_cast<int>(rotary_dim), width(cos) < rotary_dim};
   std::array<OptionalTensor, 2> out, dweights;
   for (int i = 0; i < 2; ++i) {
     Heads& h = r.heads[i];

@@ -1,4 +1,4 @@
-// Bindings of the products that cuBLASLt does not have: those of all experts at once, and the adapters' thin ones.
+// Bindings of the GEMMs that cuBLASLt does not have: those of all experts at once, and the adapters' thin ones.
 // fp8autocast/kernels/grouped.py and low_rank.py hold their schemas.
 #include "ops.h"
 #include "source.h"
@@ -14,11 +14,11 @@ Matrix grouped_operand(Call& call, const Tensor& data, const Tensor& scale, int6
   const auto kind = static_cast<Granularity>(granularity);
   STD_TORCH_CHECK(kind < Granularity::Mx && (kind != Granularity::Tensor || scale.numel() == 4) &&
                       height(data) <= INT32_MAX / 2 && width(data) <= INT32_MAX / 2 && width(data) % 16 == 0,
-                  "fp8autocast: a grouped product takes under 2**30 rows, padded to 16 columns, with a cast's scales");
+                  "fp8autocast: a grouped GEMM takes under 2**30 rows, padded to 16 columns, with a cast's scales");
   return matrix_of(call, data, scale, kind);
 }
 
-// Dropout's mask is drawn for x, so the product of x's transpose gets it transposed.
+// Dropout's mask is drawn for x, so the GEMM of x's transpose gets it transposed.
 void set_mask(Call& call, ThinGemm& p, const Tensor& mask) {
   call.require_here(mask);
   STD_TORCH_CHECK(mask.scalar_type() == ScalarType::Bool && height(mask) == p.rows && width(mask) == p.cols,
@@ -42,10 +42,10 @@ Tensor thin_gemm_op(Tensor data, Tensor scale, int64_t granularity, int64_t star
   const bool by_blocks = kind == Granularity::Block1x128;
   STD_TORCH_CHECK(kind <= Granularity::Block1x128 && start % (by_blocks ? kTile : 8) == 0 && x.cols % 8 == 0 &&
                       0 <= start && start <= stop && stop <= x.cols,
-                  "fp8autocast: a thin product cannot take columns ", start, " to ", stop, " of this matrix");
+                  "fp8autocast: a thin GEMM cannot take columns ", start, " to ", stop, " of this matrix");
   call.require_here(thin);
   STD_TORCH_CHECK(thin.dim() == 2 && thin.size(0) == (transposed ? x.rows : stop - start),
-                  "fp8autocast: a thin matrix of ", height(thin), " rows does not fit its product");
+                  "fp8autocast: a thin matrix of ", height(thin), " rows does not fit its GEMM");
   const Tensor out = call.empty({transposed ? stop - start : x.rows, thin.size(1)}, element_of(dtype));
   ThinGemm p{static_cast<const uint8_t*>(x.operand.data), x.operand.encoding, x.rows, stop - start, start, x.cols};
   p.scale = static_cast<const float*>(x.operand.scale);

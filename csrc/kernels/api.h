@@ -137,9 +137,9 @@ struct Heads {
   float* weight_partials;  // [blocks, width]
 };
 
-// Of the first `turned` columns, column j turns with column j + turned / 2.
+// Of the first `rotary_dim` columns, column j turns with column j + rotary_dim / 2.
 struct Rotary {
-  int width, turned;
+  int width, rotary_dim;
   bool half_tables;  // both columns of a pair read the same entry
   Heads heads[2];
 };
@@ -154,7 +154,7 @@ struct Logits {
 };
 
 // total[rows[i]] += values[i] * dense[cols[i]], for each of the entries. Those of one row are neighbours.
-struct SparseProduct {
+struct SparseGemm {
   void* total;
   const void* dense;
   Element total_element, dense_element;
@@ -282,7 +282,7 @@ void softmax_grad(const Logits&, const float* normalizers, const float* weights,
                   cudaStream_t);
 void rescale(const void* x, Element from, const float* factor, int64_t count, void* y, Element to, cudaStream_t);
 
-void add_sparse_product(const SparseProduct&, cudaStream_t);
+void add_sparse_gemm(const SparseGemm&, cudaStream_t);
 
 void combine(const Combine&, cudaStream_t);
 // out[i] = values[places[i]] * factors[i], or zero for a place outside them.

@@ -1,4 +1,4 @@
-// Finds the fastest of several cuBLASLt kernels for one product. They take turns on the model's own calls,
+// Finds the fastest of several cuBLASLt kernels for one GEMM. They take turns on the model's own calls,
 // and the times are read once they are there, so nothing runs twice and the host never waits.
 #pragma once
 

@@ -1,4 +1,4 @@
-// FP8 products through cuBLASLt, with one cached plan per shape.
+// FP8 GEMMs through cuBLASLt, with one cached plan per shape.
 // cuBLASLt is column-major, so it computes out.T = b @ a.T: its A is our b.
 #include <cublasLt.h>
 
@@ -120,7 +120,7 @@ struct Plan {
     const auto status = cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &out, &out, &preference,
                                                        is_worth_a_contest(p) ? kMostKernels : 1, guesses, &found);
     if (status != CUBLAS_STATUS_SUCCESS || !found)
-      throw std::runtime_error("fp8autocast: cuBLASLt has no FP8 product for m=" + std::to_string(p.m) + ", n=" +
+      throw std::runtime_error("fp8autocast: cuBLASLt has no FP8 GEMM for m=" + std::to_string(p.m) + ", n=" +
                                std::to_string(p.n) + ", k=" + std::to_string(p.k) + " with this scaling on this GPU (" +
                                cublasLtGetStatusString(status) + "); use another recipe, or skip the layer");
 

@@ -1,4 +1,4 @@
-// The products of all experts at once, on Hopper. Each block stays on its multiprocessor and takes tile after tile,
+// The GEMMs of all experts at once, on Hopper. Each block stays on its multiprocessor and takes tile after tile,
 // whose expert it looks up. One warp loads the operands, and two groups of four multiply 64 rows each.
 #include <string>
 
@@ -73,7 +73,7 @@ __device__ inline float scale_at(const Operand& x, int rows, int cols, int row, 
   return __frcp_rn(__ldg(&static_cast<const Stats*>(x.scale)->scale));  // finite, even if some of the values are not
 }
 
-// The inverse scales of one step for a thread's sums, which lie as start_product says.
+// The inverse scales of one step for a thread's sums, which lie as start_wgmma says.
 struct Factors {
   const GroupedGemm& p;
   const int col, step;
@@ -86,7 +86,7 @@ struct Factors {
     columns = scale_at(p.b, p.b_rows, p.b_cols, col, this->step);
   }
 
-  // Calls use(i, the scaled sums[i]). One factor after the other, since their product may underflow.
+  // Calls use(i, the scaled sums[i]). One factor after the other, since their GEMM may underflow.
   template <int kCount, class Use>
   __device__ void apply(const float (&sums)[kCount], Use use) const {
     if (p.b.granularity == Granularity::Tensor || p.b.granularity == Granularity::Block128x128) {
@@ -168,8 +168,8 @@ __device__ inline void sum(float (&total)[kCount], const GroupedGemm& p, const W
     for (int step = first; step < end; ++step, ring.advance()) {
       const Factors factors(p, work, step);
       ring.filled().wait(ring.round);
-      start_product<kA, kB>(sums, ring.a() + own_rows, ring.b(), false);
-      wait_for_products(sums);
+      start_wgmma<kA, kB>(sums, ring.a() + own_rows, ring.b(), false);
+      wait_for_wgmmas(sums);
       if (leads) ring.emptied().arrive();
       if (p.b.granularity == Granularity::Block128x128) {  // the common case, at one instruction for each sum
         const float both[] = {factors.rows[0] * factors.columns, factors.rows[1] * factors.columns};
@@ -184,12 +184,12 @@ __device__ inline void sum(float (&total)[kCount], const GroupedGemm& p, const W
     Barrier before{};
     for (int step = first; step < end; ++step, ring.advance()) {
       ring.filled().wait(ring.round);
-      start_product<kA, kB>(total, ring.a() + own_rows, ring.b(), true);
-      wait_for_all_but_one_product();
+      start_wgmma<kA, kB>(total, ring.a() + own_rows, ring.b(), true);
+      wait_for_all_but_one_wgmma();
       if (leads && step > first) before.arrive();
       before = ring.emptied();
     }
-    wait_for_products(total);
+    wait_for_wgmmas(total);
     if (leads) before.arrive();
     factors.apply(total, [&](int i, float value) { total[i] = value; });
   }

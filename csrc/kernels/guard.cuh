@@ -12,7 +12,7 @@ struct Measure {
   uint32_t finite_bits;  // the amax of the finite values
 };
 
-// No magnitude has these bits. They tell the guard that a kept weight was reused.
+// No magnitude has these bits. They tell the guard that a cached weight was reused.
 constexpr uint32_t kSkippedBits = 0xffffffffu;
 
 __device__ inline Measure merge(Measure a, Measure b) {

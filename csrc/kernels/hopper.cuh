@@ -1,4 +1,4 @@
-// Hopper's barriers, tensor copies and warpgroup products. Tiles in shared memory have swizzled rows of 128 bytes.
+// Hopper's barriers, tensor copies and warpgroup GEMMs. Tiles in shared memory have swizzled rows of 128 bytes.
 #pragma once
 
 #include <cuda.h>
@@ -74,7 +74,7 @@ __device__ inline uint64_t descriptor_of(uint32_t tile) {
 #define FP8_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define FP8_SUMS_16(i) FP8_SUMS_4(i), FP8_SUMS_4(i + 4), FP8_SUMS_4(i + 8), FP8_SUMS_4(i + 12)
 #define FP8_SUMS_64(i) FP8_SUMS_16(i), FP8_SUMS_16(i + 16), FP8_SUMS_16(i + 32), FP8_SUMS_16(i + 48)
-#define FP8_PRODUCT(types)                                                                                          \
+#define FP8_WGMMA(types)                                                                                            \
   if constexpr (kCount == 64)                                                                                       \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32." types  \
                  " {" FP8_FIRST_64 "}, %64, %65, adds, 1, 1; }"                                                     \
@@ -89,27 +89,27 @@ __device__ inline uint64_t descriptor_of(uint32_t tile) {
 // Starts a[64, 128] @ b[2 * kCount, 128].T on four warps, each of which has 16 rows of the result. A lane's sums[i]
 // is in row lane / 4 + i / 2 % 2 * 8 of those, and in column i / 4 * 8 + lane % 4 * 2 + i % 2.
 template <Encoding kA, Encoding kB, int kCount>
-__device__ inline void start_product(float (&sums)[kCount], uint32_t a, uint32_t b, bool adds) {
+__device__ inline void start_wgmma(float (&sums)[kCount], uint32_t a, uint32_t b, bool adds) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int at = 0; at < kLineBytes; at += 32) {
     const uint64_t left = descriptor_of(a) + at / 16, right = descriptor_of(b) + at / 16;
     const int keeps = adds || at;
     if constexpr (kA == Encoding::E5M2) {
-      FP8_PRODUCT("e5m2.e4m3");
+      FP8_WGMMA("e5m2.e4m3");
     } else if constexpr (kB == Encoding::E5M2) {
-      FP8_PRODUCT("e4m3.e5m2");
+      FP8_WGMMA("e4m3.e5m2");
     } else {
-      FP8_PRODUCT("e4m3.e4m3");
+      FP8_WGMMA("e4m3.e4m3");
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void wait_for_all_but_one_product() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+__device__ inline void wait_for_all_but_one_wgmma() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 
 template <int kCount>
-__device__ inline void wait_for_products(float (&sums)[kCount]) {
+__device__ inline void wait_for_wgmmas(float (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");  // no read may move above the wait

@@ -57,7 +57,7 @@ __device__ inline uint32_t max_with_lane(uint32_t bits, int distance) {
 }
 
 // The scale of the 32 values that two lanes share. Exponents go into tiles of 128 lines by 4, with the lines
-// interleaved by 32: the layout of Blackwell's MX product.
+// interleaved by 32: the layout of Blackwell's MX GEMM.
 __device__ inline float mx_scale(const View& view, int local, int half, uint32_t amax, float top) {
   amax = max_with_lane(amax, 1);
   const float scale = scale_for(amax, top, true);

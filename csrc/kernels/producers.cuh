@@ -58,7 +58,7 @@ struct Stacked {
   }
 };
 
-// Rows of a matrix in another order, each times a weight. The product stays in float32, where it cannot underflow.
+// Rows of a matrix in another order, each times a weight. The GEMM stays in float32, where it cannot underflow.
 template <class T>
 struct Gathered {
   using Value = float;

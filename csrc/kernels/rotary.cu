@@ -36,7 +36,7 @@ __device__ inline float head_sum(float value, int lanes) {
   return value;
 }
 
-// Rounds each product as the unfused model does. Backward turns by the transposed matrix.
+// Rounds each GEMM as the unfused model does. Backward turns by the transposed matrix.
 __device__ inline void turn(float (&v)[2][8], const float (&cos)[2][8], const float (&sin)[2][8], Element rounding,
                             bool backward) {
   float straight[2][8], across[2][8];
@@ -61,8 +61,8 @@ __global__ void __launch_bounds__(kThreads) fp8_rotary(const __grid_constant__ R
   const int side = blockIdx.x >= r.heads[0].blocks, block = blockIdx.x - side * r.heads[0].blocks;
   const Heads& h = r.heads[side];
   const int lane = threadIdx.x % lanes, per_block = kThreads / lanes;
-  const bool turns = lane * 16 < r.turned, has_columns = lane * 16 < r.width, normed = kNorm && h.weight;
-  const int cols[2] = {turns ? lane * 8 : lane * 16, turns ? lane * 8 + r.turned / 2 : lane * 16 + 8};
+  const bool turns = lane * 16 < r.rotary_dim, has_columns = lane * 16 < r.width, normed = kNorm && h.weight;
+  const int cols[2] = {turns ? lane * 8 : lane * 16, turns ? lane * 8 + r.rotary_dim / 2 : lane * 16 + 8};
   float weight[2][8], dweight[2][8] = {};
   if (normed) {
 #pragma unroll

@@ -25,7 +25,7 @@ __device__ inline float2 merge_sums(float2 a, float2 b) {
 
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kRowThreads) fp8_log_probs(Logits z, float* log_probs, float* normalizers) {
-  // Backwards, because what the product wrote last is still in the cache.
+  // Backwards, because what the GEMM wrote last is still in the cache.
   const int64_t row = z.rows - 1 - blockIdx.x;
   float2 seen{-FLT_MAX, 0.f};
   for (int64_t first = threadIdx.x * 8; first < z.classes; first += kRowThreads * 8 * kAhead) {

@@ -1,4 +1,4 @@
-// Adds the product of a sparse and a dense matrix to a total. Each row is summed in float32, in a fixed order.
+// Adds the GEMM of a sparse and a dense matrix to a total. Each row is summed in float32, in a fixed order.
 #include <algorithm>
 
 #include "common.cuh"
@@ -10,7 +10,7 @@ constexpr int kMostThreads = 256, kAhead = 8;
 
 // One block for each entry. That of a row's first entry sums the whole row, so no two blocks write to one place.
 template <class Dense, class Total>
-__global__ void __launch_bounds__(kMostThreads) fp8_add_sparse_product(const __grid_constant__ SparseProduct p) {
+__global__ void __launch_bounds__(kMostThreads) fp8_add_sparse_gemm(const __grid_constant__ SparseGemm p) {
   const int64_t first = blockIdx.x, row = p.rows[first];
   if (row < 0 || row >= p.total_rows || (first > 0 && p.rows[first - 1] == row)) return;
   for (int64_t at = threadIdx.x * 8; at < p.width; at += blockDim.x * 8) {
@@ -43,12 +43,12 @@ __global__ void __launch_bounds__(kMostThreads) fp8_add_sparse_product(const __g
 
 }  // namespace
 
-void add_sparse_product(const SparseProduct& p, cudaStream_t stream) {
+void add_sparse_gemm(const SparseGemm& p, cudaStream_t stream) {
   if (!p.entries || !p.width) return;
   const auto threads = static_cast<unsigned>(std::min<int64_t>(p.width / 8, kMostThreads));
   with_element(p.dense_element, [&](auto dense) {
     with_element(p.total_element, [&](auto total) {
-      const auto kernel = fp8_add_sparse_product<decltype(dense), decltype(total)>;
+      const auto kernel = fp8_add_sparse_gemm<decltype(dense), decltype(total)>;
       kernel<<<static_cast<unsigned>(p.entries), threads, 0, stream>>>(p);
     });
   });

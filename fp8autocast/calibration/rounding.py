@@ -92,7 +92,7 @@ def _rounded(weight: Tensor, scale_inv: Tensor, moments: Tensor) -> Tensor:
     reach = REACH * limits * (values.abs() < limits)
     low, high = (values - reach).maximum(-limits), (values + reach).minimum(limits)
     data = torch.empty_like(values, dtype=E4M3.dtype)
-    # Columns of later runs get a whole run's errors in one product.
+    # Columns of later runs get a whole run's errors in one GEMM.
     for start in range(0, len(values), TILE):
         stop = min(start + TILE, len(values))
         for at in range(start, stop):

@@ -82,13 +82,13 @@ def _known_fault(device: torch.device) -> str | None:
     if device.type != "cuda" or (_cublas() or ())[:2] != (13, 1) or "GeForce" not in torch.cuda.get_device_name(device):
         return None
     return (
-        "cuBLAS 13.1 has known faults in FP8 products on GeForce cards, which the self-check may miss; "
+        "cuBLAS 13.1 has known faults in FP8 GEMMs on GeForce cards, which the self-check may miss; "
         "install a torch that brings a later cuBLAS"
     )
 
 
 def _errors(device: torch.device) -> Iterator[float]:
-    """Each product of a layer against float64: on a first step, a steady one, and one that the guard must repair."""
+    """Each GEMM of a layer against float64: on a first step, a steady one, and one that the guard must repair."""
     generator = torch.Generator().manual_seed(0)
     layer = Linear(128, 128, bias=False, device=device, dtype=torch.bfloat16)
     weight = layer.weight.detach().cpu().double()
@@ -158,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
         healthy &= backend is None or _self_check(device)
         if device.type == "cuda" and backend is not None:
             reason = why_one_by_one(device)
-            _show("", "experts: " + (f"one product for each, since {reason}" if reason else "one grouped product"))
+            _show("", "experts: " + (f"one GEMM for each, since {reason}" if reason else "one grouped GEMM"))
         native &= device.type == "cpu" or (backend is not None and backend.name == extension.CUDA)
     if not gpus:
         _show("cuda", "torch sees no GPU")

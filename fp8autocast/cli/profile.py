@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--low-memory", action="store_true", help="convert with low_memory=True")
     what.add_argument("--skip-small", action="store_true", help="convert with skip_small=True")
     what.add_argument("--no-fuse", action="store_true", help="convert with fuse=False")
-    what.add_argument("--peers", action="store_true", help="add torchao, Transformer Engine and the products alone")
+    what.add_argument("--peers", action="store_true", help="add torchao, Transformer Engine and the GEMMs alone")
     what.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     what.add_argument("--rounds", type=int, default=options.ROUNDS, metavar="N", help="default: %(default)s")
     turn = "length of a contender's turn in a round (default: %(default)s)"

@@ -144,7 +144,7 @@ def perplexity(model: Any, sequences: list[Tensor]) -> float:
 
 @contextlib.contextmanager
 def _at_full_speed(model: Any) -> Iterator[None]:
-    """Most CPUs run 16-bit products many times slower than float32 ones. The round trip is exact."""
+    """Most CPUs run 16-bit GEMMs many times slower than float32 ones. The round trip is exact."""
     dtypes = {parameter: parameter.dtype for parameter in model.parameters()} if model.device.type == "cpu" else {}
     for parameter in dtypes:
         parameter.data = parameter.data.float()

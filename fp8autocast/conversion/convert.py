@@ -11,12 +11,12 @@ from ..errors import ConversionError, RecipeError
 from ..fusions.linear_map import LinearMap
 from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, fuse_around_frozen, plan_fusions
-from ..nn.adapted import follow_merges
 from ..nn.encoder import close_fast_paths
 from ..nn.experts import convert_experts
 from ..nn.grouped import ExpertWeight, GroupedLayer
 from ..nn.layers import assign_scale_rows, has_fp8_layers, named_modules, scaled_weights, stack
 from ..nn.linear import FP8Layer
+from ..nn.lora_layer import follow_merges
 from ..process import require_movable
 from ..recipe import as_recipe
 from ..runner.runner import ALWAYS
@@ -33,8 +33,8 @@ from .selection import (
     require_usable_weight,
     select_layers,
 )
+from .unsharded import unsharded_shapes
 from .unused import expect_blocks
-from .whole import whole_shapes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -86,7 +86,7 @@ def convert(
     )
     if low_memory and not fuse:
         raise ConversionError("low_memory=True acts on fused feed-forward blocks; drop it, or leave fuse=True.")
-    with whole_shapes(model):
+    with unsharded_shapes(model):
         _convert(model, skip, filter_fn, skip_small, fuse, low_memory, fuse_loss, blocks_only)
     if scaled_weights(model):
         expect_blocks(model)

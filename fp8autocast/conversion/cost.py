@@ -21,7 +21,7 @@ RECOMPUTE_FROM_WEIGHTS = 2**29
 
 
 def work(outputs: int, inputs: int) -> tuple[int, int]:
-    """The products' operations, and the casts' bytes: each reads two a value, and writes one in each orientation."""
+    """The GEMMs' operations, and the casts' bytes: each reads two a value, and writes one in each orientation."""
     return 6 * TOKENS * outputs * inputs, 4 * (TOKENS * (outputs + inputs) + outputs * inputs)
 
 

@@ -27,7 +27,7 @@ from ..runner.setup import features
 from ..text import printable, table
 from . import cost
 from .selection import Candidate, select_layers
-from .whole import whole_shapes
+from .unsharded import unsharded_shapes
 
 # Packages that put kernels of their own in place of a module's forward.
 _KERNEL_PACKAGES = {"liger_kernel": "Liger"}
@@ -47,14 +47,14 @@ class Summary:
     fused: dict[str, str]  # what each fused module does, by name
     coverage: float  # the share of matrix weights, embeddings aside, that run in FP8
     not_fused: dict[str, str] = field(default_factory=dict)  # why, for each module that looks as if it could be
-    flop_share: float = 0.0  # of a token's products with those weights, forward and backward
+    flop_share: float = 0.0  # of a token's GEMMs with those weights, forward and backward
     patched: dict[str, str] = field(default_factory=dict)  # the library whose kernel runs a module, such as Liger
     features: dict[str, str] = field(default_factory=dict)  # fuse_loss, unpad, cuda_graphs and recompute
 
     def __repr__(self) -> str:
         count = sum(layer.fp8 for layer in self.layers)
         head = f"{count} of {len(self.layers)} layers run in FP8: {self.coverage:.1%} of matrix weights."
-        head += f" So do {self.flop_share:.1%} of a token's FLOPs in products with weights."
+        head += f" So do {self.flop_share:.1%} of a token's FLOPs in GEMMs with weights."
         rows = [(layer.name, " x ".join(map(str, layer.shape)), _status(layer)) for layer in self.layers]
         parts = [head, table(("layer", "weight", "runs in"), _folded(rows))]
         if self.fused:
@@ -101,7 +101,7 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     why_not = why_loss_is_not_fused(language_model_in(modules[0][1]))
     for name, module in modules:
         if isinstance(module, Head):
-            found[name] = None if why_not else "head and loss, with both backward products in FP8", why_not
+            found[name] = None if why_not else "head and loss, with both backward GEMMs in FP8", why_not
     for name, module in modules:
         if isinstance(module, Fused) and _is_bypassed(module):
             found[name] = None, "its forward was replaced"
@@ -181,7 +181,7 @@ def _share(parts: Sequence[tuple[float, bool]]) -> float:
 
 
 def _flop_share(matrices: Collection[_Matrix]) -> float:
-    """A model that trains has a product for each input's gradient, and one for each weight that trains."""
+    """A model that trains has a GEMM for each input's gradient, and one for each weight that trains."""
     has_backward, parts = any(one.trains for one in matrices), list[tuple[float, bool]]()
     for size, trains, forward_in_fp8, backward_in_fp8, used in matrices:
         parts += (size * used, forward_in_fp8), (size * used * (has_backward + trains), backward_in_fp8)
@@ -211,7 +211,7 @@ def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
 
 def summary(model: nn.Module) -> Summary:
     """Print it, or read `.layers`, `.fused`, `.not_fused`, `.patched`, `.features`, `.coverage` and `.flop_share`."""
-    with whole_shapes(model):
+    with unsharded_shapes(model):
         return _summary(model)
 
 

@@ -22,7 +22,7 @@ from ..torch_private import bookkeeping, in_backward
 from .fsdp_private import Managed
 from .weight_scale import WeightScale
 
-FP8, PRECISE = "fp8", "precise"
+FP8, HIGH_PRECISION = "fp8", "precise"
 
 
 def _quantizer_now(layer: Any) -> PerTensorQuantizer | None:
@@ -71,7 +71,7 @@ class Gatherer:
         self.buffers: dict[str, Tensor] = {}
         self.arriving: set[str] = set()
         self.backward_needs: set[str] = set()
-        self.latest = PRECISE  # what the last forward got; it may have been gathered early, with gradients off
+        self.latest = HIGH_PRECISION  # what the last forward got; it may have been gathered early, with gradients off
         self.needs_since = -1
 
     def note_need(self, form: str) -> None:
@@ -92,7 +92,7 @@ class Gatherer:
 
     def _make_buffers(self, dtype: torch.dtype) -> None:
         size = self.managed.shard_shape.numel() * self.managed.group.size()
-        for form, kind in ((FP8, torch.uint8), (PRECISE, dtype)):
+        for form, kind in ((FP8, torch.uint8), (HIGH_PRECISION, dtype)):
             self.buffers[form] = torch.empty(size, dtype=kind, device=self.managed.device)
         shape = self.managed.shape
         self.whole = {form: buffer[: shape.numel()].view(shape) for form, buffer in self.buffers.items()}
@@ -105,7 +105,7 @@ class Gatherer:
         """This rank's part of the all-gather. In backward it has the form and the scale that it had in forward."""
         self.attach(layer)
         quantizer = _quantizer_now(layer)
-        form = PRECISE if quantizer is None else FP8
+        form = HIGH_PRECISION if quantizer is None else FP8
         regathering = in_backward() and bool(self.buffers)
         self.arriving = self.backward_needs | {self.latest} if regathering else {form}
         with bookkeeping():
@@ -113,8 +113,8 @@ class Gatherer:
                 self._make_buffers(dtype)
             if quantizer is not None and not regathering:
                 self.stats = self.scale.choose(self.managed, quantizer)
-            self.managed.gather_into(self.buffers[PRECISE if PRECISE in self.arriving else FP8])
-            if PRECISE in self.arriving or self.stats is None:
+            self.managed.gather_into(self.buffers[HIGH_PRECISION if HIGH_PRECISION in self.arriving else FP8])
+            if HIGH_PRECISION in self.arriving or self.stats is None:
                 return self._to_shard_shape(shard.to(dtype))
             return self._to_shard_shape(self._cast(shard, dtype, self.stats))
 
@@ -126,32 +126,34 @@ class Gatherer:
         return self.whole[form].data
 
     def receive(self, parameter: Any) -> Any:
-        in_fp8 = PRECISE not in self.arriving
+        in_fp8 = HIGH_PRECISION not in self.arriving
         if not in_backward():
-            self.note_need(FP8 if in_fp8 else PRECISE)
+            self.note_need(FP8 if in_fp8 else HIGH_PRECISION)
         if FP8 in self.arriving and self.stats is not None and not (in_fp8 and self.stats is self.stats_in_place):
             with bookkeeping():
                 self.whole_stats.data.copy_(self.stats)
                 self.stats_in_place = self.stats
                 if not in_fp8:
-                    self._allocate(FP8).copy_(self._cast(self.whole[PRECISE], self.whole[PRECISE].dtype, self.stats))
+                    self._allocate(FP8).copy_(
+                        self._cast(self.whole[HIGH_PRECISION], self.whole[HIGH_PRECISION].dtype, self.stats)
+                    )
         if parameter is not None:
             getattr(parameter, "_local_tensor", parameter).in_fp8 = in_fp8
             return None
-        precise = self.whole[PRECISE]
+        precise = self.whole[HIGH_PRECISION]
         forms = {"fp8_data": self.fp8_data, "stats": self.whole_stats, "precise": precise, "in_fp8": in_fp8}
         settings = {"recast": self.recompute, "stack_agrees": len(self.scale.shards) > 1, "fetch": self.fetch}
         return GatheredWeight(precise.dtype, **forms, **settings), []
 
     def fetch(self) -> None:
         """Gathers the precise weight if FSDP2 has kept the FP8 one from an earlier forward, as it does for the root."""
-        if _is_allocated(self.buffers[PRECISE]):
+        if _is_allocated(self.buffers[HIGH_PRECISION]):
             return
         if not _is_allocated(self.buffers[FP8]):
             raise StateError("This weight has been resharded; read it from the layer again, or call unshard() first.")
         managed = self.managed
         with bookkeeping():
-            part = self._to_shard_shape(managed.shard.plain.to(managed.device, self.whole[PRECISE].dtype))
+            part = self._to_shard_shape(managed.shard.plain.to(managed.device, self.whole[HIGH_PRECISION].dtype))
             parts = [torch.empty_like(part) for _ in range(managed.group.size())]
             dist.all_gather(parts, part, group=managed.group)
-            self._allocate(PRECISE).copy_(torch.cat(parts, managed.shard_dim)[: managed.shape[0]])
+            self._allocate(HIGH_PRECISION).copy_(torch.cat(parts, managed.shard_dim)[: managed.shape[0]])

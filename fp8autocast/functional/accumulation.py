@@ -1,4 +1,4 @@
-"""Under gradient accumulation, the weight gradient's product adds to `.grad` itself, which spares a pass over it.
+"""Under gradient accumulation, the weight gradient's GEMM adds to `.grad` itself, which spares a pass over it.
 
 Autograd then gets None for that weight. So this is done only where nothing would have seen the gradient on its way.
 """
@@ -24,7 +24,7 @@ def accumulating(weights: Sequence[Tensor], plan: LinearPlan) -> Sequence[Tensor
     return weights if plan.can_accumulate and (local.on_capture_stream or not ddp_will_reduce()) else ()
 
 
-def running_total(weights: Sequence[Tensor], ctx: Any, first: int, plan: LinearPlan) -> Tensor | None:
+def grad_buffer(weights: Sequence[Tensor], ctx: Any, first: int, plan: LinearPlan) -> Tensor | None:
     """In a plain backward pass: the weights' gradients as one matrix. They are the tensor inputs from `first` on."""
     if not weights or weights[0].grad is None:
         return None

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from ..errors import StateError
 from ..kernels.producers import Producer
 from ..torch_private import apply_function, in_transform, inputs_awaited
-from .accumulation import accumulating, running_total
+from .accumulation import accumulating, grad_buffer
 from .linear import linear_backward, linear_forward
 from .plan import GradsNeeded, LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved, saved_operands
@@ -86,7 +86,7 @@ class _Linear(torch.autograd.Function):
         plan, awaited = ctx.plan, None if ctx.plan.adapters else inputs_awaited(ctx)
         if awaited is not None or any([dy is None for dy in dys]):
             return None, None, *_partial_backward(ctx, dys, grads_wanted(plan, awaited))
-        (x, weight, low_rank), total = saved_operands(ctx), running_total(ctx.weights, ctx, 1, plan)
+        (x, weight, low_rank), total = saved_operands(ctx), grad_buffer(ctx.weights, ctx, 1, plan)
         dx, dw, db = linear_backward(dys, x, weight, plan.grads.bias, total, plan, ctx.scales, low_rank)
         return None, None, dx, *parameter_grads(dw, db, plan)
 

@@ -21,7 +21,7 @@ from ..kernels.producers import Activation, Producer, activation_grad, activatio
 from ..kernels.quantized import CastOutputs, Quantized
 from ..quantizers.current import CurrentQuantizer
 from ..torch_private import inputs_awaited, version
-from .accumulation import accumulating, running_total
+from .accumulation import accumulating, grad_buffer
 from .autograd import grads_wanted, only_wanted, parameter_grads, refuse_double_backward, run
 from .linear import for_weight_grad, grad_outputs, input_grad, linear_backward, linear_forward, weight_grad
 from .native import backward_arguments
@@ -82,8 +82,8 @@ class _FeedForward(torch.autograd.Function):
             up_wanted = grads_wanted(up, awaited[first_up - 1 :])
             down_wanted = grads_wanted(down, [True, *awaited[: first_up - 1]])
         else:
-            up_total = running_total(ctx.weights[0], ctx, first_up, up)
-            down_total = running_total(ctx.weights[1], ctx, 0, down)
+            up_total = grad_buffer(ctx.weights[0], ctx, first_up, up)
+            down_total = grad_buffer(ctx.weights[1], ctx, 0, down)
 
         if not up.differentiable:
             rebuilt = Saved((hidden_stats, pre), ProducerKind.ACTIVATION, ctx.activation.variant())
@@ -91,7 +91,7 @@ class _FeedForward(torch.autograd.Function):
             _, d_down, d_down_bias = linear_backward([dy], *wanted, down_total, down, down_scales, down_adapters)
             dx = d_up = d_up_bias = None
         elif up.native and down.native and awaited is None:
-            # Compiled code frees an op's inputs only after it, and memory peaks with the last product.
+            # Compiled code frees an op's inputs only after it, and memory peaks with the last GEMM.
             apart = is_dynamo_compiling() and up.grads.weight
             dx, d_up, d_up_bias, d_down, d_down_bias, stats = feed_forward_backward_op(
                 dy, pre, pre_stats, ctx.activation.variant(), hidden_stats, *down_t, down.grads.bias, down_total,

@@ -1,4 +1,4 @@
-"""The two projections of a mixture of experts, each as three grouped products. experts.py makes them differentiable.
+"""The two projections of a mixture of experts, each as three grouped GEMMs. experts.py makes them differentiable.
 
     first:  rows = x[token of each row] @ W[expert].T
     last:   y[token] = sum of weight * (hidden @ W[expert].T) over the token's rows

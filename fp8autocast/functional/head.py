@@ -2,7 +2,7 @@
 
     logits = hidden @ W.T + bias        d_hidden = d_logits @ W        dW = d_logits.T @ hidden
 
-The first product is in 16 bits unless the head was converted, since FP8 there raises the loss itself.
+The first GEMM is in 16 bits unless the head was converted, since FP8 there raises the loss itself.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from ..kernels.library import define, nothing
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, Quantized, ceil_div, round_up
 from ..kernels.softmax import log_probs_op, softmax_grad, softmax_grad_op
-from ..kernels.sparse import add_sparse_product_op
+from ..kernels.sparse import add_sparse_gemm_op
 from ..quantizers.current import CurrentQuantizer
 from ..quantizers.rowwise import RowwiseQuantizer
 from ..runtime.host_copies import HostCopy, fetch
 
-# Logits in a chunk. Products of fewer than some thousand tokens are slow; plain torch holds float32 copies.
+# Logits in a chunk. GEMMs of fewer than some thousand tokens are slow; plain torch holds float32 copies.
 CHUNK, CHUNK_IN_PLAIN_TORCH = 2**29, 2**26
 MAX_BFLOAT16_TERMS = 8  # of the weight's gradient, each of which rounds the total
 _ONE_SCALE, _TRANSPOSED = CurrentQuantizer(), CastOutputs(data=False, data_t=True)
@@ -48,7 +48,7 @@ class HeadPass(NamedTuple):
     inner: float  # see kernels/softmax.py
     outer: float
     dtype: torch.dtype  # of the logits
-    forward: int  # the granularity of the first product
+    forward: int  # the granularity of the first GEMM
     backward_in_fp8: bool
     want_hidden: bool
     want_weight: bool
@@ -94,8 +94,8 @@ def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
     return matrix if matrix.shape == (rows, cols) else F.pad(matrix, (0, cols - matrix.shape[1], 0, rows - len(matrix)))
 
 
-class _Products:
-    """The head's three products, with what all chunks share."""
+class _HeadGemms:
+    """The head's three GEMMs, with what all chunks share."""
 
     def __init__(self, call: HeadPass) -> None:
         self.call, (classes, width) = call, call.weight.shape
@@ -149,10 +149,10 @@ class _Products:
         classes = labels.where(residuals != 0, -1)  # or all ignored tokens would queue at class 0
         if d_hidden is not None:
             tokens = torch.arange(len(labels), device=labels.device)
-            add_sparse_product_op(d_hidden, tokens, classes, residuals, self.weight)
+            add_sparse_gemm_op(d_hidden, tokens, classes, residuals, self.weight)
         if self.d_weight is not None:
             classes, tokens = classes.sort(stable=True)
-            add_sparse_product_op(self.d_weight, classes, tokens, residuals.index_select(0, tokens), hidden)
+            add_sparse_gemm_op(self.d_weight, classes, tokens, residuals.index_select(0, tokens), hidden)
 
 
 def _chunk_size(tokens: int, classes: int, in_kernels: bool) -> int:
@@ -168,7 +168,7 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = HeadPass(*args)
     (classes, width), tokens, kept = call.weight.shape, len(call.labels), call.labels != call.ignore_index
     count_tokens = _count_tokens(call, kept)
-    products, hidden = _Products(call), _padded(call.hidden.to(call.dtype), tokens, round_up(width))
+    gemms, hidden = _HeadGemms(call), _padded(call.hidden.to(call.dtype), tokens, round_up(width))
     labels, weights = call.labels.where(kept, 0), kept.float()
     if call.token_weights is not None:
         weights = call.token_weights.where(kept, 0)
@@ -178,16 +178,16 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         hidden, labels, weights = (one.index_select(0, order) for one in (hidden, labels, weights))
 
     size = _chunk_size(count, classes, extension.serves(hidden.device) and call.backward_in_fp8 == any(call[-3:]))
-    total_dtype = products.grad_dtype if ceil_div(count, size) <= MAX_BFLOAT16_TERMS else torch.float32
+    total_dtype = gemms.grad_dtype if ceil_div(count, size) <= MAX_BFLOAT16_TERMS else torch.float32
     log_probs, d_hidden = list[Any](), list[Any]()
     for start in range(0, count, size):
         part = slice(start, start + size)
-        softmax = [products.logits(hidden[part]), labels[part], classes, call.inner, call.outer]
+        softmax = [gemms.logits(hidden[part]), labels[part], classes, call.inner, call.outer]
         found, normalizers = log_probs_op(*softmax)
         log_probs.append(found)
         if any(call[-3:]):
             softmax += normalizers, weights[part]
-            d_hidden.append(products.backward(softmax, hidden[part], total_dtype))
+            d_hidden.append(gemms.backward(softmax, hidden[part], total_dtype))
         del softmax
 
     def for_all_tokens(parts: list[Any], empty: Tensor) -> Tensor:
@@ -201,11 +201,9 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if call.want_hidden:
         results[1] = for_all_tokens([one[:, :width] for one in d_hidden], results[1]).contiguous()
     if call.want_weight:
-        results[2] = (
-            products.d_weight[:classes, :width].to(results[2].dtype).contiguous() if count else results[2].zero_()
-        )
+        results[2] = gemms.d_weight[:classes, :width].to(results[2].dtype).contiguous() if count else results[2].zero_()
     if call.want_bias:
-        results[3] = products.d_bias[:classes].clone() if count else results[3].zero_()
+        results[3] = gemms.d_bias[:classes].clone() if count else results[3].zero_()
     return results[0], results[1], results[2], results[3]
 
 

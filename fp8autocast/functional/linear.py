@@ -1,4 +1,4 @@
-"""A linear layer, or a stack of them on one input, as three FP8 products.
+"""A linear layer, or a stack of them on one input, as three FP8 GEMMs.
 
 The hardware computes a[m, k] @ b[n, k].T, with the summed dimension k contiguous in both operands. So forward needs
 x and W as they are, and backward needs both transposed.
@@ -33,7 +33,7 @@ def linear_forward(
         biases = [_joined(biases, plan.out_features)]
     # An activation or a norm keeps its input for its own backward, so casting from that again holds nothing more.
     recast_input = x.kind == ProducerKind.ACTIVATION or (x.kind == ProducerKind.NORM and plan.recast_in_backward)
-    if plan.native and not plan.checkpointed:  # a checkpoint may keep or skip each cast and product by itself
+    if plan.native and not plan.checkpointed:  # a checkpoint may keep or skip each cast and GEMM by itself
         outputs, input_t, weight_t = native.linear_forward(x, weights, biases, call, recast_input)
         if ctx is not None:
             save_for_backward(ctx, input_t, weight_t, NOT_SAVED)
@@ -45,14 +45,14 @@ def linear_forward(
     low_rank = adapters.forward(x8, parameters[2 * count :], plan) if plan.adapters else NOT_SAVED
     if ctx is not None:
         save_for_backward(ctx, input_t, weight_t, low_rank, early=plan.checkpointed and plan.differentiable)
-    # A product for each output, since slices of a shared one could not be changed in place, nor freed one by one.
+    # A GEMM for each output, since slices of a shared one could not be changed in place, nor freed one by one.
     outputs, start = [], 0
     for width, bias in zip(plan.widths, biases, strict=True):
         part = weight8 if len(biases) == 1 else quantizers.weight.slice_rows(weight8, start, start + width)
         # y[tokens, out] = x[tokens, in] @ W[out, in].T
-        product = x8, part, plan.out_dtype, quantizers.fast_accum.fprop, bias
+        operands = x8, part, plan.out_dtype, quantizers.fast_accum.fprop, bias
         terms = adapters.output_terms(low_rank, plan, start, start + width) if plan.adapters else ()
-        outputs.append(gemm_with_terms(*product, terms) if terms else gemm(*product, plan.frozen))
+        outputs.append(gemm_with_terms(*operands, terms) if terms else gemm(*operands, plan.frozen))
         start += width
     return outputs, input_t, weight_t, low_rank
 
@@ -81,8 +81,8 @@ def for_weight_grad(dy: Quantized, low_rank: Saved, plan: LinearPlan, want_dw: b
 def input_grad(dy: Quantized, weight: Saved, plan: LinearPlan, like: Tensor, dy_t: Any = None) -> Tensor:
     """dx[tokens, in] = dy[tokens, out] @ W.T[in, out].T, with the leading dimensions of `like`."""
     quantizers = plan.quantizers
-    product = dy, weight.transposed(quantizers.weight_t, dy.data), plan.input_dtype, quantizers.fast_accum.dgrad
-    dx = gemm_with_terms(*product, None, dy_t.terms) if plan.adapters else gemm(*product)
+    operands = dy, weight.transposed(quantizers.weight_t, dy.data), plan.input_dtype, quantizers.fast_accum.dgrad
+    dx = gemm_with_terms(*operands, None, dy_t.terms) if plan.adapters else gemm(*operands)
     return dx if like.dim() == 2 else dx.view(*like.shape[:-1], dx.shape[1])
 
 

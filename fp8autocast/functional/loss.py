@@ -168,7 +168,7 @@ def linear_cross_entropy(
     """The cross entropy of `hidden @ weight.T + bias`, in float32, without ever holding all the logits.
 
     The logits are multiplied by `logit_scale`, and then capped to `softcap * tanh(logits / softcap)`. Labels are not
-    shifted, and ignored tokens are not computed. Inside `fp8_autocast`, both backward products are in FP8.
+    shifted, and ignored tokens are not computed. Inside `fp8_autocast`, both backward GEMMs are in FP8.
     """
     return head_loss(hidden, weight, bias, labels, ignore_index, reduction, _shaping(logit_scale, softcap))
 

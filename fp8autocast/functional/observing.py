@@ -1,4 +1,4 @@
-"""Calibration: records the amaxes of a layer whose own product did not."""
+"""Calibration: records the amaxes of a layer whose own GEMM did not."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class LinearPlan(NamedTuple):
     recast_in_backward: bool
     checkpointed: bool
     native: bool  # csrc/bindings/linear.cpp can run a pass as one op
-    can_accumulate: bool  # the weight gradient's product can add to a running total
+    can_accumulate: bool  # the weight gradient's GEMM can add to a running total
     adapters: tuple[tuple[int, float], ...] = ()  # each one's layer in the stack, and its factor; see adapters.py
 
 
@@ -96,7 +96,7 @@ def _make_plan(
     widths = (sum(out_features),) if one_output else out_features
     bias_dtypes = tuple([None if one is None else one[0] for one in biases])
 
-    # The C++ twin has delayed scaling only, pads no width, and adds biases inside the product.
+    # The C++ twin has delayed scaling only, pads no width, and adds biases inside the GEMM.
     aligned = in_features > 0 and all([width % 16 == 0 for width in (in_features, *out_features)])
     native = has_extension and aligned and quantizers.input.uses_history and quantizers.grad.uses_history
     inside = None if bias_dtypes[0] is None or out_dtype == torch.float32 else out_dtype

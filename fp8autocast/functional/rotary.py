@@ -15,7 +15,7 @@ from .autograd import refuse_double_backward, run
 class Rotation(NamedTuple):
     cos: Tensor  # see kernels/rotary.py
     sin: Tensor
-    turned: int
+    rotary_dim: int
     dtype: torch.dtype  # of the results
     eps: tuple[float, ...] = ()  # of the norms
     one_plus: bool = False
@@ -24,14 +24,14 @@ class Rotation(NamedTuple):
 class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rotation: Rotation, q: Tensor, k: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin, turned, dtype, eps, one_plus = rotation
+        cos, sin, rotary_dim, dtype, eps, one_plus = rotation
         # Results and gradients lie as the queries do, so that the views around attention copy nothing.
         swapped = q.stride(1) < q.stride(2)
-        ctx.settings, ctx.norms = (turned, swapped, q.dtype), (eps, one_plus, any(ctx.needs_input_grad[3:]))
+        ctx.settings, ctx.norms = (rotary_dim, swapped, q.dtype), (eps, one_plus, any(ctx.needs_input_grad[3:]))
         ctx.shapes = q.shape, k.shape
         ctx.save_for_backward(cos, sin, *((q, k, *weights) if weights else ()))
         ctx.set_materialize_grads(False)
-        results = rotary_op((q, k), cos, sin, turned, swapped, dtype, (), weights, eps, one_plus, False)[:2]
+        results = rotary_op((q, k), cos, sin, rotary_dim, swapped, dtype, (), weights, eps, one_plus, False)[:2]
         if not all(ctx.needs_input_grad[1:3]):  # as under LoRA on the queries alone
             needed = ctx.needs_input_grad
             ctx.mark_non_differentiable(*[y for side, y in enumerate(results) if not any(needed[1 + side :: 2])])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from ..kernels.producers import Producer
-from ..nn.adapters import base_of
+from ..nn.lora_params import base_of
 from .tracing.graph import NotFusable, Path, Trace
 
 

@@ -1,4 +1,4 @@
-"""A feed-forward block: gate and up as one product, and an activation that writes FP8 in both passes."""
+"""A feed-forward block: gate and up as one GEMM, and an activation that writes FP8 in both passes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from ..functional.feed_forward import FeedForwardCall, feed_forward
 from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
-from ..nn.adapted import can_fuse
-from ..nn.adapters import base_of, with_adapters
 from ..nn.base import for_function, local_operands, parameters_of, shaped_like, weight_of
+from ..nn.lora_layer import can_fuse
+from ..nn.lora_params import base_of, with_adapters
 from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
 from .base import Fusion, ModuleCall, dotted, holders_of
 from .shared_input import is_column_parallel

@@ -17,15 +17,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ..frames import local
 from ..functional.plan import autocast_dtype
-from ..nn.adapters import base_of
 from ..nn.base import LinearLayer
 from ..nn.class_swap import Mixin, original_class
 from ..nn.forwards import is_ours
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
+from ..nn.lora_params import base_of
 from ..runtime.checkpointing import fusions_of_first_pass, note_fusions
 from ..torch_private import has_global_hooks
-from ..torch_private.dynamo import at_trace_time, never_traced, rehearse
+from ..torch_private.dynamo import at_trace_time, never_traced, trace_for_guards
 from .base import Fusion, Match, ModuleCall, layers_of
 from .deferred import Deferred, with_values
 from .tracing.graph import NotFusable
@@ -165,7 +165,9 @@ def _proof_now(module: Fused, key: tuple[Any, ...], fusion: Fusion, call: Module
     match = at_trace_time(_match_now, module, *key)
     if match is not None and fusion.replaces_forward:
         # Without the Deferred, which would compute its value here, with gradients off, and keep it.
-        rehearse(call.own_forward, call.args if call.deferred is None else (call.x, *call.args[1:]), call.kwargs)
+        trace_for_guards(
+            call.own_forward, call.args if call.deferred is None else (call.x, *call.args[1:]), call.kwargs
+        )
     return Proof(match, None, [])
 
 

@@ -12,7 +12,7 @@ from ..formats import HIGH_PRECISION
 from ..functional.plan import autocast_dtype
 from ..nn.class_swap import original_class
 from ..nn.linear import FP8Layer
-from ..torch_private.dynamo import at_trace_time, never_traced, rehearse
+from ..torch_private.dynamo import at_trace_time, never_traced, trace_for_guards
 from .fused import forward_parameters
 from .tracing.graph import TENSOR, Node, Trace
 from .tracing.guards import Guard, hold
@@ -94,7 +94,7 @@ class LinearMap:
             return self._remembered(layer, x.dtype, autocast_dtype(x))
         dtype = at_trace_time(_proved_dtype, layer, x.dtype, autocast_dtype(x))
         if dtype is not None:  # so that Dynamo guards on what the forward reads; see fused.py
-            rehearse(original_class(layer).forward, (layer, x.new_empty(1, layer.in_features)), {})
+            trace_for_guards(original_class(layer).forward, (layer, x.new_empty(1, layer.in_features)), {})
         return dtype
 
     @never_traced

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from ..formats import HIGH_PRECISION
-from ..nn.adapted import adopt
-from ..nn.adapters import adapters_of, base_of
 from ..nn.class_swap import hides_forward, mix_in, original_class
 from ..nn.linear import is_frozen
+from ..nn.lora_layer import adopt
+from ..nn.lora_params import adapters_of, base_of
 from . import FUSIONS
 from .base import Fusion, Match, child_at, holders_of, layers_of
 from .fused import Fused, FusedState, Proof, forward_parameters, has_stock_forward, input_name, prove, settings_now

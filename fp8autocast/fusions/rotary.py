@@ -75,7 +75,7 @@ def _fused(function: Any, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwar
     if cos.dtype != form.arithmetic:
         cos, sin = cos.to(form.arithmetic), sin.to(form.arithmetic)
     eps, one_plus = tuple([one.kind.eps for one in norms]), any([one.kind.one_plus for one in norms])
-    return rotate(q, k, [one.weight for one in norms], Rotation(cos, sin, form.turned, form.result, eps, one_plus))
+    return rotate(q, k, [one.weight for one in norms], Rotation(cos, sin, form.rotary_dim, form.result, eps, one_plus))
 
 
 def _substitute(space: dict[str, Any], name: str, *args: Any, **kwargs: Any) -> Any:

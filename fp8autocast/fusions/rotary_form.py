@@ -31,7 +31,7 @@ class Arguments(NamedTuple):
 
 
 class RotaryForm(NamedTuple):
-    turned: int  # see kernels/rotary.py
+    rotary_dim: int  # see kernels/rotary.py
     unsqueezed: tuple[int, ...]  # the tables' new dimensions
     arithmetic: torch.dtype
     result: torch.dtype
@@ -64,10 +64,10 @@ def _value(step: Node, values: dict[Any, _Value], dtype: torch.dtype, shapings: 
     raise NotFusable(f"uses {'an index' if step.op == 'getitem' else step.op}")
 
 
-def _turned(x: list[Formula], cos: list[Formula], sin: list[Formula], turned: int) -> list[Formula]:
-    half, entries = turned // 2, len(cos)
-    across = [x[j + half] * -1 if j < half else x[j - half] for j in range(turned)]
-    return [x[j] * cos[j % entries] + across[j] * sin[j % entries] for j in range(turned)] + x[turned:]
+def _rotated(x: list[Formula], cos: list[Formula], sin: list[Formula], rotary_dim: int) -> list[Formula]:
+    half, entries = rotary_dim // 2, len(cos)
+    across = [x[j + half] * -1 if j < half else x[j - half] for j in range(rotary_dim)]
+    return [x[j] * cos[j % entries] + across[j] * sin[j % entries] for j in range(rotary_dim)] + x[rotary_dim:]
 
 
 def _form(trace: Trace, inputs: list[Node], given: Arguments) -> RotaryForm:
@@ -85,12 +85,17 @@ def _form(trace: Trace, inputs: list[Node], given: Arguments) -> RotaryForm:
         q, k, cos, sin = (values[node].columns for node in inputs)
         found = [[column.key() for column in values[one].columns] for one in results]
         dtypes: list[Any] = [step.dtype for step in trace.steps if step.op == "mul"]
-        for turned in (given.table_width, 2 * given.table_width):
-            if turned % 16 or turned > given.width or len(shapings) != 1 or results[0].dtype != results[1].dtype:
+        for rotary_dim in (given.table_width, 2 * given.table_width):
+            if (
+                rotary_dim % 16
+                or rotary_dim > given.width
+                or len(shapings) != 1
+                or results[0].dtype != results[1].dtype
+            ):
                 continue
-            if found == [[column.key() for column in _turned(x, cos, sin, turned)] for x in (q, k)]:
+            if found == [[column.key() for column in _rotated(x, cos, sin, rotary_dim)] for x in (q, k)]:
                 arithmetic = functools.reduce(torch.promote_types, dtypes)
-                return RotaryForm(turned, next(iter(shapings)), arithmetic, results[0].dtype)
+                return RotaryForm(rotary_dim, next(iter(shapings)), arithmetic, results[0].dtype)
     raise NotFusable("does not turn the two halves of each head")
 
 

@@ -1,4 +1,4 @@
-"""Layers on one input, such as q, k and v: one cast of the input, and one product for each gradient.
+"""Layers on one input, such as q, k and v: one cast of the input, and one GEMM for each gradient.
 
 They are computed before the module's own forward begins, and share their scales and their backward pass. So the
 forward must do nothing that could change them before it has called them all, and must then use them together.
@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.enums import MAX_PARTS
-from ..nn.adapted import can_fuse
-from ..nn.adapters import base_of
 from ..nn.base import project, weight_of
 from ..nn.handover import SiblingOutputs
 from ..nn.linear import FP8Layer
+from ..nn.lora_layer import can_fuse
+from ..nn.lora_params import base_of
 from ..nn.parallel_hooks import COLWISE, have_hooks_as_proved, redistribute_input, redistribute_output
 from .base import Fusion, ModuleCall, child_at, dotted, holders_of
 from .tracing.graph import CALL, LAYER, Node, NotFusable, Path, Trace, nodes_in

@@ -14,7 +14,7 @@ from ..frames import local
 from ..functional.autograd import refuse_double_backward
 from ..nn.layer_state import cached_weight_access
 from ..runtime.checkpointing import CheckpointCall
-from ..runtime.noting import note_recording, note_run
+from ..runtime.usage import note_recording, note_run
 from ..torch_private import backward_retains_graph, inputs_awaited, node_has_hooks, only_accumulates
 from .call import Call, autocast_state, split
 from .capture import Capturer, Graph, changing_buffers, restoring

@@ -1,4 +1,4 @@
-"""Stacked experts that are frozen in FP8. They run on the grouped product, and scale each token as it comes."""
+"""Stacked experts that are frozen in FP8. They run on the grouped GEMM, and scale each token as it comes."""
 
 from __future__ import annotations
 

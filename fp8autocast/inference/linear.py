@@ -60,7 +60,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
     weight_scale: Tensor
     input_scale: Tensor | None
     input_info: Tensor | None
-    _fp8: FrozenStack | None = None  # set while it shares a product with its siblings
+    _fp8: FrozenStack | None = None  # set while it shares a GEMM with its siblings
 
     @property
     def scheme(self) -> str:
@@ -90,7 +90,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         # What attention and feed-forward blocks read comes from a norm, whose kernel a compiler can extend.
         inline = after is None and (one_output or len(layers) > 1) and not trains
         inline = inline and torch.compiler.is_dynamo_compiling() and _compiler_has_fp8()
-        # One product for a whole stack is faster on few tokens, but its parts must then be copied out.
+        # One GEMM for a whole stack is faster on few tokens, but its parts must then be copied out.
         one_output = one_output or not trains
         return frozen_call(weight, self.input_info, x, parameters, after, inline, self.fast_accumulation, one_output)
 

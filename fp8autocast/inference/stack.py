@@ -1,4 +1,4 @@
-"""Sibling layers whose weights lie end to end, so that one cast and one product serve them all."""
+"""Sibling layers whose weights lie end to end, so that one cast and one GEMM serve them all."""
 
 from __future__ import annotations
 

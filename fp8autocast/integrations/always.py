@@ -12,7 +12,7 @@ from torch import nn
 
 from ..autocast import fp8_autocast
 from ..conversion.convert import ensure_converted
-from ..conversion.whole import whole_shapes
+from ..conversion.unsharded import unsharded_shapes
 from ..errors import ConversionError
 from ..frames import local
 from ..fusions.loss import plan_fused_loss
@@ -22,8 +22,8 @@ from ..runner.decoder import NotesLabels, noting_labels
 from ..runner.runner import IF_NEEDED
 from ..torch_private.dynamo import never_traced
 from .features import Features
-from .keeping import WeightKeeping
 from .references import require_alike_rounding
+from .weight_caching import WeightCaching
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,12 +39,12 @@ class _QuietBlock(fp8_autocast):
 
 
 def outermost_block(
-    recipe: Recipe | None, group: Any, keeping: WeightKeeping
+    recipe: Recipe | None, group: Any, caching: WeightCaching
 ) -> contextlib.AbstractContextManager[None]:
     """A block, unless one is open already, which then decides."""
     if local.frame.depth:
         return contextlib.nullcontext()
-    return _QuietBlock(recipe, group=group, is_first_microbatch=keeping.flag())
+    return _QuietBlock(recipe, group=group, is_first_microbatch=caching.flag())
 
 
 class _Forward:
@@ -57,7 +57,7 @@ class _Forward:
         self.inner = module.__dict__.get("forward")  # what another wrapper had put there
         self.recipe: Recipe | None = None
         self.group: Any = None
-        self.keeping = WeightKeeping()
+        self.caching = WeightCaching()
         vars(module)["_fp8_opens_blocks"] = True  # other wrappers of forward may come to hide this one
 
     @property
@@ -73,7 +73,7 @@ class _Forward:
         if local.frame.depth or (is_evaluating and not self.evaluates_in_fp8):
             return self._noting_labels(args, kwargs)
         require_alike_rounding(self.recipe)
-        with outermost_block(self.recipe, self.group, self.keeping):
+        with outermost_block(self.recipe, self.group, self.caching):
             return self._noting_labels(args, kwargs)
 
     def _noting_labels(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -88,7 +88,8 @@ class _Forward:
         return self.__dict__ | {"group": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"keeping": WeightKeeping()} | state)
+        # Earlier releases called it `keeping`, or had none.
+        self.__dict__.update({"caching": state.pop("keeping", WeightCaching())} | state)
         vars(self.module)["_fp8_opens_blocks"] = True
 
 
@@ -116,15 +117,15 @@ def always_fp8(
     they are safe.
     """
     features = Features(fuse_loss, unpad, cuda_graphs, recompute)
-    return open_blocks(model, recipe_or_default(recipe), group, WeightKeeping(keep_weights), features)
+    return open_blocks(model, recipe_or_default(recipe), group, WeightCaching(keep_weights), features)
 
 
 def open_blocks(
-    model: Model, recipe: Recipe, group: Any, keeping: WeightKeeping, features: Features, evaluates_in_fp8: bool = True
+    model: Model, recipe: Recipe, group: Any, caching: WeightCaching, features: Features, evaluates_in_fp8: bool = True
 ) -> Model:
     fp8_autocast(recipe, group=group)  # checks the group before the model changes
     if features.fuse_loss:
-        with whole_shapes(model):
+        with unsharded_shapes(model):
             plan_fused_loss(model, True)  # and so does this the loss
     if not ensure_converted(model):
         raise ConversionError("No layer of the model can run in FP8; print(fp8autocast.summary(model)) says why.")
@@ -133,10 +134,10 @@ def open_blocks(
         forward = inspect.unwrap(module.forward, stop=lambda one: isinstance(one, _Forward))
         if not (isinstance(forward, _Forward) and forward.module is module):
             forward = module.__dict__["forward"] = _Forward(module)
-        forward.recipe, forward.group, forward.keeping, forward.evaluates_in_fp8 = (
+        forward.recipe, forward.group, forward.caching, forward.evaluates_in_fp8 = (
             recipe,
             group,
-            keeping,
+            caching,
             evaluates_in_fp8,
         )
     return model

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..conversion.whole import whole_shapes
+from ..conversion.unsharded import unsharded_shapes
 from ..fusions.loss import plan_fused_loss
 from ..runner.runner import IF_NEEDED
 from ..runner.setup import check_options, configure
@@ -25,6 +25,6 @@ class Features:
         check_options(**vars(self))
 
     def apply(self, model: nn.Module) -> None:
-        with whole_shapes(model):
+        with unsharded_shapes(model):
             plan_fused_loss(model, self.fuse_loss)()
         configure(model, unpad=self.unpad, cuda_graphs=self.cuda_graphs, recompute=self.recompute)

@@ -24,7 +24,6 @@ from ..runner.setup import check_options, configure, features, release_graphs
 from ..text import printable
 from .always import open_blocks
 from .features import Features
-from .keeping import WeightKeeping
 from .overlap import Overlap
 from .references import (
     calling_trainer,
@@ -36,6 +35,7 @@ from .references import (
     require_batch_invariant,
 )
 from .resuming import StateFiles, has_state, log_fresh_state
+from .weight_caching import WeightCaching
 
 __all__ = ["FP8Callback"]
 
@@ -80,7 +80,7 @@ class FP8Callback(TrainerCallback):
         self._files = StateFiles(recipe_or_default(recipe), group)
         fp8_autocast(self._files.recipe, group=group)  # checks the group
         check_options(evaluate_in_fp8=evaluate_in_fp8)
-        self._keeping, self._features = WeightKeeping(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
+        self._caching, self._features = WeightCaching(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
         self._recipe_was_given, self._evaluate_in_fp8 = recipe is not None, evaluate_in_fp8
         self._blocks_at_start = 0
         self._served = 0  # the id of the trainer whose reference is taken care of
@@ -102,7 +102,7 @@ class FP8Callback(TrainerCallback):
         if compares and self._evaluate_in_fp8 is False:
             raise RecipeError("evaluate_in_fp8=False would make the policy round unlike its reference model; drop it.")
         in_fp8 = compares or bool(self._evaluate_in_fp8)
-        open_blocks(model, self._files.recipe, self._files.group, self._keeping, self._features, in_fp8)
+        open_blocks(model, self._files.recipe, self._files.group, self._caching, self._features, in_fp8)
         is_stock = has_stock_loss_code(calling_trainer())
         configure(model, own_loss=not is_stock, compares_log_probs=compares)
         if (language_model := language_model_in(model)) is not None:
@@ -122,7 +122,7 @@ class FP8Callback(TrainerCallback):
 
         def prepare(reference: Any) -> None:
             convert_like(reference, policy)
-            open_blocks(reference, recipe, None, WeightKeeping(), Features(False, False, False, ALWAYS))
+            open_blocks(reference, recipe, None, WeightCaching(), Features(False, False, False, ALWAYS))
             pack_alike(reference, policy)
 
         if getattr(trainer, "ref_model", None) is not None:

@@ -21,8 +21,8 @@ from ..runner.setup import release_graphs
 from ..saving import as_tensors, install_meta, meta_of
 from .always import outermost_block
 from .features import Features
-from .keeping import WeightKeeping
 from .resuming import from_tensors, has_state, log_fresh_state, synchronize, world_size
+from .weight_caching import WeightCaching
 
 __all__ = ["FP8FabricPrecision", "FP8Precision"]
 
@@ -49,7 +49,7 @@ class _FP8Plugin:
         if precision not in _PRECISIONS:
             raise RecipeError(f"precision={precision!r} is not valid; pass one of {', '.join(_PRECISIONS)}.")
         self.recipe, self.precision = recipe_or_default(recipe), precision
-        self._keeping, self._features = WeightKeeping(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
+        self._caching, self._features = WeightCaching(keep_weights), Features(fuse_loss, unpad, cuda_graphs, recompute)
         self._modules: list[nn.Module] = []  # those with FP8 layers, in the order they were set up
 
     def _plain(self) -> Any:
@@ -90,7 +90,7 @@ class _FP8Plugin:
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._keeping):
+        with self._plain().forward_context(), outermost_block(self.recipe, self._group, self._caching):
             yield
 
     def teardown(self) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..conversion.convert import convert
 from ..conversion.selection import is_linear, select_layers
-from ..conversion.whole import whole_shapes
+from ..conversion.unsharded import unsharded_shapes
 from ..errors import ConversionError, RecipeError, StateError
 from ..nn.forwards import written_at
 from ..nn.layers import has_fp8_layers, scaled_weights
@@ -92,7 +92,7 @@ def convert_like(reference: nn.Module, policy: nn.Module) -> None:
             "The policy is frozen in FP8 and its reference model is not, so the two would round differently. "
             "Freeze ref_model the same way, or leave it out, so that TRL uses the policy without its adapters."
         )
-    with whole_shapes(policy), whole_shapes(reference):
+    with unsharded_shapes(policy), unsharded_shapes(reference):
         originals, candidates = (select_layers(one, experts=True) for one in (policy, reference))
     left = {_without_adapters(one.name) for one in originals if not has_fp8_layers(one.module)}
     chosen = {one.name for one in candidates if one.name in converted or (one.reason is None and one.name not in left)}

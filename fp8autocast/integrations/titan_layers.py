@@ -1,6 +1,6 @@
 """torchtitan 0.4's Linear and GroupedLinear in FP8.
 
-Their forward holds collectives and recomputation regions, so only the product within is replaced. Ours goes right
+Their forward holds collectives and recomputation regions, so only the GEMM within is replaced. Ours goes right
 above torchtitan's base class, where its parallel and LoRA subclasses reach it through `super()`.
 """
 
@@ -29,7 +29,7 @@ from ..nn.linear import FP8Layer
 from ..runtime.checkpointing import refuse_foreign_recomputation
 from .titan_common import SKIP_SMALL, left_out, require_fp8_layers
 
-_LORA = "torchtitan.models.common.lora"  # its products call their base class's
+_LORA = "torchtitan.models.common.lora"  # its GEMMs call their base class's
 _NEVER_CALLED = "wo_a"  # DeepSeek-V4's attention multiplies by this layer's weight itself
 
 
@@ -57,13 +57,13 @@ class _GroupedLinear(GroupedLayer, GroupedLinear):
 
 
 @functools.cache
-def _with_our_product(kind: type, ours: type) -> Any:
+def _with_our_gemm(kind: type, ours: type) -> Any:
     return type(kind.__name__, (ours,) if issubclass(ours, kind) else (kind, ours), {"__module__": kind.__module__})
 
 
-def _own_product(module: nn.Module, method: str, base: type) -> str | None:
+def _own_gemm(module: nn.Module, method: str, base: type) -> str | None:
     owner = next(kind for kind in type(module).__mro__ if method in vars(kind) and kind.__module__ != _LORA)
-    return None if owner is base else f"{owner.__name__} has its own product"
+    return None if owner is base else f"{owner.__name__} has its own GEMM"
 
 
 def _obstacles(model: nn.Module) -> dict[str, tuple[nn.Module, str | None]]:
@@ -71,15 +71,15 @@ def _obstacles(model: nn.Module) -> dict[str, tuple[nn.Module, str | None]]:
     found: dict[str, tuple[nn.Module, str | None]] = {}
     for one in select_layers(model):
         if type(one.module).forward.__module__.endswith(".async_linear"):
-            raise ConversionError("Asynchronous tensor parallelism has products of its own; turn it off to use FP8.")
+            raise ConversionError("Asynchronous tensor parallelism has GEMMs of its own; turn it off to use FP8.")
         if isinstance(one.module, Linear):
             unused = "its parent uses its weight without calling it" if one.name.endswith(_NEVER_CALLED) else None
-            found[one.name] = one.module, one.by_default or _own_product(one.module, "_linear", Linear) or unused
+            found[one.name] = one.module, one.by_default or _own_gemm(one.module, "_linear", Linear) or unused
     for path, parent in named_modules(model):
         # Other kinds of experts, and LoRA's adapters, hand their weights to kernels of their own.
         for name, child in parent.named_children() if type(parent).forward is RoutedExperts.forward else ():
             if isinstance(child, GroupedLinear):
-                found[f"{path}.{name}"] = child, _own_product(child, "_grouped_mm", GroupedLinear)
+                found[f"{path}.{name}"] = child, _own_gemm(child, "_grouped_mm", GroupedLinear)
     return found
 
 
@@ -95,7 +95,7 @@ def convert_filtered(model: nn.Module, filter_fqns: Sequence[str]) -> None:
         if isinstance(module, GroupedLinear):
             vars(module)["_fp8"] = GroupedState(module, ("weight",))
         kind: type = type(module)
-        set_class(module, _with_our_product(kind, _Linear if isinstance(module, Linear) else _GroupedLinear))
+        set_class(module, _with_our_gemm(kind, _Linear if isinstance(module, Linear) else _GroupedLinear))
     assign_scale_rows(scaled_weights(model))
     convert(model, filter_fn=lambda module, _: module in chosen, fuse=False)
     for module, reason in reasons.items():

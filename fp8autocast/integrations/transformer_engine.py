@@ -74,13 +74,13 @@ def _linear(module: nn.Module, prefix: str = "") -> nn.Linear:
     return layer
 
 
-def _scaling_state(module: Any, product: int) -> dict[str, Arrays]:
+def _scaling_state(module: Any, gemm: int) -> dict[str, Arrays]:
     """Empty if the module has not run under delayed scaling."""
     state = {}
     for direction, slots in DIRECTIONS.items():
         theirs = module.fp8_meta.get(direction)
         if hasattr(theirs, "amax_history"):
-            columns = slice(product * slots, (product + 1) * slots)
+            columns = slice(gemm * slots, (gemm + 1) * slots)
             scale = theirs.scale[columns].float().cpu().numpy()
             # Their history keeps the infinite amax of an overflow; ours never does.
             history = theirs.amax_history[:, columns].float().nan_to_num(0, 0, 0).cpu().numpy()
@@ -109,7 +109,7 @@ def _replacement(theirs: Any, kind: str) -> _Replacement:
             members["linear"] = layers[0]
         ours = nn.Sequential(members)
     ours.register_load_state_dict_pre_hook(functools.partial(_read_their_keys, kind))
-    states: Any = {layer: _scaling_state(theirs, product) for product, layer in enumerate(layers)}
+    states: Any = {layer: _scaling_state(theirs, gemm) for gemm, layer in enumerate(layers)}
     return _Replacement(ours.train(theirs.training), states)
 
 

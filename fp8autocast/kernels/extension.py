@@ -23,7 +23,7 @@ CUDA, TORCH, REFERENCE = "cuda", "torch", "reference"
 
 
 class Backend(NamedTuple):
-    name: str  # CUDA: our kernels. TORCH: reference casts and torch's FP8 product. REFERENCE: no FP8 hardware used.
+    name: str  # CUDA: our kernels. TORCH: reference casts and torch's FP8 GEMM. REFERENCE: no FP8 hardware used.
     reason: str
 
 

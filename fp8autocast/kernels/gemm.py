@@ -1,4 +1,4 @@
-"""The product of two quantised matrices, on any device."""
+"""The GEMM of two quantised matrices, on any device."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def accumulates_fast(setting: bool | None, terms: int) -> bool:
 
 def _require_what_cublas_does(a: Tensor, b: Tensor) -> None:
     if a.shape[1] != b.shape[1] or a.shape[1] % 16 or b.shape[0] % 16:
-        raise InputError(f"A product takes [m, k] and [n, k], n and k padded to 16; got {a.shape} and {b.shape}.")
+        raise InputError(f"A GEMM takes [m, k] and [n, k], n and k padded to 16; got {a.shape} and {b.shape}.")
     if a.dtype == b.dtype == E5M2.dtype:
         raise InputError("FP8 hardware cannot multiply E5M2 by E5M2; make one operand E4M3.")
 
@@ -38,7 +38,7 @@ def _require_what_cublas_does(a: Tensor, b: Tensor) -> None:
 @functools.cache
 def _say_emulated(device: torch.device, granularity: int) -> None:
     kind = "MXFP8" if granularity == Granularity.MX else "block-scaled"
-    message = f"fp8autocast: the {kind} product is emulated on {torch.cuda.get_device_name(device)}, "
+    message = f"fp8autocast: the {kind} GEMM is emulated on {torch.cuda.get_device_name(device)}, "
     warnings.warn(message + "with the right numbers but slower than bf16.", FP8Warning, stacklevel=2)
 
 
@@ -61,7 +61,7 @@ def _gemm(*args: Any) -> Tensor:
         data, scales = (a.data.contiguous(), b.data.contiguous().t()), (inverse_scales(a), inverse_scales(b).t())
         if granularity == Granularity.TENSOR or dtype == torch.bfloat16:
             return torch._scaled_mm(*data, *scales, bias, out_dtype=dtype, use_fast_accum=fast_accum)
-        # torch's product with row scales writes only bfloat16, so they are applied after one without.
+        # torch's GEMM with row scales writes only bfloat16, so they are applied after one without.
         one = a.scale.new_ones(())
         out = torch._scaled_mm(*data, one, one, out_dtype=torch.float32, use_fast_accum=fast_accum)
         out.mul_(scales[0]).mul_(scales[1])
@@ -169,7 +169,7 @@ def gemm(
 
 
 def add_gemm(total: Tensor, a: Quantized, b: Quantized, fast_accum: bool = False) -> None:
-    """`total += a[m, k] @ b[n, k].T`, within the product where the hardware can."""
+    """`total += a[m, k] @ b[n, k].T`, within the GEMM where the hardware can."""
     if a.granularity == Granularity.ROW or b.granularity == Granularity.ROW:
         a, b = _per_row(a), _per_row(b)
     if _is_ragged(a, b) or not _gemm_op_takes(a.granularity, a.data.device):

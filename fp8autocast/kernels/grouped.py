@@ -1,4 +1,4 @@
-"""The products of all experts at once, over rows that are laid out as routing.py says."""
+"""The GEMMs of all experts at once, over rows that are laid out as routing.py says."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .quantized import Quantized, inverse_scales
 from .routing import Routing
 
 
-class GroupedProduct(NamedTuple):
+class GroupedGemm(NamedTuple):
     """The arguments of grouped_gemm."""
 
     a: Tensor
@@ -78,7 +78,7 @@ def _part(matrix: Quantized, rows: slice, cols: slice) -> Quantized:
     return Quantized(matrix.data[rows, cols], scale, matrix.granularity)
 
 
-def _one_by_one(call: GroupedProduct) -> Tensor:
+def _one_by_one(call: GroupedGemm) -> Tensor:
     a, b = (_sliceable(Quantized(*fields), call.a.is_cuda) for fields in (call[:3], call[3:6]))
     out, everything = call.a.new_zeros(call.result_shape(), dtype=call.dtype), slice(None)
     n, k = out.shape[-1], call.a.shape[1]
@@ -98,8 +98,8 @@ def _one_by_one(call: GroupedProduct) -> Tensor:
 
 
 def _grouped_gemm(*args: Any) -> Tensor:
-    call = GroupedProduct(*args)
-    reason = why_one_by_one(call.a.device) or "the grouped kernel does not have this recipe's product"
+    call = GroupedGemm(*args)
+    reason = why_one_by_one(call.a.device) or "the grouped kernel does not have this recipe's GEMM"
     if call.a.is_cuda and is_capturing():
         raise StateError(f"A CUDA graph cannot capture these experts, since {reason}; convert with skip=['experts'].")
     if call.a.is_cuda:
@@ -114,7 +114,7 @@ def grouped_flops(a: torch.Size, a_scale: object, granularity: int, b: torch.Siz
 
 
 def _fake_grouped_gemm(*args: Any) -> Tensor:
-    call = GroupedProduct(*args)
+    call = GroupedGemm(*args)
     return call.a.new_empty(call.result_shape(), dtype=call.dtype)
 
 

@@ -89,7 +89,7 @@ class LastLayer(NamedTuple):
     down_total: Tensor | None
     down_rows: Tensor
     down_dtype: torch.dtype
-    leaves_dw: bool  # in place of the first layer's dw, the op returns that product's first operand and its stats
+    leaves_dw: bool  # in place of the first layer's dw, the op returns that GEMM's first operand and its stats
 
     def hidden_width(self) -> int:
         return saved_width(self.down, self.down_producer, self.down_variant)
@@ -255,7 +255,7 @@ experts_backward_op = define(
     _fake_experts_backward,
 )
 
-# What a selective checkpointing policy saves so as not to recompute products.
+# What a selective checkpointing policy saves so as not to recompute GEMMs.
 PRODUCT_OPS = frozenset({gemm_op, portable_gemm_op, forward_op, grouped_gemm_op, one_by_one_op, gemm_with_terms_op})
 FLOP_FORMULAS: dict[Any, Any] = {
     grouped_gemm_op: grouped_flops,

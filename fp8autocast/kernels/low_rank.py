@@ -1,4 +1,4 @@
-"""The products that a low-rank adapter adds to a layer. They read its FP8 operands, and keep the adapter in 16 bits."""
+"""The GEMMs that a low-rank adapter adds to a layer. They read its FP8 operands, and keep the adapter in 16 bits."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .library import define
 from .quantized import Quantized, inverse_scales
 
 
-class ThinProduct(NamedTuple):
+class ThinGemm(NamedTuple):
     """The arguments of thin_gemm: `factor * (matrix[:, start:stop] * mask) @ thin`, or with that part transposed."""
 
     data: Tensor
@@ -33,14 +33,14 @@ class ThinProduct(NamedTuple):
 
 
 def _thin_gemm(*args: Any) -> Tensor:
-    call = ThinProduct(*args)
+    call = ThinGemm(*args)
     values = (call.data.float() * inverse_scales(Quantized(*call[:3])))[:, call.start : call.stop]
     values = values if call.mask is None else values * call.mask
     return ((values.t() if call.transposed else values) @ call.thin.bfloat16().float() * call.factor).to(call.dtype)
 
 
 def thin_flops(*shapes: Any, **_: object) -> int:
-    call = dict(zip(ThinProduct._fields, shapes, strict=True))
+    call = dict(zip(ThinGemm._fields, shapes, strict=True))
     return 2 * call["data"][0] * (call["stop"] - call["start"]) * call["thin"][1]
 
 
@@ -48,12 +48,12 @@ thin_gemm_op = define(
     "thin_gemm(Tensor data, Tensor scale, int granularity, SymInt start, SymInt stop, Tensor? mask, bool transposed,"
     " Tensor thin, float factor, ScalarType dtype) -> Tensor",
     _thin_gemm,
-    lambda *args: args[0].new_empty(ThinProduct(*args).result_shape(), dtype=ThinProduct(*args).dtype),
+    lambda *args: args[0].new_empty(ThinGemm(*args).result_shape(), dtype=ThinGemm(*args).dtype),
 )
 
 
 class LowRank(NamedTuple):
-    """`(left @ right) * mask`, to be added to a product's columns from `start` on. With a mask, to all of them."""
+    """`(left @ right) * mask`, to be added to a GEMM's columns from `start` on. With a mask, to all of them."""
 
     left: Tensor
     right: Tensor
@@ -62,7 +62,7 @@ class LowRank(NamedTuple):
 
 
 def _side_by_side(terms: Sequence[LowRank], width: int) -> tuple[Tensor, Tensor]:
-    """The factors of the terms' sum, since each product would be a pass over the result."""
+    """The factors of the terms' sum, since each GEMM would be a pass over the result."""
     if len(terms) == 1 and terms[0].right.shape[1] == width:
         return terms[0].left, terms[0].right
     rights = [F.pad(one.right, (one.start, width - one.start - one.right.shape[1])) for one in terms]
@@ -70,7 +70,7 @@ def _side_by_side(terms: Sequence[LowRank], width: int) -> tuple[Tensor, Tensor]
 
 
 def _gemm_with_terms(*args: Any) -> Tensor:
-    """The terms come first. The FP8 product, which is bound by arithmetic, then reads them at little cost."""
+    """The terms come first. The FP8 GEMM, which is bound by arithmetic, then reads them at little cost."""
     a, b, (bias, dtype, fast_accum, *fields) = Quantized(*args[:3]), Quantized(*args[3:6]), args[6:]
     terms = [LowRank(left.to(dtype), right.to(dtype), *rest) for left, right, *rest in zip(*fields, strict=True)]
     masked = [(one.left, one.right, one.mask) for one in terms if one.mask is not None]
@@ -87,12 +87,12 @@ def _gemm_with_terms(*args: Any) -> Tensor:
 
 
 def gemm_with_terms_flops(*shapes: Any, **_: object) -> int:
-    *_product, lefts, rights, _starts, _masks = shapes
+    *_gemm, lefts, rights, _starts, _masks = shapes
     terms = sum(2 * left[0] * right.numel() for left, right in zip(lefts, rights, strict=True))
     return gemm_flops(*shapes) + terms
 
 
-# One op, since neither a compiler nor a selective checkpoint lets a product's result be changed in place for free.
+# One op, since neither a compiler nor a selective checkpoint lets a GEMM's result be changed in place for free.
 gemm_with_terms_op = define(
     f"gemm_with_terms({GEMM_ARGUMENTS}, Tensor[] lefts, Tensor[] rights, SymInt[] starts, Tensor?[] masks) -> Tensor",
     _gemm_with_terms,

@@ -15,9 +15,9 @@ class RotaryCall(NamedTuple):
     """The arguments of both ops. All tensors but the weights have four dimensions, and end with a head's columns."""
 
     given: list[Tensor]  # queries and keys, or backward their gradients
-    cos: Tensor  # `turned` columns, or half as many if both columns of a pair read the same entry
+    cos: Tensor  # `rotary_dim` columns, or half as many if both columns of a pair read the same entry
     sin: Tensor
-    turned: int  # of the first so many columns, column j turns with column j + turned / 2
+    rotary_dim: int  # of the first so many columns, column j turns with column j + rotary_dim / 2
     swapped: bool  # the results lie in memory with their two middle dimensions swapped
     dtype: torch.dtype  # of the results
     normed: list[Tensor]  # backward: the inputs of the norms
@@ -32,9 +32,9 @@ def _empty(x: Tensor, call: RotaryCall) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=call.dtype, device=x.device)
 
 
-def _turn(x: Tensor, call: RotaryCall, backward: bool) -> Tensor:
-    (left, right), rest = x[..., : call.turned].chunk(2, -1), x[..., call.turned :]
-    whole = call.cos.shape[-1] == call.turned
+def _rotate(x: Tensor, call: RotaryCall, backward: bool) -> Tensor:
+    (left, right), rest = x[..., : call.rotary_dim].chunk(2, -1), x[..., call.rotary_dim :]
+    whole = call.cos.shape[-1] == call.rotary_dim
     (cos_left, cos_right), (sin_left, sin_right) = (one.chunk(2, -1) if whole else (one, one) for one in call[1:3])
     if backward:  # the transposed matrix
         sin_left, sin_right = -sin_right, -sin_left
@@ -46,14 +46,14 @@ def _forward(*args: Any) -> tuple[Tensor | None, ...]:
     for side, x in enumerate(call.given):
         if call.weights:
             x = normalized(x, norm_stats(x, call.eps[side], False), call.weights[side], None, call.one_plus)
-        results.append(_empty(x, call).copy_(_turn(x, call, False)))
+        results.append(_empty(x, call).copy_(_rotate(x, call, False)))
     return *results, None, None
 
 
 def _backward(*args: Any) -> tuple[Tensor | None, ...]:
     call, results, weight_grads = RotaryCall(*args), [], []
     for side, dy in enumerate(call.given):
-        dx, dw = _turn(dy, call, True).to(call.dtype), None
+        dx, dw = _rotate(dy, call, True).to(call.dtype), None
         if call.weights:
             x, weight = call.normed[side], call.weights[side]
             stats = norm_stats(x, call.eps[side], False)
@@ -71,7 +71,7 @@ def _fake(*args: Any) -> tuple[Tensor | None, ...]:
 
 
 _SCHEMA = (
-    "(Tensor[] given, Tensor cos, Tensor sin, int turned, bool swapped, ScalarType dtype, Tensor[] normed,"
+    "(Tensor[] given, Tensor cos, Tensor sin, int rotary_dim, bool swapped, ScalarType dtype, Tensor[] normed,"
     " Tensor[] weights, float[] eps, bool one_plus, bool want_weights)"
     " -> (Tensor q, Tensor k, Tensor? d_q_weight, Tensor? d_k_weight)"
 )

@@ -1,7 +1,7 @@
 """Where the tokens of a mixture of experts go, and the sum that brings them back.
 
 Each of a token's choices is a *slot*. Slots are sorted by expert into *rows*, and each expert's rows are padded with
-zeros to whole tiles, so that no tile of a product has two experts. There is room for any routing, so no shape depends
+zeros to whole tiles, so that no tile of a GEMM has two experts. There is room for any routing, so no shape depends
 on it, and the host never learns it.
 """
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .library import define, in_place
 
 
-def _add_sparse_product(total: Tensor, rows: Tensor, cols: Tensor, values: Tensor, dense: Tensor) -> None:
+def _add_sparse_gemm(total: Tensor, rows: Tensor, cols: Tensor, values: Tensor, dense: Tensor) -> None:
     to, read = rows.clamp(0, len(total) - 1), cols.clamp(0, len(dense) - 1)
     terms = (dense[read].float() * values[:, None]).where(((to == rows) & (read == cols))[:, None], 0)
     # Sums for the touched rows only, since a float32 copy of the total could be gigabytes.
@@ -21,8 +21,8 @@ def _add_sparse_product(total: Tensor, rows: Tensor, cols: Tensor, values: Tenso
     total[to] = (total[to] + sums[same_row]).to(total.dtype)
 
 
-add_sparse_product_op = define(
-    "add_sparse_product(Tensor(a!) total, Tensor rows, Tensor cols, Tensor values, Tensor dense) -> ()",
-    _add_sparse_product,
+add_sparse_gemm_op = define(
+    "add_sparse_gemm(Tensor(a!) total, Tensor rows, Tensor cols, Tensor values, Tensor dense) -> ()",
+    _add_sparse_gemm,
     in_place,
 )

@@ -16,11 +16,11 @@ from ..functional.plan import LinearCall, LinearPlan, autocast_dtype
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
 from ..torch_private import reshaped
-from ..torch_private.dynamo import is_rehearsing
-from .adapters import base_of, with_adapters
+from ..torch_private.dynamo import is_tracing_for_guards
 from .class_swap import Mixin
 from .forwards import is_stock
 from .handover import take_output
+from .lora_params import base_of, with_adapters
 from .tensors import is_distributed
 
 
@@ -31,7 +31,7 @@ class TakesOutput(Mixin):
         # Ahead of the hooks, since those of tensor parallelism have run around the whole stack.
         if args and (y := take_output(args[0], self)) is not None:
             return y
-        if is_dynamo_compiling() and is_rehearsing():  # see fusions/fused.py
+        if is_dynamo_compiling() and is_tracing_for_guards():  # see fusions/fused.py
             dtype = autocast_dtype(args[0]) or args[0].dtype
             shape = *args[0].shape[:-1], weight_of(base_of(self)).shape[0]
             return torch.empty(shape, dtype=dtype, device=args[0].device)
@@ -53,7 +53,7 @@ class LinearLayer(TakesOutput):
         raise NotImplementedError
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: object = ...) -> bool:
-        """Whether the layers can run as one product now; with `then`, followed by that layer in one function."""
+        """Whether the layers can run as one GEMM now; with `then`, followed by that layer in one function."""
         raise NotImplementedError
 
     def _fp8_call(
@@ -69,7 +69,7 @@ class LinearLayer(TakesOutput):
         raise NotImplementedError
 
     def _fp8_join(self, layers: Sequence[Any]) -> None:
-        """Lets siblings share a product again once their tensors have moved. Training layers need nothing."""
+        """Lets siblings share a GEMM again once their tensors have moved. Training layers need nothing."""
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:
@@ -106,7 +106,7 @@ def shaped_like(y: Tensor, x: Tensor) -> Tensor:
 
 
 def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any], Any]:
-    """This rank's input and parameters, checked. For DTensors also the ShardedProduct that wraps the results."""
+    """This rank's input and parameters, checked. For DTensors also the ShardedGemm that wraps the results."""
     parameters = parameters_of(layers)
     weight, width = parameters[0], parameters[0].shape[1]
     if x.dim() == 0 or x.shape[-1] != width:
@@ -133,7 +133,7 @@ def project(
         call = call._replace(plan=plan._replace(widths=plan.out_features))
     norm = norm if plan.quantizers.symmetric and sharded is None else None
     outputs = linear(for_function(own_x, plan.native and not plan.checkpointed), parameters, call, norm)
-    if len(outputs) < len(layers):  # frozen layers share one product, which is faster on few tokens
+    if len(outputs) < len(layers):  # frozen layers share one GEMM, which is faster on few tokens
         outputs = [part.contiguous() for part in outputs[0].split(list(plan.out_features), 1)]
     if outputs[0].dim() != x.dim():
         outputs = [shaped_like(y, own_x) for y in outputs]

@@ -66,7 +66,7 @@ class Projection:
         return weight
 
     def padded(self, x: Tensor, weight: Tensor, transposed: bool) -> tuple[Tensor, Tensor, int, bool]:
-        """Both with widths that the products take, the result's true width, and whether they are copies."""
+        """Both with widths that the GEMMs take, the result's true width, and whether they are copies."""
         (_, rows, cols), step = weight.shape, self.alignment()
         inputs, outputs = (rows, cols) if transposed else (cols, rows)
         if x.shape[1] != inputs:
@@ -170,7 +170,7 @@ def _checked_ends(offsets: Tensor, rows: int) -> list[int]:
 
 
 class GroupedLinear(GroupedLayer):
-    """A linear layer for each of `num_groups` runs of rows. Inside `fp8_autocast` they are one grouped FP8 product."""
+    """A linear layer for each of `num_groups` runs of rows. Inside `fp8_autocast` they are one grouped FP8 GEMM."""
 
     bias: Any
 

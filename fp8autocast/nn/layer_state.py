@@ -17,12 +17,12 @@ from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import watch_checkpoints
 from ..runtime.compiling import FetchedInputs, compiled_scales, fetched
 from ..runtime.flop_counting import register_flop_formulas
-from ..runtime.noting import CacheAccess, cache_access, note_run
+from ..runtime.usage import CacheAccess, cache_access, note_run
 from ..scaling.tables import LayerScales, SharedCast
 from ..tensor.weights import GatheredWeight, WeightGatherer
 from ..torch_private import is_sharded
-from .adapted import watch_wrappers
 from .base import weight_shape
+from .lora_layer import watch_wrappers
 
 
 def prepare_process() -> None:

@@ -17,7 +17,7 @@ from .layer_state import LayerState
 from .linear import FP8Layer, Linear
 from .scaled import ScaledWeight
 
-# What torch.compile, checkpoint_wrapper and the first FSDP put into a path.
+# What torch.compile, checkpoint_wrapper and FSDP1 put into a path.
 _WRAPPER_SEGMENTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

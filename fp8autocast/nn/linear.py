@@ -78,7 +78,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         return LinearCall(plan, source, scales, grad_scales)
 
     def _calibrate(self, x: Tensor) -> Tensor:
-        """Records amaxes where the product does not: in high precision, or under a recipe without history."""
+        """Records amaxes where the GEMM does not: in high precision, or under a recipe without history."""
         own_x, (weight, bias), sharded = local_operands((self,), x)
         output_dtype(x.dtype, weight.dtype if self._fp8.own_forward is None else x.dtype, autocast_dtype(own_x))
         _, scales, grad_scales = self._enter((self,), x.device, self.training)

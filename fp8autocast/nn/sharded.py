@@ -13,7 +13,7 @@ from ..errors import InputError
 
 
 class Split(NamedTuple):
-    """How one dimension of the mesh divides the product."""
+    """How one dimension of the mesh divides the GEMM."""
 
     x: Placement
     bias: Placement
@@ -48,12 +48,12 @@ def _joined(y: Tensor, mesh: Any, placements: list[Placement], shape: tuple[int,
     return DTensor.from_local(y, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
 
 
-class ShardedProduct(NamedTuple):
+class ShardedGemm(NamedTuple):
     mesh: Any
     splits: list[Split]  # for each dimension of the mesh
 
     @staticmethod
-    def of(x: Any, parameters: Sequence[Any]) -> ShardedProduct:
+    def of(x: Any, parameters: Sequence[Any]) -> ShardedGemm:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         present = [bias for bias in biases if bias is not None]
         for name, tensors in (("input", [x]), ("weight", weights), ("bias", present)):
@@ -66,12 +66,12 @@ class ShardedProduct(NamedTuple):
         if x.device_mesh != mesh:
             raise InputError(f"The input is on {x.device_mesh} and the weight on {mesh}; put them on one mesh.")
         pairs = zip(weights[0].placements, x.placements, strict=True)
-        return ShardedProduct(mesh, [_split(*pair, x.dim() - 1) for pair in pairs])
+        return ShardedGemm(mesh, [_split(*pair, x.dim() - 1) for pair in pairs])
 
-    def followed_by(self, weight: Any, x: Tensor) -> ShardedProduct:
-        """The product that takes this one's output, which comes from x."""
+    def followed_by(self, weight: Any, x: Tensor) -> ShardedGemm:
+        """The GEMM that takes this one's output, which comes from x."""
         pairs = zip(weight.placements, self.splits, strict=True)
-        return ShardedProduct(self.mesh, [_split(placement, split.y, x.dim() - 1) for placement, split in pairs])
+        return ShardedGemm(self.mesh, [_split(placement, split.y, x.dim() - 1) for placement, split in pairs])
 
     def local_input(self, x: Any) -> Tensor:
         return _own_part(x, [one.x for one in self.splits], [one.x_grad for one in self.splits])
@@ -91,9 +91,9 @@ class ShardedProduct(NamedTuple):
         return _joined(y, self.mesh, [one.y for one in self.splits], (*x.shape[:-1], layer.weight.shape[0]))
 
 
-def own_operands(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, list[Any], ShardedProduct]:
-    product = ShardedProduct.of(x, parameters)
-    return product.local_input(x), product.local_parameters(parameters), product
+def own_operands(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, list[Any], ShardedGemm]:
+    gemm = ShardedGemm.of(x, parameters)
+    return gemm.local_input(x), gemm.local_parameters(parameters), gemm
 
 
 def has_whole_rows(x: Any, parameters: Sequence[Any]) -> bool:

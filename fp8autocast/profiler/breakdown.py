@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .tracing import Event, Trace
-from .work import OURS, TORCH_PRODUCTS, Work, work_of
+from .work import OURS, TORCH_GEMMS, Work, work_of
 
-PRODUCT, OVERHEAD, OTHER = CATEGORIES = "product", "fp8_overhead", "other"
+GEMM, OVERHEAD, OTHER = CATEGORIES = "product", "fp8_overhead", "other"
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _ATTENTION = re.compile(r"sdpa|fmha|flash", re.IGNORECASE)
-_PRODUCT = re.compile(r"gemm|gemv|nvjet|xmma|^triton_tem", re.IGNORECASE)
-_PRODUCT_HELPER = re.compile(r"splitKreduce|^Memset", re.IGNORECASE)
+_GEMM = re.compile(r"gemm|gemv|nvjet|xmma|^triton_tem", re.IGNORECASE)
+_GEMM_HELPER = re.compile(r"splitKreduce|^Memset", re.IGNORECASE)
 # The peers' casts are known only by name: Inductor's by the ops fused into them, then Transformer Engine's.
 _PEER_CAST = re.compile(
     r"^triton_.*(_scaled_mm|_abs_.*max|_clamp_.*reciprocal)|transformer_engine.*(cast|quantize|amax|transpose|scal)"
@@ -43,18 +43,13 @@ def short_name(name: str) -> str:
 
 
 def _category(name: str, op: str) -> str:
-    if name.startswith("fp8_") and not _PRODUCT.search(name):
+    if name.startswith("fp8_") and not _GEMM.search(name):
         own_names = name.removeprefix("fp8_"), op.removeprefix(OURS)
         return OTHER if any(one.startswith(_ALSO_IN_BF16) for one in own_names) else OVERHEAD
     if not name.startswith("triton_") and (_ATTENTION.search(name) or "attention" in op):
         return OTHER
-    if (
-        _PRODUCT.search(name)
-        or "splitKreduce" in name
-        or op in TORCH_PRODUCTS
-        or op in (OURS + "gemm", OURS + "add_gemm")
-    ):
-        return PRODUCT
+    if _GEMM.search(name) or "splitKreduce" in name or op in TORCH_GEMMS or op in (OURS + "gemm", OURS + "add_gemm"):
+        return GEMM
     return OVERHEAD if op.startswith(OURS) or _PEER_CAST.search(name) else OTHER
 
 
@@ -77,9 +72,9 @@ def _launches_of(op: Event | None, kernels: list[Event], element: int | None) ->
     op_name, works = ("", []) if op is None else (op["name"], work_of(op, element))
     names = [short_name(kernel["name"]) for kernel in kernels]
     found = [Launch(name, _category(name, op_name), one["dur"]) for name, one in zip(names, kernels, strict=True)]
-    products = [work for work in works if work.flops]
-    multiplying = [i for i, one in enumerate(found) if one.category == PRODUCT and not _PRODUCT_HELPER.search(one.name)]
-    for index, work in zip(multiplying, products, strict=True) if len(multiplying) == len(products) else ():
+    gemms = [work for work in works if work.flops]
+    multiplying = [i for i, one in enumerate(found) if one.category == GEMM and not _GEMM_HELPER.search(one.name)]
+    for index, work in zip(multiplying, gemms, strict=True) if len(multiplying) == len(gemms) else ():
         found[index] = found[index]._replace(label=work.label, flops=work.flops)
     passes = _passes(works)
     moving = [i for i, name in enumerate(names) if _OURS_WITH_WORK.match(name) or not op_name.startswith(OURS)]
@@ -127,15 +122,13 @@ def _host_launches(ops: list[Event], element: int | None) -> Iterator[Launch]:
             yield from _host_launches(inner, element)
             yield Launch("Inductor's code", OTHER, op["dur"] - sum(one["dur"] for one, _ in _outermost(inner)))
         elif len(works) == 1 and works[0].flops:
-            yield Launch(name, PRODUCT, op["dur"], works[0].label, flops=works[0].flops)
+            yield Launch(name, GEMM, op["dur"], works[0].label, flops=works[0].flops)
         else:
-            products = (
-                [] if "attention" in name else _outermost([one for one in inner if one["name"] in TORCH_PRODUCTS])
-            )
-            yield from _host_launches([one for one, _ in products], element)
+            gemms = [] if "attention" in name else _outermost([one for one in inner if one["name"] in TORCH_GEMMS])
+            yield from _host_launches([one for one, _ in gemms], element)
             moving = [work for work in works if not work.flops]
             label, size = "; ".join(work.label for work in moving), sum(work.read + work.written for work in moving)
-            yield Launch(name, _category(name, name), op["dur"] - sum(one["dur"] for one, _ in products), label, size)
+            yield Launch(name, _category(name, name), op["dur"] - sum(one["dur"] for one, _ in gemms), label, size)
 
 
 def _rows(launches: Iterable[Launch], steps: int) -> list[dict[str, Any]]:

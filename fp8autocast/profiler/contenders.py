@@ -1,4 +1,4 @@
-"""The ways to run a case: bf16, ours, the peers, and the products alone."""
+"""The ways to run a case: bf16, ours, the peers, and the GEMMs alone."""
 
 from __future__ import annotations
 

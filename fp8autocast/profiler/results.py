@@ -13,7 +13,7 @@ from .tracing import write_file
 
 Row = dict[str, Any]
 SHOWN_KERNELS, _NAME_WIDTH = 15, 64
-_TITLES = dict(zip(CATEGORIES, ("product", "FP8 overhead", "other"), strict=True))
+_TITLES = dict(zip(CATEGORIES, ("GEMM", "FP8 overhead", "other"), strict=True))
 
 
 def _ratio(value: float, base: float | None) -> str:

@@ -42,7 +42,7 @@ def device_name(device: torch.device) -> str:
 
 
 def resources(step: Step, device: torch.device) -> Row:
-    """Host time and memory. The products alone have no memory worth comparing."""
+    """Host time and memory. The GEMMs alone have no memory worth comparing."""
     used = {} if isinstance(step, FloorStep) else memory.footprint(step, device)
     return {"host_ms": timing.host_ms(step, device)} | used
 

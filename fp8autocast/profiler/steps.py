@@ -1,4 +1,4 @@
-"""What is timed: one step of a model, of its products alone, or of one cast."""
+"""What is timed: one step of a model, of its GEMMs alone, or of one cast."""
 
 from __future__ import annotations
 
@@ -170,8 +170,8 @@ class GraphedStep(Step):
         self.graph.replay()
 
 
-def _products(case: Case) -> list[tuple[int, int, int, bool]]:
-    """(m, k, n, fast accumulation) of every product in a step, from one forward pass."""
+def _gemms(case: Case) -> list[tuple[int, int, int, bool]]:
+    """(m, k, n, fast accumulation) of every GEMM in a step, from one forward pass."""
     found, model = [], case.copy_model()
 
     def note(tokens: int, weight: Tensor) -> None:
@@ -201,7 +201,7 @@ def _products(case: Case) -> list[tuple[int, int, int, bool]]:
 
 
 class FloorStep(Step):
-    """The model's FP8 products through torch, on operands that are already cast, and nothing else."""
+    """The model's FP8 GEMMs through torch, on operands that are already cast, and nothing else."""
 
     def __init__(self, case: Case) -> None:
         @functools.cache
@@ -210,11 +210,11 @@ class FloorStep(Step):
             return torch.randn(rows, cols, device=case.device).mul_(64).clamp_(-E4M3.max, E4M3.max).to(E4M3.dtype)
 
         self.scale = torch.ones((), device=case.device)
-        self.products = [(operand("left", m, k), operand("right", n, k).t(), fast) for m, k, n, fast in _products(case)]
+        self.gemms = [(operand("left", m, k), operand("right", n, k).t(), fast) for m, k, n, fast in _gemms(case)]
         operand.cache_clear()
 
     def direct(self, after_forward: Callable[[], None] | None = None) -> None:
-        for left, right, fast in self.products:
+        for left, right, fast in self.gemms:
             torch._scaled_mm(left, right, self.scale, self.scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 

@@ -15,8 +15,8 @@ from ..kernels.quantized import CastOutputs
 from .tracing import Event
 
 OURS = "fp8autocast::"
-# Where each of torch's products has its first matrix.
-TORCH_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+# Where each of torch's GEMMs has its first matrix.
+TORCH_GEMMS = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 _SIZES = {"float": 4, "c10::BFloat16": 2, "c10::Half": 2}
 _FLOAT32 = 6  # as a trace records that type
 _PRODUCERS = {
@@ -72,7 +72,7 @@ class _Arguments:
         return math.prod(self.shapes[name]) * _SIZES.get(self.types[name], 1)
 
 
-def _product(m: int, k: int, n: int, batch: int = 1) -> Work:
+def _gemm(m: int, k: int, n: int, batch: int = 1) -> Work:
     return Work(f"{batch} x " * (batch > 1) + f"{m} x {k} x {n}", flops=2 * batch * m * k * n)
 
 
@@ -106,15 +106,15 @@ def _linear_forward(call: _Arguments, element: int | None) -> list[Work]:
     works = [_cast(call, x, CastOutputs(data_t=call.flag("want_x_t")), element)]
     if not call.shapes["weight_stats"]:
         works.append(_cast(call, weights, CastOutputs(data_t=call.flag("want_weight_t")), element))
-    return works + [_product(*x.shape(), n) for n in json.loads(call.values["widths"])]
+    return works + [_gemm(*x.shape(), n) for n in json.loads(call.values["widths"])]
 
 
 def _product_with_saved(call: _Arguments, name: str, rows: int, inner: int, element: int | None) -> list[Work]:
-    """A backward product, after the cast that rebuilds the operand `name` if forward did not keep its transpose."""
+    """A backward GEMM, after the cast that rebuilds the operand `name` if forward did not keep its transpose."""
     if not call.shapes[name]:
         return []
     kind, variant = call.number(f"{name}_producer"), call.number(f"{name}_variant")
-    product = _product(rows, inner, saved_width(call.shapes[name], kind, variant))
+    product = _gemm(rows, inner, saved_width(call.shapes[name], kind, variant))
     if kind == READY:
         return [product]
     source = Producer(call.producer(name).tensors[1:], kind, variant)
@@ -139,7 +139,7 @@ def _feed_forward_backward(call: _Arguments, element: int | None) -> list[Work]:
         _cast(call, Producer([dy]), CastOutputs(data_t=want_down), element),
         *_product_with_saved(call, "down", m, n, element),
         _cast(call, d_pre, outputs, element),
-        *[_product(n, m, hidden)] * want_down,
+        *[_gemm(n, m, hidden)] * want_down,
         *_product_with_saved(call, "weight", m, pre.shape[-1], element),
         *([] if call.flag("leaves_dw") else _product_with_saved(call, "x", pre.shape[-1], m, element)),
     ]
@@ -162,7 +162,7 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
         return [_cast(call, call.producer("weights"), CastOutputs(data_t=True), element)]
     if call.op in ("gemm", "portable_gemm", "add_gemm"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
-        return [_product(m, k, n)]
+        return [_gemm(m, k, n)]
     if call.op == "linear_forward":
         return _linear_forward(call, element)
     if call.op == "linear_backward":
@@ -194,10 +194,10 @@ def work_of(op: Event, element: int | None) -> list[Work]:
     shapes: Any = op.get("args", {}).get("Input Dims")
     if not shapes:
         return []
-    if op["name"] in TORCH_PRODUCTS:
-        first = TORCH_PRODUCTS[op["name"]]
+    if op["name"] in TORCH_GEMMS:
+        first = TORCH_GEMMS[op["name"]]
         *batch, m, k = shapes[first]
-        return [_product(m, k, shapes[first + 1][-1], math.prod(batch))]
+        return [_gemm(m, k, shapes[first + 1][-1], math.prod(batch))]
     if op["name"] == "aten::mul" and not shapes[1] and (size := _SIZES.get(op["args"]["Input type"][0])):
         moved = math.prod(shapes[0]) * size  # a multiple of one tensor, which is how the cast modes copy
         return [Work(" x ".join(map(str, shapes[0])), moved, moved)]

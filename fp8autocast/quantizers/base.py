@@ -44,7 +44,7 @@ class Quantizer:
 
 
 class FastAccum(NamedTuple):
-    """Which products let the tensor cores accumulate in their own, lower precision."""
+    """Which GEMMs let the tensor cores accumulate in their own, lower precision."""
 
     fprop: bool | None = False  # None: where the sum is short
     dgrad: bool = False

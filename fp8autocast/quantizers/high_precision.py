@@ -1,4 +1,4 @@
-"""No quantisation, for a backward product that stays in high precision."""
+"""No quantisation, for a backward GEMM that stays in high precision."""
 
 from __future__ import annotations
 

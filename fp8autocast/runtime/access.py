@@ -13,7 +13,7 @@ from ..torch_private.checkpoints import mend_compiled_checkpoints
 from ..torch_private.dynamo import assume_our_code_constant
 from .checkpointing import from_first_pass
 from .compiling import CompiledScales, fetched
-from .noting import note_recording, note_run
+from .usage import note_recording, note_run
 
 
 def scale_access(

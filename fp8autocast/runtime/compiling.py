@@ -21,7 +21,7 @@ from ..scaling.tables import DeviceScales, ModelScales
 from ..torch_private import bookkeeping
 from ..torch_private.dynamo import at_trace_time, never_traced, static_address
 from .checkpointing import from_first_pass
-from .noting import note_recording, note_run
+from .usage import note_recording, note_run
 
 
 class FetchedInputs:

@@ -1,6 +1,6 @@
 """Tensor subclasses, for the boundaries: users, FSDP2 and DTensor."""
 
-from . import casts, collectives, products, views, writes  # noqa: F401  (each adds its ops to the table)
+from . import casts, collectives, gemms, views, writes  # noqa: F401  (each adds its ops to the table)
 from .float8 import Float8Tensor
 from .table import UnsupportedOpError
 

@@ -140,7 +140,7 @@ class Float8Tensor(Tensor):
     ) -> Float8Tensor:
         """Scales the largest magnitude, of the tensor or of each line along `axis`, to the format's maximum.
 
-        Gradients pass through unchanged. A product accumulates fast if both its operands ask for it.
+        Gradients pass through unchanged. A GEMM accumulates fast if both its operands ask for it.
         """
         # Dynamo refuses to read a layout in a backward pass, and takes only dense tensors anyway.
         is_dense = torch.compiler.is_dynamo_compiling() or getattr(tensor, "layout", None) == torch.strided

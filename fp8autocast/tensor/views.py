@@ -50,7 +50,7 @@ def _reshaped(op: Any, x: Float8Tensor, data: Tensor) -> Tensor:
         return x._with(data, x.scale_inv)
     from_end = x.dim() - x.axis
     before, after = math.prod(x.shape[: x.axis]), math.prod(x.shape[x.axis + 1 :])
-    # Next to dimensions of size 1 several places fit; products count the axis from the end.
+    # Next to dimensions of size 1 several places fit; GEMMs count the axis from the end.
     for axis in sorted(range(data.dim()), key=lambda at: abs(data.dim() - at - from_end)):
         found = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
         if found == (before, x.shape[x.axis], after):

@@ -150,31 +150,31 @@ def assume_our_code_constant() -> None:
 
 
 @run_while_tracing
-def is_rehearsing() -> bool:
-    return getattr(_trace_time, "rehearsing", False)
+def is_tracing_for_guards() -> bool:
+    return getattr(_trace_time, "for_guards", False)
 
 
-def _begin_rehearsal(context: Any) -> None:
+def _begin_guard_trace(context: Any) -> None:
     undo = _trace_time.undo = contextlib.ExitStack()
     undo.enter_context(torch._dynamo.config.patch(specialize_float=True, specialize_int=True))
-    undo.callback(setattr, _trace_time, "rehearsing", False)
-    _trace_time.rehearsing = True
+    undo.callback(setattr, _trace_time, "for_guards", False)
+    _trace_time.for_guards = True
     # Also if the trace ends early, at a graph break or an error.
     context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.add_cleanup_hook(undo.close)
 
 
-def _end_rehearsal(context: Any) -> None:
+def _end_guard_trace(context: Any) -> None:
     _trace_time.undo.close()
 
 
-def rehearse(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def trace_for_guards(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Has Dynamo trace a call whose result is unused, and guard on all that it reads, each number by its value."""
     from torch._dynamo.comptime import comptime
 
-    comptime(_begin_rehearsal)
+    comptime(_begin_guard_trace)
     with torch.no_grad():
         function(*args, **kwargs)
-    comptime(_end_rehearsal)
+    comptime(_end_guard_trace)
 
 
 def never_traced_code(code: CodeType) -> CodeType:

@@ -19,9 +19,9 @@ def results_of(study, folder, device, *options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_quick_products_are_the_exact_ones_rounded_once(dtype):
+def test_quick_gemms_are_the_exact_ones_rounded_once(dtype):
     left, right = torch.randint(-100, 100, (2, 64, 64), generator=torch.Generator().manual_seed(0))
-    with pretrained.quick_cpu_products():
+    with pretrained.quick_cpu_gemms():
         product = left.to(dtype) @ right.to(dtype)
     assert product.dtype == dtype and torch.equal(product, (left @ right).to(dtype))
 

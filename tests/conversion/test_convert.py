@@ -314,7 +314,7 @@ def test_frozen_experts_count_and_so_does_the_input_gradient_of_frozen_layers():
     found = fp8.summary(model)
     shapes = {"wide": (96, 32), "experts.gate_up_proj": (2, 32, 32), "experts.down_proj": (2, 32, 16)}
     assert {layer.name: layer.shape for layer in found.layers if layer.fp8} == shapes
-    # 6,144 frozen weights have two products each, and the adapter's 2,048 have three.
+    # 6,144 frozen weights have two GEMMs each, and the adapter's 2,048 have three.
     assert found.coverage == 0.75 and found.flop_share == pytest.approx(2 / 3)
 
 

@@ -151,7 +151,7 @@ def stays_fused(device, name, compiled):
     with counting_ops() as ops:
         loss.backward()
     assert_gradients(model, alone, 1e-3 if device == "cpu" else 0.02)
-    # Two products each for the stack, the layer after it and the feed-forward block's halves. Unfused, there are 14.
+    # Two GEMMs each for the stack, the layer after it and the feed-forward block's halves. Unfused, there are 14.
     assert sum(name.endswith("gemm") for name in ops.elements()) == 8 and ops["fp8autocast::norm_backward"] >= 2
 
 

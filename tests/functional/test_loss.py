@@ -95,7 +95,7 @@ def test_rounding_the_labels_term_leaves_no_bias(device, reduction, token_weight
 def test_only_what_is_trained_is_computed(device, trained):
     *leaves, labels = problem(device, (64,), 64, 32, ignored=0)
     hidden, weight, bias = (one.requires_grad_(at == trained) for at, one in enumerate(leaves))
-    fp8.Linear(16, 16)  # tells the counter of the FP8 product
+    fp8.Linear(16, 16)  # tells the counter of the FP8 GEMM
     with FlopCounterMode(display=False) as counter, fp8.fp8_autocast():
         loss = fp8.linear_cross_entropy(hidden, weight, labels, bias=bias)
     assert counter.get_total_flops() == 2 * 64 * 64 * 32 * (1 if trained == 2 else 2)

@@ -32,7 +32,7 @@ def backward(name, device, split):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_product_runs_once(device, name):
+def test_each_gemm_runs_once(device, name):
     if OLD_SPLIT and name == "stack":
         with pytest.raises(fp8.StateError, match="upgrade torch"):
             backward(name, device, True)

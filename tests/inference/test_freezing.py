@@ -29,7 +29,7 @@ class Launches(TorchDispatchMode):
 
 
 @torch.no_grad()
-def casts_and_products(model, ids):
+def casts_and_gemms(model, ids):
     with Launches() as seen:
         model(ids)
     return seen.names.count("cast"), seen.names.count("product")
@@ -185,12 +185,12 @@ def test_fused_modules_make_four_casts_and_change_no_number(scheme, kind, device
             nn.init.normal_(parameter, std=0.3)
     exact = logits(model, ids)
     fused = logits(frozen(model, scheme, ids), ids)
-    assert casts_and_products(model, ids) == (8, 8)
+    assert casts_and_gemms(model, ids) == (8, 8)
     assert 0.001 < error(fused, exact) < 0.15
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             layer.register_forward_pre_hook(lambda *_: None)
-    assert casts_and_products(model, ids) == ((8, 8) if kind == "Phi3" else (14, 14))
+    assert casts_and_gemms(model, ids) == ((8, 8) if kind == "Phi3" else (14, 14))
     assert error(logits(model, ids), fused) < (5e-3 if device.type == "cpu" else 0.05)
 
 
@@ -201,7 +201,7 @@ def test_a_model_trained_in_fp8_freezes_with_its_fusions(scheme):
         model(ids, labels=ids).loss.backward()
     exact = logits(model, ids)
     assert fp8.quantize_model_fp8(model, scheme) == 14
-    assert casts_and_products(model, ids) == (8, 8)
+    assert casts_and_gemms(model, ids) == (8, 8)
     assert error(logits(copy.deepcopy(model), ids), exact) < 0.15
 
 
@@ -209,7 +209,7 @@ def test_one_sibling_can_be_skipped():
     model, ids = llama(), tokens()
     exact = logits(model, ids)
     assert fp8.quantize_model_fp8(model, skip=["k_proj", "up_proj"]) == 10
-    assert casts_and_products(model, ids) == (8, 8)
+    assert casts_and_gemms(model, ids) == (8, 8)
     assert error(logits(model, ids), exact) < 0.15
 
 
@@ -258,7 +258,7 @@ def test_changing_type_device_or_copying_keeps_weights_scales_and_fusions(scheme
         model.cpu().to(device),
     ):
         assert torch.equal(logits(twin, ids), expected)
-        assert casts_and_products(twin, ids) == (8, 8)
+        assert casts_and_gemms(twin, ids) == (8, 8)
     assert logits(model.bfloat16(), ids).dtype == torch.bfloat16
 
 
@@ -269,7 +269,7 @@ def test_loading_a_state_dict_reaches_stacks_and_scales(scheme, assign):
     source, target = frozen(llama(initializer_range=0.3), scheme, ids), frozen(llama(), scheme, ids)
     target.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
     assert torch.equal(logits(target, ids), logits(source, ids))
-    assert casts_and_products(target, ids) == (8, 8)
+    assert casts_and_gemms(target, ids) == (8, 8)
     with pytest.raises(RuntimeError, match="frozen in FP8"):
         target.load_state_dict(llama().state_dict(), strict=False)
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO and the first FSDP, which both flatten parameters. On two gloo ranks, and on one GPU."""
+"""DeepSpeed's ZeRO and FSDP1, which both flatten parameters. On two gloo ranks, and on one GPU."""
 
 import importlib.util
 import os

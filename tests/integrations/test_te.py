@@ -65,7 +65,7 @@ def feed_forward(centered=False, **attributes):
 
 
 @pytest.mark.parametrize("centered", [False, True])
-def test_layer_norm_mlp_is_fused_and_each_product_gets_its_state(centered):
+def test_layer_norm_mlp_is_fused_and_each_gemm_gets_its_state(centered):
     state = recorded(torch.arange(1.0, 7), torch.tensor([[0.0] * 6, [1, 2, 3, float("inf"), 5, 6]]))
     theirs, x = feed_forward(centered, fp8_meta={"scaling_fwd": state}), torch.randn(16, 32)
     normed = x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * (theirs.layer_norm_weight + centered)

@@ -191,7 +191,7 @@ def test_the_head_the_router_and_filtered_layers_are_left():
             built(debug_model("llama3", FP8Converter.Config(filter_fqns=filters)))
 
 
-def test_lora_stays_on_top_of_the_fp8_product():
+def test_lora_stays_on_top_of_the_fp8_gemm():
     from torchtitan.config.transform.lora import LoRATransform
 
     config = transform_model_config_(debug_model("llama3", FP8Converter.Config()), [LoRATransform()])

@@ -1,4 +1,4 @@
-"""cuBLASLt's kernels take turns on a large product, and no result may show it."""
+"""cuBLASLt's kernels take turns on a large GEMM, and no result may show it."""
 
 import pytest
 import torch

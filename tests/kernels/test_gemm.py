@@ -1,4 +1,4 @@
-"""The FP8 product against float64."""
+"""The FP8 GEMM against float64."""
 
 import pytest
 import torch
@@ -52,7 +52,7 @@ PAIRS = [(0, 0), (1, 1), (1, 0), (2, 3), (2, 2), (4, 4)]
 @pytest.mark.parametrize(
     "m, n, k", [(0, 16, 16), (16, 16, 0), (1, 50, 712), (17, 32, 7), (256, 384, 640), (130, 272, 300)]
 )
-def test_product_against_float64(device, granularities, m, n, k):
+def test_gemm_against_float64(device, granularities, m, n, k):
     for dtype, encoding, biased in (
         (DTYPES[0], 0, True),
         (DTYPES[1], 1, False),

@@ -76,7 +76,7 @@ def product_error(counts, stacking, n, k, kinds, dtype, fast, device, mean=0.0):
     ],
     ids=str,
 )
-def test_products_against_float64(device, stacking, n, k, kinds, dtype):
+def test_gemms_against_float64(device, stacking, n, k, kinds, dtype):
     assert product_error([130, 0, 1, 4500, 128], stacking, n, k, kinds, dtype, False, device) < 4e-3
 
 

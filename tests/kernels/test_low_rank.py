@@ -15,7 +15,7 @@ from tests.support.zoo import error
     ("quantizer", "rows", "rank", "masked"),
     [(CurrentQuantizer(1), 1, 4, False), (RowwiseQuantizer(), 1001, 16, True), (BlockQuantizer(), 300, 72, False)],
 )
-def test_a_thin_product_of_some_columns_against_float64(quantizer, rows, rank, masked, transposed, device):
+def test_a_thin_gemm_of_some_columns_against_float64(quantizer, rows, rank, masked, transposed, device):
     matrix = torch.randn(rows, 600, device=device).sign() * 2.0 ** torch.randint(-3, 3, (rows, 600), device=device)
     matrix *= 2.0 ** torch.randint(-30, -20, (rows, 1), device=device)  # FP8 holds all of these exactly
     mask = (torch.rand(421, rows, device=device) < 0.7).t() if masked else None
@@ -31,7 +31,7 @@ def test_a_thin_product_of_some_columns_against_float64(quantizer, rows, rank, m
 @pytest.mark.parametrize("shape", [(64, 256), (7, 40)], ids=["aligned", "ragged"])
 @pytest.mark.parametrize("quantizer", [CurrentQuantizer(), RowwiseQuantizer(), BlockQuantizer()], ids=repr)
 @pytest.mark.filterwarnings("ignore:.*is emulated")
-def test_a_product_with_terms_against_float64(quantizer, shape, dtype, device):
+def test_a_gemm_with_terms_against_float64(quantizer, shape, dtype, device):
     (m, n), everything = shape, (0, shape[1])
     x, weight = (torch.randint(-2, 3, (rows, 128), device=device) / 4 for rows in shape)  # exact in FP8
     operands = [quantizer.quantize(Producer([one]), CastOutputs()).matrix for one in (x, weight)]

@@ -21,7 +21,7 @@ from fp8autocast.kernels.producers import (
     activation_grad,
     norm_of,
 )
-from fp8autocast.kernels.sparse import add_sparse_product_op
+from fp8autocast.kernels.sparse import add_sparse_gemm_op
 from fp8autocast.kernels.update import update_op
 from tests.support.ops import (
     BOTH_AND_SUMS,
@@ -146,7 +146,7 @@ def samples(device):
         ),
         softmax.log_probs_op: logits,
         softmax.softmax_grad_op: (*logits, *torch.ones(2, 24, device=device), True, True, True),
-        add_sparse_product_op: (x.clone(), labels.sort().values, labels, torch.rand(24, device=device), w),
+        add_sparse_gemm_op: (x.clone(), labels.sort().values, labels, torch.rand(24, device=device), w),
         softmax.rescale_op: (x[:3, :5], stats[0], torch.float32),
         head_pass_op: (
             x,

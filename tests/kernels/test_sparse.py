@@ -1,9 +1,9 @@
-"""The sparse product, against a dense one in float64."""
+"""The sparse GEMM, against a dense one in float64."""
 
 import pytest
 import torch
 
-from fp8autocast.kernels.sparse import add_sparse_product_op
+from fp8autocast.kernels.sparse import add_sparse_gemm_op
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -20,7 +20,7 @@ def test_it_is_rounded_once(device, dense_dtype, dtype, entries, height, width):
     sparse = torch.zeros(height, 50).double().index_put_((rows, cols), values.double(), accumulate=True)
     expected = total.double() + sparse @ dense.double()
     total = total.to(device)
-    add_sparse_product_op(total, *(one.to(device) for one in (rows, cols, values, dense)))
+    add_sparse_gemm_op(total, *(one.to(device) for one in (rows, cols, values, dense)))
     torch.testing.assert_close(total.cpu().double(), expected, rtol=2**-8 if dtype == BF16 else 1e-5, atol=0)
 
 
@@ -28,5 +28,5 @@ def test_rows_need_no_order_and_entries_outside_add_nothing(device):
     rows, cols = torch.tensor([[2, 2, -1, 0, 3, 10**12, 1, 1], [0, 1, 0, 1, 0, 0, -1, 2]], device=device)
     values = torch.tensor([1, 2, torch.nan, 4, 8, 16, torch.nan, 32], device=device)
     total, dense = torch.zeros(3, 16, device=device), torch.tensor([[1.0], [10]], device=device).repeat(1, 16)
-    add_sparse_product_op(total, rows, cols, values, dense)
+    add_sparse_gemm_op(total, rows, cols, values, dense)
     assert total.t().tolist() == [[40, 0, 21]] * 16

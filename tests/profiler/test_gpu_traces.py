@@ -14,7 +14,7 @@ from tests.support.twin import twin_on_the_cpu
 M, K, N = 48, 32, 64
 SPACE = "fp8::(anonymous namespace)::"
 CAST = f"void {SPACE}fp8_tensor_cast<fp8::Stacked<__nv_bfloat16> >(fp8::Source, fp8::Outputs, fp8::TensorCast, int)"
-PRODUCT = "nvjet_sm90_qqtst_128x128_128x6_2x1_v_bz_TNT"
+GEMM = "nvjet_sm90_qqtst_128x128_128x6_2x1_v_bz_TNT"
 
 
 def recorded_ops(model, name, recipe=None, **options):
@@ -38,9 +38,9 @@ def read(op, *kernels, apart=100):
     return breakdown({"traceEvents": events[::-1] + [op] * bool(op)}, 1, True, 2)
 
 
-def test_one_op_is_split_into_casts_guards_and_its_product():
+def test_one_op_is_split_into_casts_guards_and_its_gemm():
     (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
-    found = read(op, (CAST, 10), (CAST, 1), (CAST, 20), (CAST, 2), ("Memset (Device)", 0.5), (PRODUCT, 40))
+    found = read(op, (CAST, 10), (CAST, 1), (CAST, 20), (CAST, 2), ("Memset (Device)", 0.5), (GEMM, 40))
     assert [(one["work"], one["us"], one["calls"], one["bytes"], one["flops"]) for one in found["kernels"][:4]] == [
         ("48 x 32 x 64", 40, 1, 0, 2 * M * K * N),
         ("cast both ways, 64 x 32", 20, 1, 4 * N * K, 0),
@@ -56,7 +56,7 @@ def test_one_op_is_split_into_casts_guards_and_its_product():
 def test_helper_kernels_do_not_shift_the_pairing():
     (op,) = recorded_ops(nn.Linear(K, N), "linear_backward")
     sums, reduce = f"void {SPACE}fp8_sum_rows<float>(float const*, long)", "void cublasLt::splitKreduce_kernel<32>()"
-    found = read(op, (CAST, 7), (CAST, 2), (sums, 1), (PRODUCT, 9), (reduce, 3), (PRODUCT, 8))
+    found = read(op, (CAST, 7), (CAST, 2), (sums, 1), (GEMM, 9), (reduce, 3), (GEMM, 8))
     labels = ["48 x 64 x 32", "64 x 48 x 32", "cast both ways, 48 x 64", "", "guard", ""]
     assert [one["work"] for one in found["kernels"]] == labels
     assert found["categories_ms"]["product"] == pytest.approx(0.020)
@@ -72,7 +72,7 @@ def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activ
     (op,) = recorded_ops(SwiGLU(K, N), "feed_forward_backward", low_memory=low_memory)
     read_in, written = pre_activation * M * 2 * N + 2 * M * N, 2 * M * 2 * N + M * N
     # A model that saves memory also casts its weights again.
-    again, products = [(CAST, 2)] * low_memory, [(PRODUCT, 3)]
+    again, products = [(CAST, 2)] * low_memory, [(GEMM, 3)]
     kernels = (CAST, 2), (CAST, 1), *again, *products, (CAST, 90), (CAST, 1), *products, *again, *products * 2
     found = read(op, *kernels)["kernels"]
     assert found[0]["bytes"] == read_in + written and sum(one["flops"] for one in found) == 12 * M * K * N

@@ -157,7 +157,7 @@ def test_a_converted_module_keeps_its_scaling_state():
         profile(model, x, peers=True)
 
 
-def test_peers_do_the_same_products_and_one_failure_sinks_no_other(eager_peers, monkeypatch):
+def test_peers_do_the_same_gemms_and_one_failure_sinks_no_other(eager_peers, monkeypatch):
     pytest.importorskip("torchao")
     results = profile(*build(), peers=True, **QUICK).results
     assert len({total(results[name], "flops") for name in ("bf16", "fp8", "torchao", "floor")}) == 1

@@ -1,4 +1,4 @@
-"""Each recipe's three products against torchao, and against float64 on operands quantised here with numpy."""
+"""Each recipe's three GEMMs against torchao, and against float64 on operands quantised here with numpy."""
 
 import copy
 

@@ -244,7 +244,7 @@ sizes, orders = st.sampled_from([1, 7, 16, 50]), st.tuples(st.booleans(), st.boo
 @pytest.mark.parametrize("kinds", [*KINDS, ("plain", "row"), ("tensor", "plain")])
 @few
 @given(st.sampled_from([0, 1, 7, 32]), sizes, sizes, orders, st.booleans())
-def test_products(kinds, m, k, n, order, inference):
+def test_gemms(kinds, m, k, n, order, inference):
     a, b = operands(m, k, n, kinds, order)
     bias, expected = values((n,), 9), exact(a) @ exact(b)
     with torch.inference_mode(inference):
@@ -263,7 +263,7 @@ def test_products(kinds, m, k, n, order, inference):
 
 @pytest.mark.parametrize("kinds", KINDS)
 @pytest.mark.parametrize("shape", [(32, 64, 48), (7, 50, 21)])
-def test_products_in_bfloat16_with_bias_and_float32_output(device, kinds, shape):
+def test_gemms_in_bfloat16_with_bias_and_float32_output(device, kinds, shape):
     a, b = operands(*shape, kinds, (False, shape[0] == 32), device, torch.bfloat16)
     bias, expected = 100 * values(shape[2:], 9).to(device, torch.bfloat16), exact(a) @ exact(b)
     y = torch.addmm(bias, a, b)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...nn.adapters import base_of
 from ...nn.base import LinearLayer, weight_of
 from ...nn.class_swap import original_class
 from ...nn.forwards import is_ours
+from ...nn.lora_params import base_of
 from ...nn.parallel_hooks import parallel_style
 from ...torch_private import has_hooks
 from . import objects, sandbox, torch_ops

@@ -25,7 +25,7 @@ class CacheAccess(NamedTuple):
 def note_run(model: ModelScales, with_gradients: bool) -> PendingUpdate:
     frame = local.frame
     if frame.update is None:
-        raise StateError("FP8 products run only inside `with fp8_autocast():`.")
+        raise StateError("FP8 GEMMs run only inside `with fp8_autocast():`.")
     frame.update.ran[model] = with_gradients or frame.calibrating or frame.update.ran.get(model, False)
     return frame.update
 

@@ -1,4 +1,4 @@
-"""Shows the true shapes of parameters that DeepSpeed's ZeRO-3 or the first FSDP has flattened. Gathers nothing."""
+"""Shows the true shapes of parameters that DeepSpeed's ZeRO-3 or FSDP1 has flattened. Gathers nothing."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _of_fsdp(flat: Any) -> Iterator[tuple[_Place, nn.Parameter]]:
 
 
 @contextlib.contextmanager
-def whole_shapes(model: object) -> Iterator[None]:
+def unsharded_shapes(model: object) -> Iterator[None]:
     """Meanwhile each such parameter has a stand-in with its shape, type, device and ties, but without its values."""
     stand_ins: dict[_Place, nn.Parameter] = {}
     made: dict[int, nn.Parameter] = {}

@@ -11,10 +11,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..scaling.weight_cache import invalidate_all
 from ..torch_private import has_global_hooks, has_hooks
-from .adapters import adapters_of, base_of, is_lora
 from .base import LinearLayer, TakesOutput, project, weight_of
 from .class_swap import Mixin, hides_forward, mix_in
 from .handover import take_norm
+from .lora_params import adapters_of, base_of, is_lora
 from .tensors import is_distributed
 
 
@@ -61,7 +61,7 @@ def can_fold(holders: Sequence[Any], layers: Sequence[Any], x: Tensor) -> bool:
 
 
 def can_fuse(holders: Sequence[Any], stacked: int, x: Tensor) -> bool:
-    """Whether the first so many can run as one product now, and the last, if there is one more, after them."""
+    """Whether the first so many can run as one GEMM now, and the last, if there is one more, after them."""
     layers = [base_of(one) for one in holders]
     if not (isinstance(layers[0], LinearLayer) and layers[0]._fp8_can_fuse(layers[:stacked], x, *layers[stacked:])):
         return False

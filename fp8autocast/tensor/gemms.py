@@ -1,4 +1,4 @@
-"""Products and sums of Float8Tensors. Their results are plain tensors."""
+"""GEMMs and sums of Float8Tensors. Their results are plain tensors."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _operand(op: Any, x: Float8Tensor, summed: int) -> Quantized:
     return Quantized(data, x.scale_inv.flatten().contiguous(), Granularity.ROW)
 
 
-def _product(op: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None, bias: Tensor | None = None) -> Tensor:
+def _gemm(op: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None, bias: Tensor | None = None) -> Tensor:
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         raise InputError(f"{op} cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}; pass [m, k] and [k, n].")
     if a.device != b.device:
@@ -46,7 +46,7 @@ def _product(op: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None, bi
 
 @implements(aten.mm.default, aten.mm.dtype)
 def _mm(op: Any, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    return _product(op, a, b, out_dtype)
+    return _gemm(op, a, b, out_dtype)
 
 
 @implements(aten.addmm.default, aten.addmm.dtype)
@@ -55,8 +55,8 @@ def _addmm(
 ) -> Tensor:
     bias = dense(bias)
     if alpha == 1 and beta == 1 and bias.shape == b.shape[1:]:
-        return _product(op, a, b, out_dtype, bias)
-    product = _product(op, a, b, torch.float32).mul_(alpha)
+        return _gemm(op, a, b, out_dtype, bias)
+    product = _gemm(op, a, b, torch.float32).mul_(alpha)
     bias = bias.expand_as(product)
     # As in torch, a zero beta also hides any NaN in the bias.
     total = product if beta == 0 else product.add_(bias, alpha=beta)
@@ -69,12 +69,12 @@ def _bmm(op: Any, a: Tensor, b: Tensor) -> Tensor:
         raise InputError(f"{op} cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}; pass equal batches.")
     if not a.shape[0]:
         return op(dense(a), dense(b))
-    return torch.stack([_product(op, a[index], b[index]) for index in range(a.shape[0])])
+    return torch.stack([_gemm(op, a[index], b[index]) for index in range(a.shape[0])])
 
 
 @implements(aten.mv.default, aten.dot.default)
 def _with_vector(op: Any, a: Tensor, b: Tensor) -> Tensor:
-    return _product(op, a if a.dim() == 2 else a.unsqueeze(0), b.unsqueeze(1)).reshape(a.shape[:-1])
+    return _gemm(op, a if a.dim() == 2 else a.unsqueeze(0), b.unsqueeze(1)).reshape(a.shape[:-1])
 
 
 @implements(aten.sum.default, aten.sum.dim_IntList)
