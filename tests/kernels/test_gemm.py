@@ -82,3 +82,13 @@ def test_a_gradient_that_is_aligned_to_only_16_bytes_is_added_to(tokens, width, 
         grads.append(layer.weight.grad)
     assert grads[1].data_ptr() % 32 == 16 and not flat[:start].any() and not flat[start + width * width :].any()
     torch.testing.assert_close(*grads, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("granularities", PAIRS[:-1], ids=str)
+def test_one_kernel_serves_every_token_count_of_its_range(granularities):
+    for tokens in (129, 200, 255, 1025, 4001, 4090):
+        for m, n, k in ((tokens, 512, 1024), (512, 256, tokens)):
+            a, a64 = quantized(heavy_tailed(m, k, DTYPES[0]).cuda(), granularities[0], 1)
+            b, b64 = quantized(heavy_tailed(n, k, DTYPES[0]).cuda(), granularities[1], 0)
+            assert (gemm(a, b, torch.float32) - a64 @ b64.t()).norm() < 1e-3 * (a64 @ b64.t()).norm()
