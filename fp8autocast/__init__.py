@@ -18,7 +18,7 @@ from .hardware import is_fp8_available
 from .inference import quantize_model_fp8
 from .inference.plan import CalibrationError
 from .integrations import always_fp8
-from .kernels.linear import PRODUCT_OPS
+from .kernels.flops import PRODUCT_OPS
 from .nn.grouped import GroupedLinear
 from .nn.linear import Linear
 from .profiler import profile

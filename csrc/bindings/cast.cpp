@@ -23,25 +23,42 @@ TensorCast settings(const Call& call, int64_t policy, double target, const Optio
           table ? slot_set(call, *table, rows.value(), role) : SlotSet{}};
 }
 
-using Five = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+CastResult run_tensor_cast(Call& call, const Tensors& inputs, int64_t producer, int64_t variant, CastOutputs wants,
+                           int64_t encoding, TensorCast cast) {
+  const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
+  CastResult result;
+  const Outputs out = allocate(call, s, wants, static_cast<Encoding>(encoding), result);
+  if (wants.hidden_t) cast.hidden_stats = stats_of(call, inputs.back());
+  if (cast.policy != Policy::Fixed) {
+    cast.stats = pointer<Stats>(result.stats.emplace(call.empty({4}, Element::FP32)));
+    cast.partials = partials_for(call, s);
+  }
+  tensor_cast(s, out, cast, call.stream);
+  finish_sums(call, s, out, result);
+  return result;
+}
 
-Five cast_tensor(Tensors inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
-                 int64_t encoding, int64_t policy, double target, OptionalTensor table, OptionalTensor rows,
-                 int64_t role, bool record) {
+std::tuple<OptionalTensor, OptionalTensor, Tensor, OptionalTensor, OptionalTensor> cast_tensor(
+    Tensors inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
+    int64_t encoding, int64_t policy, double target, OptionalTensor table, OptionalTensor rows, int64_t role,
+    OptionalTensor amax_out) {
   Call call(inputs.at(0));
   TensorCast cast = settings(call, policy, target, table, rows, role);
-  if (record) cast.amax_out = cast.slots.table;
-  const CastResult r = run_tensor_cast(call, inputs, static_cast<Producer>(producer), variant,
-                                       {data, data_t, sums, hidden_t}, static_cast<Encoding>(encoding), cast);
-  return {or_empty(call, r.data), or_empty(call, r.data_t), *r.stats, or_empty(call, r.sums),
-          or_empty(call, r.hidden_t)};
+  if (amax_out) {
+    STD_TORCH_CHECK(table && amax_out->sizes().equals(table->sizes()), "fp8autocast: the two tables' shapes differ");
+    cast.amax_out = slots_of(call, *amax_out);
+  }
+  const CastResult r = run_tensor_cast(call, inputs, producer, variant, {data, data_t, sums, hidden_t}, encoding, cast);
+  return {r.data, r.data_t, *r.stats, r.sums, r.hidden_t};
 }
 
 Tensor cast_fixed(Tensors inputs, int64_t producer, int64_t variant, bool transposed, int64_t encoding, Tensor stats,
                   OptionalTensor) {
   Call call(inputs.at(0));
-  return cast_with(call, inputs, static_cast<Producer>(producer), variant, transposed, static_cast<Encoding>(encoding),
-                   stats);
+  TensorCast cast{Policy::Fixed};
+  cast.stats = const_cast<Stats*>(stats_of(call, stats));
+  const CastResult r = run_tensor_cast(call, inputs, producer, variant, {!transposed, transposed}, encoding, cast);
+  return transposed ? *r.data_t : *r.data;
 }
 
 void fill_cache(Tensors weights, int64_t policy, double target, OptionalTensor table, OptionalTensor rows, int64_t role,
@@ -94,11 +111,10 @@ Tensor empty_scales(const Call& call, Granularity granularity, int64_t lines, in
   }
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(Tensors inputs, int64_t producer,
-                                                                              int64_t variant, bool data, bool data_t,
-                                                                              bool sums, bool hidden_t,
-                                                                              int64_t encoding, int64_t granularity,
-                                                                              bool pow2, OptionalTensor) {
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+           OptionalTensor>
+cast_lines(Tensors inputs, int64_t producer, int64_t variant, bool data, bool data_t, bool sums, bool hidden_t,
+           int64_t encoding, int64_t granularity, bool pow2, OptionalTensor) {
   const CastOutputs wants{data, data_t, sums, hidden_t};
   Call call(inputs.at(0));
   const Source s = describe(call, inputs, static_cast<Producer>(producer), variant);
@@ -124,56 +140,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> cast_lines(Te
     line_cast(s, out, cast, call.stream);
   }
   finish_sums(call, s, out, r);
-  return {or_empty(call, r.data), or_empty(call, row_scale),  or_empty(call, r.data_t),    or_empty(call, col_scale),
-          or_empty(call, r.sums), or_empty(call, r.hidden_t), or_empty(call, hidden_scale)};
+  return {r.data, row_scale, r.data_t, col_scale, r.sums, r.hidden_t, hidden_scale};
 }
 
 Tensor transpose(Tensors parts, int64_t cols, OptionalTensor) {
   Call call(parts.at(0));
-  return transposed_bytes(call, parts, cols);
-}
-
-}  // namespace
-
-TensorCast delayed(const Call& call, const Tensor& table, const Tensor& rows, Role role, int64_t policy, double target,
-                   const OptionalTensor& amax_out) {
-  const auto chosen = static_cast<Policy>(policy);
-  STD_TORCH_CHECK(chosen == Policy::Guarded || chosen == Policy::Unguarded,
-                  "fp8autocast: a whole pass takes delayed scaling only");
-  STD_TORCH_CHECK(!amax_out || amax_out->sizes().equals(table.sizes()), "fp8autocast: the two tables' shapes differ");
-  return {chosen, static_cast<float>(target), slot_set(call, table, rows, static_cast<int>(role)),
-          amax_out ? slots_of(call, *amax_out) : nullptr};
-}
-
-Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encoding, CastResult& result, Element sums) {
-  const int64_t cols = is_activation_grad(s.producer) && s.gated ? 2 * s.cols : s.cols;
-  Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};
-  const auto bytes = [&](OptionalTensor& into, int64_t rows, int64_t stride, Encoding as) {
-    return pointer<uint8_t>(into.emplace(call.empty({rows, stride}, element_of(as))));
-  };
-  if (wants.data) out.main.row = bytes(result.data, s.rows, out.main.row_stride, encoding);
-  if (wants.data_t) out.main.col = bytes(result.data_t, cols, out.main.col_stride, encoding);
-  if (wants.hidden_t) {
-    STD_TORCH_CHECK(is_activation_grad(s.producer), "fp8autocast: only an activation's backward rebuilds its output");
-    out.hidden.col = bytes(result.hidden_t, s.cols, out.hidden.col_stride, Encoding::E4M3);
-  }
-  if (wants.sums && s.producer == Producer::RoutedGrad) {
-    result.sums = call.empty({s.rows}, sums);
-  } else if (wants.sums) {
-    result.sums = call.empty({cols}, sums);
-    out.tile_sums = call.scratch<float>(ceil_div(s.rows, kTile) * cols);
-  }
-  return out;
-}
-
-void finish_sums(const Call& call, const Source& s, const Outputs& out, const CastResult& result) {
-  if (!result.sums) return;
-  const bool by_rows = s.producer == Producer::RoutedGrad;
-  sum_rows(by_rows ? s.row_dots : out.tile_sums, ceil_div(by_rows ? s.cols : s.rows, kTile), result.sums->numel(),
-           pointer<void>(*result.sums), element_of(result.sums->scalar_type()), call.stream);
-}
-
-Tensor transposed_bytes(Call& call, const Tensors& parts, int64_t cols) {
   int64_t rows = 0;
   for (const Tensor& part : parts) {
     STD_TORCH_CHECK(
@@ -192,27 +163,34 @@ Tensor transposed_bytes(Call& call, const Tensors& parts, int64_t cols) {
   return result;
 }
 
-CastResult run_tensor_cast(Call& call, const Tensors& inputs, Producer producer, int64_t variant, CastOutputs wants,
-                           Encoding encoding, TensorCast cast, bool round_sums) {
-  const Source s = describe(call, inputs, producer, variant);
-  CastResult result;
-  const Outputs out = allocate(call, s, wants, encoding, result, round_sums ? s.element : Element::FP32);
-  if (wants.hidden_t) cast.hidden_stats = stats_of(call, inputs.back());
-  if (cast.policy != Policy::Fixed) {
-    cast.stats = pointer<Stats>(result.stats.emplace(call.empty({4}, Element::FP32)));
-    cast.partials = partials_for(call, s);
+}  // namespace
+
+Outputs allocate(Call& call, const Source& s, CastOutputs wants, Encoding encoding, CastResult& result) {
+  const int64_t cols = is_activation_grad(s.producer) && s.gated ? 2 * s.cols : s.cols;
+  Outputs out{target_for(s.rows, cols, encoding), target_for(s.rows, s.cols, Encoding::E4M3)};
+  const auto bytes = [&](OptionalTensor& into, int64_t rows, int64_t stride, Encoding as) {
+    return pointer<uint8_t>(into.emplace(call.empty({rows, stride}, element_of(as))));
+  };
+  if (wants.data) out.main.row = bytes(result.data, s.rows, out.main.row_stride, encoding);
+  if (wants.data_t) out.main.col = bytes(result.data_t, cols, out.main.col_stride, encoding);
+  if (wants.hidden_t) {
+    STD_TORCH_CHECK(is_activation_grad(s.producer), "fp8autocast: only an activation's backward rebuilds its output");
+    out.hidden.col = bytes(result.hidden_t, s.cols, out.hidden.col_stride, Encoding::E4M3);
   }
-  tensor_cast(s, out, cast, call.stream);
-  finish_sums(call, s, out, result);
-  return result;
+  if (wants.sums && s.producer == Producer::RoutedGrad) {
+    result.sums = call.empty({s.rows}, Element::FP32);
+  } else if (wants.sums) {
+    result.sums = call.empty({cols}, Element::FP32);
+    out.tile_sums = call.scratch<float>(ceil_div(s.rows, kTile) * cols);
+  }
+  return out;
 }
 
-Tensor cast_with(Call& call, const Tensors& inputs, Producer producer, int64_t variant, bool transposed,
-                 Encoding encoding, const Tensor& stats) {
-  TensorCast cast{Policy::Fixed};
-  cast.stats = const_cast<Stats*>(stats_of(call, stats));
-  const CastResult r = run_tensor_cast(call, inputs, producer, variant, {!transposed, transposed}, encoding, cast);
-  return transposed ? *r.data_t : *r.data;
+void finish_sums(const Call& call, const Source& s, const Outputs& out, const CastResult& result) {
+  if (!result.sums) return;
+  const bool by_rows = s.producer == Producer::RoutedGrad;
+  sum_rows(by_rows ? s.row_dots : out.tile_sums, ceil_div(by_rows ? s.cols : s.rows, kTile), result.sums->numel(),
+           pointer<void>(*result.sums), element_of(result.sums->scalar_type()), call.stream);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {

@@ -19,20 +19,6 @@ int64_t scale_count(Granularity granularity, int64_t rows, int64_t k) {
   }
 }
 
-Tensor gemm_op(Tensor a, Tensor a_scale, int64_t a_granularity, Tensor b, Tensor b_scale, int64_t b_granularity,
-               OptionalTensor bias, ScalarType dtype, bool fast_accum) {
-  Call call(a);
-  return multiply(call, matrix_of(call, a, a_scale, static_cast<Granularity>(a_granularity)),
-                  matrix_of(call, b, b_scale, static_cast<Granularity>(b_granularity)), a, dtype, fast_accum, bias);
-}
-
-void add_gemm_op(Tensor total, Tensor a, Tensor a_scale, int64_t a_granularity, Tensor b, Tensor b_scale,
-                 int64_t b_granularity, bool fast_accum) {
-  Call call(a);
-  add_product(call, matrix_of(call, a, a_scale, static_cast<Granularity>(a_granularity)),
-              matrix_of(call, b, b_scale, static_cast<Granularity>(b_granularity)), total, fast_accum);
-}
-
 void launch(Call& call, const Matrix& a, const Matrix& b, const Tensor& out, const void* bias, bool fast_accum,
             bool accumulate) {
   STD_TORCH_CHECK(a.cols == b.cols && a.cols % 16 == 0 && b.rows % 16 == 0,
@@ -44,6 +30,30 @@ void launch(Call& call, const Matrix& a, const Matrix& b, const Tensor& out, con
   gemm(p, call.device, [&](size_t bytes) { return call.workspace<uint8_t>(bytes); }, call.stream);
 }
 
+Tensor gemm_op(Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
+               int64_t b_granularity, OptionalTensor bias, ScalarType dtype, bool fast_accum) {
+  Call call(a_data);
+  const Matrix a = matrix_of(call, a_data, a_scale, static_cast<Granularity>(a_granularity));
+  const Matrix b = matrix_of(call, b_data, b_scale, static_cast<Granularity>(b_granularity));
+  STD_TORCH_CHECK(
+      !bias || (a.cols && bias->numel() == b.rows && bias->scalar_type() == dtype && dtype != ScalarType::Float),
+      "fp8autocast: a GEMM's bias needs ", b.rows, " values of the output's 16-bit type");
+  Tensor out = call.empty({a.rows, b.rows}, element_of(dtype));
+  launch(call, a, b, out, bias ? call.read(*bias) : nullptr, fast_accum, false);
+  return a.cols ? out : torch::stable::zero_(out);
+}
+
+void add_gemm_op(Tensor total, Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
+                 int64_t b_granularity, bool fast_accum) {
+  Call call(a_data);
+  const Matrix a = matrix_of(call, a_data, a_scale, static_cast<Granularity>(a_granularity));
+  const Matrix b = matrix_of(call, b_data, b_scale, static_cast<Granularity>(b_granularity));
+  STD_TORCH_CHECK(height(total) == a.rows && width(total) == b.rows &&
+                      reinterpret_cast<uintptr_t>(call.write<void>(total)) % 16 == 0,
+                  "fp8autocast: a GEMM is added to a 16-byte aligned matrix of ", a.rows, " x ", b.rows);
+  launch(call, a, b, total, nullptr, fast_accum, true);
+}
+
 }  // namespace
 
 Matrix matrix_of(Call& call, const Tensor& data, const Tensor& scale, Granularity granularity) {
@@ -52,23 +62,6 @@ Matrix matrix_of(Call& call, const Tensor& data, const Tensor& scale, Granularit
                       scale.scalar_type() == (granularity == Granularity::Mx ? ScalarType::Byte : ScalarType::Float),
                   "fp8autocast: expected ", needed, " scales of the granularity's type, got ", scale.numel());
   return {{call.read(data), call.read(scale), encoding_of(data), granularity}, rows, cols};
-}
-
-Tensor multiply(Call& call, const Matrix& a, const Matrix& b, const Tensor& like, ScalarType dtype, bool fast_accum,
-                const OptionalTensor& bias) {
-  STD_TORCH_CHECK(
-      !bias || (a.cols && bias->numel() == b.rows && bias->scalar_type() == dtype && dtype != ScalarType::Float),
-      "fp8autocast: a GEMM's bias needs ", b.rows, " values of the output's 16-bit type");
-  Tensor out = call.empty(with_width(like, b.rows), element_of(dtype));
-  launch(call, a, b, out, bias ? call.read(*bias) : nullptr, fast_accum, false);
-  return a.cols ? out : torch::stable::zero_(out);
-}
-
-void add_product(Call& call, const Matrix& a, const Matrix& b, const Tensor& total, bool fast_accum) {
-  STD_TORCH_CHECK(height(total) == a.rows && width(total) == b.rows &&
-                      reinterpret_cast<uintptr_t>(call.write<void>(total)) % 16 == 0,
-                  "fp8autocast: a GEMM is added to a 16-byte aligned matrix of ", a.rows, " x ", b.rows);
-  launch(call, a, b, total, nullptr, fast_accum, true);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {

@@ -3,8 +3,9 @@
 #include "source.h"
 
 namespace fp8 {
+namespace {
 
-Tensor combined(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType dtype) {
+Tensor combine_op(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType dtype) {
   Call call(matrix);
   const int64_t tokens = height(rows), cols = width(matrix);
   STD_TORCH_CHECK(cols % 8 == 0 && width(rows) <= INT32_MAX, "fp8autocast: rows to combine need a width that is a ",
@@ -17,7 +18,7 @@ Tensor combined(Tensor matrix, Tensor rows, OptionalTensor weights, ScalarType d
   return out;
 }
 
-Tensor taken_at(Tensor values, Tensor places, OptionalTensor factors) {
+Tensor take_op(Tensor values, Tensor places, OptionalTensor factors) {
   Call call(values);
   const Tensor out = call.empty(places.sizes(), Element::FP32);
   take(call.read(values), element_of(values.scalar_type()), values.numel(),
@@ -38,7 +39,7 @@ std::tuple<Tensor, Tensor> cast_hidden_op(Tensors inputs, int64_t producer, int6
   return {*result.data, scale};
 }
 
-Tensor gathered_bytes(Tensor data, Tensor places, bool transposed, OptionalTensor) {
+Tensor gather_bytes_op(Tensor data, Tensor places, bool transposed, OptionalTensor) {
   Call call(data);
   const Source s = describe(call, {data, places}, Producer::Gather, 0);
   CastResult result;
@@ -63,11 +64,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> route_op(Tensor chosen, int64
   return {rows, of_rows, tokens, owners, starts};
 }
 
+}  // namespace
+
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
-  m.impl("combine", TORCH_BOX(&combined));
-  m.impl("take", TORCH_BOX(&taken_at));
+  m.impl("combine", TORCH_BOX(&combine_op));
+  m.impl("take", TORCH_BOX(&take_op));
   m.impl("cast_hidden", TORCH_BOX(&cast_hidden_op));
-  m.impl("gather_bytes", TORCH_BOX(&gathered_bytes));
+  m.impl("gather_bytes", TORCH_BOX(&gather_bytes_op));
   m.impl("route", TORCH_BOX(&route_op));
 }
 

@@ -58,9 +58,7 @@ Tensor thin_gemm_op(Tensor data, Tensor scale, int64_t granularity, int64_t star
   return out;
 }
 
-}  // namespace
-
-Tensor multiply_groups(Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
+Tensor grouped_gemm_op(Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
                        int64_t b_granularity, Tensor experts, Tensor starts, int64_t stacking, ScalarType dtype,
                        bool fast_accum) {
   Call call(a_data);
@@ -88,8 +86,10 @@ Tensor multiply_groups(Tensor a_data, Tensor a_scale, int64_t a_granularity, Ten
   return out;
 }
 
+}  // namespace
+
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
-  m.impl("grouped_gemm", TORCH_BOX(&multiply_groups));
+  m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm_op));
   m.impl("thin_gemm", TORCH_BOX(&thin_gemm_op));
 }
 

@@ -39,7 +39,6 @@ struct SlotSet {
   int count = 0, slots_per_layer = 0, role = 0;
 };
 
-constexpr int kReady = -1;  // in place of a producer: the matrix is in FP8 already
 constexpr int kMaxParts = 4;
 constexpr int kTile = 128;
 constexpr int kMaxNormWidth = 8192;

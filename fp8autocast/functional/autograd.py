@@ -13,7 +13,7 @@ from ..errors import StateError
 from ..kernels.producers import Producer
 from ..torch_private import apply_function, in_transform, inputs_awaited
 from .accumulation import accumulating, grad_buffer
-from .linear import linear_backward, linear_forward
+from .linear import linear_backward, linear_forward, shaped_like
 from .plan import GradsNeeded, LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved, saved_operands
 
@@ -78,7 +78,7 @@ class _Linear(torch.autograd.Function):
         if count > 1 and not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
         outputs, _, _, _ = linear_forward(Producer([x]) if norm is None else norm, parameters, call, ctx)
-        return tuple(outputs)
+        return tuple([shaped_like(y, x) for y in outputs])
 
     @staticmethod
     def backward(ctx: Any, *dys: Any) -> tuple[Tensor | None, ...]:

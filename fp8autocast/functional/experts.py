@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.enums import ProducerKind, Role
-from ..kernels.linear import experts_backward_op
 from ..kernels.producers import Activation, Producer, activation_grad, activation_of, routed_grad
 from ..kernels.quantized import CastOutputs, Quantized
 from ..kernels.routing import Routing, combine_op, gathered
 from . import grouped
 from .autograd import refuse_double_backward, run
 from .grouped import GroupedCall
-from .native import backward_settings
 from .saved import Saved, save_for_backward, saved_operands
 
 
@@ -69,13 +67,6 @@ class _Last(torch.autograd.Function):
         return None, None, d_hidden, d_weights, dw
 
 
-def _has_twin(first: GroupedCall, last: GroupedCall) -> bool:
-    """Whether csrc/bindings/experts.cpp can run backward as one op. With few tokens, a layer's time is the host's."""
-    all_wanted = first.plan.grads.input and first.plan.grads.weight and last.plan.grads.weight
-    alike = first.plan.weight_dtype == last.plan.weight_dtype
-    return first.plan.native and last.plan.native and all_wanted and alike and not first.transposed
-
-
 class _Experts(torch.autograd.Function):
     """For recipes with one scale per tensor. As in feed_forward.py, only the pre-activations wait for backward."""
 
@@ -101,13 +92,6 @@ class _Experts(torch.autograd.Function):
         places, kept, x, up, down = saved_operands(ctx)
         (first, last, activation, _), routing = ctx.call, Routing(*places.tensors)
         pre, pre_stats, scale, weights = kept.tensors
-        if _has_twin(first, last) and dy.dtype == last.plan.out_dtype:
-            scales = first.grad_scales
-            return None, None, *experts_backward_op(
-                dy, pre, pre_stats, activation.variant(), scale, weights, x.tensors, up.tensors, up.kind, down.tensors,
-                down.kind, places.tensors, scales.table, scales.rows, last.grad_scales.rows,
-                *backward_settings(first.plan, scales),
-            )  # fmt: skip
         row_weights, d_hidden = routing.per_row(weights), grouped.hidden_grad(dy, down, routing, last)
         d_pre, dots, hidden_t = first.plan.quantizers.grad.quantize(
             routed_grad(activation_grad(pre, d_hidden, activation, pre_stats, None), row_weights, scale),

@@ -15,16 +15,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..kernels.enums import Granularity, ProducerKind, Role
-from ..kernels.linear import feed_forward_backward_op
+from ..kernels.enums import ProducerKind, Role
 from ..kernels.producers import Activation, Producer, activation_grad, activation_of
-from ..kernels.quantized import CastOutputs, Quantized
+from ..kernels.quantized import CastOutputs
 from ..quantizers.current import CurrentQuantizer
 from ..torch_private import inputs_awaited, version
 from .accumulation import accumulating, grad_buffer
 from .autograd import grads_wanted, only_wanted, parameter_grads, refuse_double_backward, run
-from .linear import for_weight_grad, grad_outputs, input_grad, linear_backward, linear_forward, weight_grad
-from .native import backward_arguments
+from .linear import for_weight_grad, grad_outputs, input_grad, linear_backward, linear_forward, shaped_like, weight_grad
 from .plan import GradsNeeded, LinearCall
 from .saved import NOT_SAVED, Saved, ready, save_for_backward, saved_operands
 
@@ -57,7 +55,7 @@ class _FeedForward(torch.autograd.Function):
         ctx.weights = accumulating(ups[:count], call.up.plan), accumulating(down[:1], call.down.plan)
         ctx.activation, ctx.last_layer = call.activation, ()
         (pre,), *first_layer = linear_forward(Producer([x]) if norm is None else norm, ups, call.up)
-        # Of the last layer a checkpoint can keep all, two scales and the weight itself, and need not run it again.
+        # Recomputation skips the last layer: its backward needs only two scales and the weight.
         ends_early = call.down.plan.checkpointed and call.down.plan.recast_in_backward and not call.down.plan.adapters
         if ends_early:
             save_for_backward(ctx, *first_layer, _saved_pre(pre, call), early=call.down.plan.differentiable)
@@ -67,7 +65,7 @@ class _FeedForward(torch.autograd.Function):
             ctx.last_layer = last_layer
         else:
             save_for_backward(ctx, *first_layer, _saved_pre(pre, call), *last_layer)
-        return y
+        return shaped_like(y, x)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,15 +88,6 @@ class _FeedForward(torch.autograd.Function):
             wanted = only_wanted(rebuilt, NOT_SAVED, down_wanted)
             _, d_down, d_down_bias = linear_backward([dy], *wanted, down_total, down, down_scales, down_adapters)
             dx = d_up = d_up_bias = None
-        elif up.native and down.native and awaited is None:
-            # Compiled code frees an op's inputs only after it, and memory peaks with the last GEMM.
-            apart = is_dynamo_compiling() and up.grads.weight
-            dx, d_up, d_up_bias, d_down, d_down_bias, stats = feed_forward_backward_op(
-                dy, pre, pre_stats, ctx.activation.variant(), hidden_stats, *down_t, down.grads.bias, down_total,
-                down_scales.rows, down.weight_dtype, apart,
-                *backward_arguments(x_t, up_t, up.grads.bias, up_total, up, up_scales),
-            )  # fmt: skip
-            d_up = weight_grad(Quantized(d_up, stats, Granularity.TENSOR), x_t, up, None) if apart else d_up
         else:
             d_hidden, dy_t, d_down_bias = _last_layer_backward(ctx, dy, down_t, down_adapters, down_wanted)
             d_pre, sums, hidden_t = up.quantizers.grad.quantize(
@@ -108,11 +97,12 @@ class _FeedForward(torch.autograd.Function):
                 Role.GRAD_OUTPUT,
             )
             del d_hidden  # memory peaks here
-            d_down = weight_grad(dy_t, ready(hidden_t), down, down_total) if down_wanted.weight else None
-            del dy_t, hidden_t
+            # dx comes first, so that a weight that it casts again is freed before any weight's gradient exists.
             d_pre_t = for_weight_grad(d_pre, up_adapters, up, up_wanted.weight)
             dx = input_grad(d_pre, up_t, up, dy, d_pre_t) if up_wanted.input else None
             del d_pre
+            d_down = weight_grad(dy_t, ready(hidden_t), down, down_total) if down_wanted.weight else None
+            del dy_t, hidden_t
             d_up = weight_grad(d_pre_t, x_t, up, up_total) if up_wanted.weight else None
             d_up_bias = sums if up_wanted.bias else None
         return None, None, *parameter_grads(d_down, d_down_bias, down), dx, *parameter_grads(d_up, d_up_bias, up)

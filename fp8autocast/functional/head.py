@@ -21,7 +21,7 @@ from ..hardware import is_capturing
 from ..kernels import extension
 from ..kernels.enums import Granularity
 from ..kernels.gemm import add_gemm, gemm
-from ..kernels.library import define, nothing
+from ..kernels.library import define
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs, Quantized, ceil_div, round_up
 from ..kernels.softmax import log_probs_op, softmax_grad, softmax_grad_op
@@ -212,9 +212,13 @@ def _fake_head_pass(*args: Any) -> tuple[Tensor, ...]:
     hidden, dtype = call.hidden, torch.bfloat16 if call.dtype == torch.bfloat16 else torch.float32
     return (
         hidden.new_empty(hidden.shape[0], dtype=torch.float32),
-        hidden.new_empty(hidden.shape, dtype=dtype) if call.want_hidden else nothing(hidden),
-        hidden.new_empty(call.weight.shape, dtype=dtype) if call.want_weight else nothing(hidden),
-        hidden.new_empty(call.weight.shape[0], dtype=torch.float32) if call.want_bias else nothing(hidden),
+        hidden.new_empty(hidden.shape, dtype=dtype) if call.want_hidden else hidden.new_empty(0, dtype=torch.float32),
+        hidden.new_empty(call.weight.shape, dtype=dtype)
+        if call.want_weight
+        else hidden.new_empty(0, dtype=torch.float32),
+        hidden.new_empty(call.weight.shape[0], dtype=torch.float32)
+        if call.want_bias
+        else hidden.new_empty(0, dtype=torch.float32),
     )
 
 

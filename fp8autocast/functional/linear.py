@@ -18,7 +18,8 @@ from ..kernels.gemm import add_gemm, gemm
 from ..kernels.low_rank import gemm_with_terms
 from ..kernels.producers import Producer, side_by_side
 from ..kernels.quantized import CastOutputs, Quantized
-from . import adapters, native
+from ..torch_private import reshaped
+from . import adapters
 from .plan import LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved, quantize_and_save, save_for_backward
 
@@ -33,12 +34,6 @@ def linear_forward(
         biases = [_joined(biases, plan.out_features)]
     # An activation or a norm keeps its input for its own backward, so casting from that again holds nothing more.
     recast_input = x.kind == ProducerKind.ACTIVATION or (x.kind == ProducerKind.NORM and plan.recast_in_backward)
-    if plan.native and not plan.checkpointed:  # a checkpoint may keep or skip each cast and GEMM by itself
-        outputs, input_t, weight_t = native.linear_forward(x, weights, biases, call, recast_input)
-        if ctx is not None:
-            save_for_backward(ctx, input_t, weight_t, NOT_SAVED)
-        return outputs, input_t, weight_t, NOT_SAVED
-
     quantizers = plan.quantizers
     x8, input_t = quantize_and_save(x, Role.INPUT, quantizers, call.scales, plan.grads.weight, recast_input)
     weight8, weight_t = call.weight.quantize(weights, plan, call.scales)
@@ -55,6 +50,11 @@ def linear_forward(
         outputs.append(gemm_with_terms(*operands, terms) if terms else gemm(*operands, plan.frozen))
         start += width
     return outputs, input_t, weight_t, low_rank
+
+
+def shaped_like(matrix: Tensor, like: Tensor) -> Tensor:
+    """With the leading dimensions of `like`."""
+    return matrix if matrix.dim() == like.dim() else reshaped(matrix, (*like.shape[:-1], matrix.shape[1]))
 
 
 def _joined(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
@@ -74,7 +74,7 @@ def grad_outputs(plan: LinearPlan, want_dx: bool, want_dw: bool, want_bias: bool
 def for_weight_grad(dy: Quantized, low_rank: Saved, plan: LinearPlan, want_dw: bool) -> Any:
     """All of dy that must outlive the input's gradient: its transpose, or what the adapters make of it."""
     if plan.adapters:
-        return adapters.backward(dy, low_rank, plan, want_dw) if dy.data.dim() == 2 else None
+        return adapters.backward(dy, low_rank, plan, want_dw) if dy.data is not None else None
     return dy.t() if want_dw else None
 
 
@@ -83,7 +83,7 @@ def input_grad(dy: Quantized, weight: Saved, plan: LinearPlan, like: Tensor, dy_
     quantizers = plan.quantizers
     operands = dy, weight.transposed(quantizers.weight_t, dy.data), plan.input_dtype, quantizers.fast_accum.dgrad
     dx = gemm_with_terms(*operands, None, dy_t.terms) if plan.adapters else gemm(*operands)
-    return dx if like.dim() == 2 else dx.view(*like.shape[:-1], dx.shape[1])
+    return shaped_like(dx, like)
 
 
 def weight_grad(dy_t: Any, x: Saved, plan: LinearPlan, total: Tensor | None) -> Any:
@@ -108,9 +108,6 @@ def linear_backward(
     low_rank: Saved = NOT_SAVED,
 ) -> tuple[Tensor | None, Any, Tensor | None]:
     """dx if `weight` was saved, dW if `x` was, and db; of the stack as a whole."""
-    if plan.native:
-        return native.backward_op(dys, *native.backward_arguments(x, weight, want_bias, total, plan, scales))
-
     quantizers, dy = plan.quantizers, side_by_side(dys)
     want_dx, want_dw = len(weight.tensors) > 0, len(x.tensors) > 0
     outputs = grad_outputs(plan, want_dx, want_dw, want_bias)

@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 from ..errors import InputError
 from ..formats import HIGH_PRECISION
 from ..kernels.cast import ScaleAccess
-from ..kernels.linear import MAX_OUTPUTS
 from ..kernels.quantized import Quantized
 from ..quantizers.base import LinearQuantizers
 from .saved import Saved
@@ -39,8 +38,7 @@ class LinearPlan(NamedTuple):
     frozen: bool  # the weight is stored in FP8
     recast_in_backward: bool
     checkpointed: bool
-    native: bool  # csrc/bindings/linear.cpp can run a pass as one op
-    can_accumulate: bool  # the weight gradient's GEMM can add to a running total
+    can_accumulate: bool  # the weight gradient's GEMM can add to `.grad`
     adapters: tuple[tuple[int, float], ...] = ()  # each one's layer in the stack, and its factor; see adapters.py
 
 
@@ -83,7 +81,6 @@ def _make_plan(
     one_output: bool = False,
     recast_in_backward: bool = False,
     checkpointed: bool = False,
-    has_extension: bool = False,
     casts_operands: bool = False,
 ) -> LinearPlan:
     """`x` is a type and whether it needs a gradient. So is each weight and then each bias, with its shape."""
@@ -95,15 +92,10 @@ def _make_plan(
     out_features = tuple([math.prod(shape[:-1]) for _, _, shape in weights])
     widths = (sum(out_features),) if one_output else out_features
     bias_dtypes = tuple([None if one is None else one[0] for one in biases])
-
-    # The C++ twin has delayed scaling only, pads no width, and adds biases inside the GEMM.
     aligned = in_features > 0 and all([width % 16 == 0 for width in (in_features, *out_features)])
-    native = has_extension and aligned and quantizers.input.uses_history and quantizers.grad.uses_history
-    inside = None if bias_dtypes[0] is None or out_dtype == torch.float32 else out_dtype
-    native = native and all([dtype == inside for dtype in bias_dtypes]) and len(widths) <= MAX_OUTPUTS
     return LinearPlan(
         quantizers, grads, any(grads), input_dtype, weight_dtype, bias_dtypes, out_dtype, out_features, widths,
-        frozen, recast_in_backward, checkpointed, native, aligned and grads.weight and quantizers.grad_t.per_tensor,
+        frozen, recast_in_backward, checkpointed, aligned and grads.weight and quantizers.grad_t.per_tensor,
     )  # fmt: skip
 
 

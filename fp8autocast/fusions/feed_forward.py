@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..functional.feed_forward import FeedForwardCall, feed_forward
+from ..functional.linear import shaped_like
 from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
-from ..nn.base import for_function, local_operands, parameters_of, shaped_like, weight_of
+from ..nn.base import for_function, local_operands, parameters_of, weight_of
 from ..nn.lora_layer import can_fuse
 from ..nn.lora_params import base_of, with_adapters
 from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
@@ -125,8 +126,7 @@ class FeedForward(Fusion):
         last, down_call = with_adapters(holders[-1:], own_x, last, down_call)
 
         calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
-        any_shape = up_call.plan.native and down_call.plan.native and not up_call.plan.checkpointed
-        y = feed_forward(for_function(own_x, any_shape), first, last, calls, call.norm if sharded is None else None)
+        y = feed_forward(for_function(own_x), first, last, calls, call.norm if sharded is None else None)
         y = shaped_like(y, own_x)
         y = y if sharded is None else sharded.output(y, x, down)
         y = redistribute_output(down, y) if match.parallel else y

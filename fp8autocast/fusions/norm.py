@@ -11,10 +11,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ..formats import HIGH_PRECISION
 from ..frames import local
+from ..functional.linear import shaped_like
 from ..functional.norm import add_and_normalize, normalize, producer_of
 from ..kernels.enums import MAX_NORM_WIDTH
 from ..kernels.norm import NormKind
-from ..nn.base import for_function, parameter_of, shaped_like
+from ..nn.base import for_function, parameter_of
 from ..nn.handover import NormOutput
 from ..nn.tensors import is_distributed, is_plain
 from ..torch_private import has_hooks

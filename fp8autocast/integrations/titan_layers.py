@@ -21,7 +21,8 @@ from ..errors import ConversionError
 from ..frames import local
 from ..functional.autograd import linear
 from ..functional.experts import project_rows
-from ..nn.base import for_function, shaped_like
+from ..functional.linear import shaped_like
+from ..nn.base import for_function
 from ..nn.class_swap import set_class
 from ..nn.grouped import GroupedLayer, GroupedState, route_sorted
 from ..nn.layers import assign_scale_rows, named_modules, scaled_weights
@@ -43,7 +44,7 @@ class _Linear(FP8Layer, Linear):
             return super()._linear(input, weight, bias)
         parameters = self._flatten_weight_and_bias(weight, bias)
         call = self._fp8_call((self,), input, parameters, False)
-        return shaped_like(linear(for_function(input, False), parameters, call, None)[0], input)
+        return shaped_like(linear(for_function(input), parameters, call, None)[0], input)
 
 
 class _GroupedLinear(GroupedLayer, GroupedLinear):

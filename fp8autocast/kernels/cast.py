@@ -13,7 +13,7 @@ from torch import Tensor
 from ..formats import E4M3, ENCODINGS, encode
 from . import guard
 from .enums import Granularity, Policy, ProducerKind, Stat, Status
-from .library import define, in_place, nothing
+from .library import define, in_place
 from .producers import Activation, Producer
 from .quantized import CastOutputs, CastResult, Quantized, empty_data, padded, round_up
 
@@ -25,12 +25,13 @@ NO_OUTPUTS = CastOutputs(data=False)
 class ScaleAccess(NamedTuple):
     """Where a cast reads its scale, and where it reports its amax.
 
-    Compiled forward passes read one table and report to another, since a compiler may rerun only what changes nothing.
+    Compiled forward passes read a snapshot of the table, and report to the table itself.
     """
 
     table: Tensor
     amax_out: Tensor | None  # None records nothing
     rows: Tensor  # int32: the layers that share the cast
+    may_rerun: bool = False  # a compiler may repeat the cast in backward, so a separate op reports its amax
 
 
 class CastCall(NamedTuple):
@@ -49,39 +50,37 @@ class CastCall(NamedTuple):
     table: Tensor | None
     rows: Tensor | None
     role: int
-    record: bool
+    amax_out: Tensor | None
 
 
-def _orientations(values: Tensor, stats: Tensor, encoding: int, plain: bool, transposed: bool) -> tuple[Tensor, Tensor]:
+def _orientations(values: Tensor, stats: Tensor, encoding: int, plain: bool, transposed: bool) -> tuple[Any, Any]:
     data = encode(values, stats[Stat.SCALE], ENCODINGS[encoding]) if plain or transposed else values
-    return padded(data) if plain else nothing(values), padded(data.t()) if transposed else nothing(values)
+    return padded(data) if plain else None, padded(data.t()) if transposed else None
 
 
-def _cast(*args: Any) -> tuple[Tensor, ...]:
+def _cast(*args: Any) -> tuple[Any, ...]:
     call = CastCall(*args)
     x = Producer(call.inputs, call.producer, call.variant)
     values, hidden = x.reference()
     slots = None if call.table is None else call.table[call.rows, call.role]
     stats = guard.judge(values, ENCODINGS[call.encoding], call.policy, call.target, slots)
-    if call.record and call.table is not None and call.rows is not None:
-        guard.record(call.table, call.rows, call.role, stats)
+    if call.amax_out is not None and call.rows is not None:
+        guard.record(call.amax_out, call.rows, call.role, stats)
     data, data_t = _orientations(values, stats, call.encoding, call.want_data, call.want_data_t)
-    hidden_t = nothing(values)
+    hidden_t = None
     if hidden is not None and call.want_hidden_t:
         _, hidden_t = _orientations(hidden, call.inputs[-1], E4M3.code, False, True)
-    return data, data_t, stats, x.sums(values) if call.want_sums else nothing(values), hidden_t
+    return data, data_t, stats, x.sums(values) if call.want_sums else None, hidden_t
 
 
-def fake_cast(inputs: list[Tensor], producer: int, variant: int, *rest: Any) -> tuple[Tensor, ...]:
+def fake_cast(inputs: list[Tensor], producer: int, variant: int, *rest: Any) -> tuple[Any, ...]:
     want_data, want_data_t, want_sums, want_hidden_t, encoding, *_ = rest
     x, (rows, cols) = inputs[0], Producer(inputs, producer, variant).shape()
     return (
         empty_data(x, want_data, rows, cols, encoding),
         empty_data(x, want_data_t, cols, rows, encoding),
         x.new_empty(4, dtype=torch.float32),
-        x.new_empty(rows if producer == ProducerKind.ROUTED_GRAD else cols, dtype=torch.float32)
-        if want_sums
-        else nothing(x),
+        x.new_empty(rows if producer == ProducerKind.ROUTED_GRAD else cols, dtype=torch.float32) if want_sums else None,
         empty_data(x, want_hidden_t, cols // 2 if Activation.of(variant).gated else cols, rows),
     )
 
@@ -116,7 +115,7 @@ def _record_gradient(table: Tensor, rows: Tensor, role: int, stats: Tensor) -> T
 
 def _fill_cache(weights: list[Tensor], *rest: Any) -> None:
     *settings, refresh, data, data_t, stats = rest
-    fresh = _cast(*Producer(weights), *CastOutputs(data_t=True), E4M3.code, *settings, False)
+    fresh = _cast(*Producer(weights), *CastOutputs(data_t=True), E4M3.code, *settings, None)
     replace = (refresh.reshape(()) != 0) | (stats[Stat.SCALE] == 0)
     stats[Stat.STATUS].fill_(Status.SKIPPED)
     for cached, new in zip((data, data_t, stats), fresh, strict=False):
@@ -131,12 +130,12 @@ def _fake_transpose(parts: list[Tensor], cols: int, after: object) -> Tensor:
     return parts[0].new_empty(cols, round_up(sum(part.shape[0] for part in parts)))
 
 
-# The next two, and linear.py's ops, add to amaxes and counters, which no graph reads, without declaring it.
+# The next two add to amaxes and counters, which no graph reads, without declaring it.
 # Declared, each compiled call bumps the table's version, and torch then refuses it in the backward pass of any layer
 # whose checkpoint recomputes a random op, attention included.
 cast_op = define(
     f"cast_tensor({PRODUCER}, {OUTPUTS}, int encoding, int policy, float target, Tensor? table, Tensor? rows, int role,"
-    " bool record) -> (Tensor data, Tensor data_t, Tensor stats, Tensor sums, Tensor hidden_t)",
+    " Tensor? amax_out) -> (Tensor? data, Tensor? data_t, Tensor stats, Tensor? sums, Tensor? hidden_t)",
     _cast,
     fake_cast,
 )
@@ -183,10 +182,10 @@ def cast_tensor(
     role: int = 0,
 ) -> CastResult:
     """Two launches: the cast, and the guard, which returns at once or casts again. `target` is the amax's new size."""
-    table, amax_out, rows = scales or (None, None, None)
-    in_cast = amax_out is not None and amax_out is table
-    data, data_t, stats, sums, hidden_t = cast_op(*x, *outputs, encoding, policy, target, table, rows, role, in_cast)
-    if not in_cast:
+    table, amax_out, rows, may_rerun = scales or (None, None, None, False)
+    slots = table, rows, role, None if may_rerun else amax_out
+    data, data_t, stats, sums, hidden_t = cast_op(*x, *outputs, encoding, policy, target, *slots)
+    if may_rerun:
         record(scales, role, stats)
     hidden = Quantized(hidden_t, x.tensors[-1] if outputs.hidden_t else stats, Granularity.TENSOR)
     return CastResult(Quantized(data, stats, Granularity.TENSOR, data_t, stats), sums, hidden)

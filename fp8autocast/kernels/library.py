@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import extension
 
@@ -14,8 +13,7 @@ Op = Callable[..., Any]
 _library = torch.library.Library("fp8autocast", "DEF")
 
 
-def define(schema: str, reference: Op | None, fake: Op, has_kernel: bool = True) -> Op:
-    """An op without a reference runs only where the extension does."""
+def define(schema: str, reference: Op, fake: Op, has_kernel: bool = True) -> Op:
     name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     op = getattr(torch.ops.fp8autocast, name).default
 
@@ -24,8 +22,6 @@ def define(schema: str, reference: Op | None, fake: Op, has_kernel: bool = True)
         # The first call on a GPU loads the library, whose kernel then takes precedence over this one.
         if has_kernel and extension.backend(device).name == extension.CUDA:
             return op(*args)
-        if reference is None:
-            raise NotImplementedError(f"fp8autocast::{name} needs the CUDA extension, which does not serve {device}.")
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             return reference(*args)
 
@@ -33,11 +29,6 @@ def define(schema: str, reference: Op | None, fake: Op, has_kernel: bool = True)
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake, lib=_library)
     return op
-
-
-def nothing(like: Tensor) -> Tensor:
-    """Stands for an output that was not asked for."""
-    return torch.empty(0, dtype=torch.float32, device=like.device)
 
 
 def in_place(*_: object) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 from ..formats import ENCODINGS
 from .enums import MX_BLOCK, TILE, Granularity
-from .library import nothing
 
 BLOCKS = {Granularity.BLOCK_1X128: (1, TILE), Granularity.BLOCK_128X128: (TILE, TILE), Granularity.MX: (1, MX_BLOCK)}
 
@@ -42,7 +41,7 @@ class CastOutputs(NamedTuple):
 
 
 class CastResult(NamedTuple):
-    """What was not asked for is an empty tensor."""
+    """What was not asked for is None."""
 
     matrix: Quantized
     sums: Tensor
@@ -72,8 +71,8 @@ def padded(data: Tensor) -> Tensor:
     return out.view(data.dtype)
 
 
-def empty_data(like: Tensor, wanted: bool, rows: int, cols: int, encoding: int = 0) -> Tensor:
-    return like.new_empty(rows, round_up(cols), dtype=ENCODINGS[encoding].dtype) if wanted else nothing(like)
+def empty_data(like: Tensor, wanted: bool, rows: int, cols: int, encoding: int = 0) -> Any:
+    return like.new_empty(rows, round_up(cols), dtype=ENCODINGS[encoding].dtype) if wanted else None
 
 
 def empty_scales(data: Tensor, granularity: int) -> Tensor:

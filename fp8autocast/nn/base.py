@@ -12,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ..errors import InputError
 from ..functional.autograd import linear
+from ..functional.linear import shaped_like
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
-from ..torch_private import reshaped
 from ..torch_private.dynamo import is_tracing_for_guards
 from .class_swap import Mixin
 from .forwards import is_stock
@@ -96,13 +96,9 @@ def parameters_of(layers: Sequence[nn.Module]) -> list[Any]:
     return [weight_of(one) for one in layers] + [parameter_of(one, "bias") for one in layers]
 
 
-def for_function(x: Tensor, takes_any_shape: bool = True) -> Tensor:
-    """x as an autograd function gets it. In eager mode each reshape costs the host a node, so it is avoided."""
-    return x if takes_any_shape and not is_dynamo_compiling() else as_matrix(x)
-
-
-def shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.dim() == y.dim() else reshaped(y, (*x.shape[:-1], y.shape[1]))
+def for_function(x: Tensor) -> Tensor:
+    """x as an autograd function gets it. In eager mode a reshape would add a node to the autograd graph."""
+    return as_matrix(x) if is_dynamo_compiling() else x
 
 
 def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any], Any]:
@@ -132,9 +128,9 @@ def project(
     if plan.adapters:  # each adapter's gradient comes from its own layer's output
         call = call._replace(plan=plan._replace(widths=plan.out_features))
     norm = norm if plan.quantizers.symmetric and sharded is None else None
-    outputs = linear(for_function(own_x, plan.native and not plan.checkpointed), parameters, call, norm)
+    outputs = linear(for_function(own_x), parameters, call, norm)
     if len(outputs) < len(layers):  # frozen layers share one GEMM, which is faster on few tokens
-        outputs = [part.contiguous() for part in outputs[0].split(list(plan.out_features), 1)]
+        outputs = [part.contiguous() for part in outputs[0].split(list(plan.out_features), -1)]
     if outputs[0].dim() != x.dim():
         outputs = [shaped_like(y, own_x) for y in outputs]
     return outputs if sharded is None else [sharded.output(y, x, one) for y, one in zip(outputs, layers, strict=True)]

@@ -18,7 +18,6 @@ from ..functional.experts import project_rows
 from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
 from ..functional.weights import CAST_EACH_CALL
-from ..kernels.grouped import has_kernel
 from ..kernels.routing import Routing, route_op
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
@@ -118,7 +117,7 @@ class ExpertWeight(ScaledWeight, Projection):
         recast = not checkpointed and state.recasts(module, weight)
         plan = plan_for(
             state.quantizers(), x, (weight, None), after,
-            recast_in_backward=recast, checkpointed=checkpointed, has_extension=has_kernel(x.device),
+            recast_in_backward=recast, checkpointed=checkpointed,
         )  # fmt: skip
         return GroupedCall(plan, source, scales, grad_scales, transposed)
 

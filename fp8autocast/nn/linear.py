@@ -13,18 +13,17 @@ from torch.nn import functional as F
 from ..errors import InputError, StateError
 from ..frames import local
 from ..functional.autograd import linear
+from ..functional.linear import shaped_like
 from ..functional.observing import observe
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype, output_dtype, plan_for
 from ..functional.weights import CastEachCall
-from ..kernels import extension
 from ..kernels.enums import Granularity
 from ..kernels.quantized import as_matrix
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
 from ..scaling.tables import LayerScales, ModelScales
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
-from ..torch_private.dynamo import may_rerun_any_op
-from .base import LinearLayer, local_operands, project, shaped_like, weight_of
+from .base import LinearLayer, local_operands, project, weight_of
 from .handover import take_norm
 from .layer_state import LayerState
 from .scaled import ScaledModule, ScaledWeight
@@ -64,15 +63,15 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         state, compiling = self._fp8, is_dynamo_compiling()
         cast, scales, grad_scales = self._enter(layers, x.device, self.training)
         source = state.weight_source(layers, parameters, cast)
-        # The C++ twin would hide the casts from a subclass, which takes them over, and would record twice if rerun.
-        plain = _is_plain(x) & (_is_plain(parameters[0]) or not isinstance(source, CastEachCall))
-        twin = plain and not sharded and extension.serves(x.device) and not (compiling and may_rerun_any_op())
+        for operand in (x, parameters[0]) if isinstance(source, CastEachCall) else (x,):
+            if type(operand) is not Tensor and type(operand) is not nn.Parameter:
+                _require_castable(operand)
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
         checkpointed = under_checkpoint()
         recast = after is not None and not compiling if checkpointed else state.recasts(self, parameters[0])
         plan = plan_for(
             state.quantizers(), x, parameters, after,
-            one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed, has_extension=twin,
+            one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed,
             casts_operands=state.own_forward is not None,
         )  # fmt: skip
         return LinearCall(plan, source, scales, grad_scales)
@@ -129,13 +128,9 @@ def is_frozen(layer: nn.Module) -> bool:
     return isinstance(layer, LinearLayer) and not isinstance(layer, FP8Layer)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Refuses the subclasses that the casts do not know."""
-    if is_plain(tensor):
-        return True
-    if not isinstance(tensor, (Float8Tensor, GatheredWeight, ShardedWeight)):
+def _require_castable(tensor: Tensor) -> None:
+    if not (is_plain(tensor) or isinstance(tensor, (Float8Tensor, GatheredWeight, ShardedWeight))):
         raise InputError(f"An FP8 layer cannot multiply a {type(tensor).__name__}; pass a plain tensor, or skip it.")
-    return False
 
 
 class Linear(FP8Layer, nn.Linear):

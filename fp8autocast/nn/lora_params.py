@@ -81,5 +81,5 @@ def with_adapters(
     if not planned:
         return parameters, call
     grads = call.plan.grads._replace(weight=trains)
-    plan = call.plan._replace(grads=grads, differentiable=any(grads), native=False, adapters=tuple(planned))
+    plan = call.plan._replace(grads=grads, differentiable=any(grads), adapters=tuple(planned))
     return [*parameters, *tensors], call._replace(plan=plan)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.enums import READY, Granularity, Policy, ProducerKind
-from ..kernels.linear import saved_width
+from ..kernels.enums import Granularity, Policy, ProducerKind
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs
 from .tracing import Event
@@ -61,12 +59,10 @@ class _Arguments:
     def flag(self, name: str) -> bool:
         return bool(self.number(name))
 
-    def producer(self, name: str, kind: int = ProducerKind.ROWS) -> Producer:
+    def producer(self, name: str) -> Producer:
         """Of the list of tensors that `name` holds."""
         tensors = [torch.empty(shape, device="meta") for shape in self.shapes[name]]
-        return Producer(
-            tensors, *((self.number("producer"), self.number("variant")) if name == "inputs" else (kind, 0))
-        )
+        return Producer(tensors, *((self.number("producer"), self.number("variant")) if name == "inputs" else ()))
 
     def size(self, name: str) -> int:
         return math.prod(self.shapes[name]) * _SIZES.get(self.types[name], 1)
@@ -101,50 +97,6 @@ def _cast(call: _Arguments, x: Producer, outputs: CastOutputs, element: int | No
     return Work(label, read, rows * cols * (outputs.data + outputs.data_t) + hidden, launches=launches)
 
 
-def _linear_forward(call: _Arguments, element: int | None) -> list[Work]:
-    x, weights = call.producer("inputs"), call.producer("weights")
-    works = [_cast(call, x, CastOutputs(data_t=call.flag("want_x_t")), element)]
-    if not call.shapes["weight_stats"]:
-        works.append(_cast(call, weights, CastOutputs(data_t=call.flag("want_weight_t")), element))
-    return works + [_gemm(*x.shape(), n) for n in json.loads(call.values["widths"])]
-
-
-def _product_with_saved(call: _Arguments, name: str, rows: int, inner: int, element: int | None) -> list[Work]:
-    """A backward GEMM, after the cast that rebuilds the operand `name` if forward did not keep its transpose."""
-    if not call.shapes[name]:
-        return []
-    kind, variant = call.number(f"{name}_producer"), call.number(f"{name}_variant")
-    product = _gemm(rows, inner, saved_width(call.shapes[name], kind, variant))
-    if kind == READY:
-        return [product]
-    source = Producer(call.producer(name).tensors[1:], kind, variant)
-    return [_cast(call, source, CastOutputs(False, True), element)._replace(launches=_ONCE), product]
-
-
-def _linear_backward(call: _Arguments, element: int | None) -> list[Work]:
-    dy = call.producer("dy", ProducerKind.COLUMNS)
-    (m, n), outputs = dy.shape(), CastOutputs(bool(call.shapes["weight"]), bool(call.shapes["x"]))
-    dx, dw = _product_with_saved(call, "weight", m, n, element), _product_with_saved(call, "x", n, m, element)
-    return [_cast(call, dy, outputs, element), *dx, *dw]
-
-
-def _feed_forward_backward(call: _Arguments, element: int | None) -> list[Work]:
-    dy, pre = (torch.empty(call.shapes[name], device="meta") for name in ("dy", "pre"))
-    (m, n), want_down = Producer([dy]).shape(), bool(call.shapes["hidden_stats"])
-    hidden = saved_width(call.shapes["down"], call.number("down_producer"), call.number("down_variant"))
-    stats = [pre.new_empty(4) for name in ("pre_stats", "hidden_stats") if call.shapes[name]]
-    d_pre = Producer([pre, pre.new_empty(m, hidden), *stats], ProducerKind.ACTIVATION_GRAD, call.number("activation"))
-    outputs = CastOutputs(bool(call.shapes["weight"]), bool(call.shapes["x"]), hidden_t=want_down)
-    return [
-        _cast(call, Producer([dy]), CastOutputs(data_t=want_down), element),
-        *_product_with_saved(call, "down", m, n, element),
-        _cast(call, d_pre, outputs, element),
-        *[_gemm(n, m, hidden)] * want_down,
-        *_product_with_saved(call, "weight", m, pre.shape[-1], element),
-        *([] if call.flag("leaves_dw") else _product_with_saved(call, "x", pre.shape[-1], m, element)),
-    ]
-
-
 def _matrix_work(call: _Arguments, name: str, label: str, reads: int, writes: int) -> list[Work]:
     *leading, cols = call.shapes[name]
     rows = math.prod(leading)
@@ -163,12 +115,6 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
     if call.op in ("gemm", "portable_gemm", "add_gemm"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
         return [_gemm(m, k, n)]
-    if call.op == "linear_forward":
-        return _linear_forward(call, element)
-    if call.op == "linear_backward":
-        return _linear_backward(call, element)
-    if call.op == "feed_forward_backward":
-        return _feed_forward_backward(call, element)
     if call.op == "transpose":
         return [Work(f"transpose, {rows} x {cols}", rows * cols, rows * cols) for rows, cols in call.shapes["parts"]]
     if call.op == "norm":

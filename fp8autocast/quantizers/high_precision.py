@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from ..kernels.cast import ScaleAccess
 from ..kernels.enums import Granularity
-from ..kernels.library import nothing
 from ..kernels.producers import Producer
-from ..kernels.quantized import CastOutputs, CastResult, Quantized
+from ..kernels.quantized import CastOutputs, CastResult, Quantized, as_matrix
 from .base import Quantizer
 
 
@@ -21,7 +22,7 @@ class HighPrecision(Quantizer):
     def quantize(
         self, x: Producer, outputs: CastOutputs, scales: ScaleAccess | None = None, role: int = 0
     ) -> CastResult:
-        (values,) = x.tensors
-        no_scale = nothing(values)
+        values = as_matrix(x.tensors[0])
+        no_scale = values.new_empty(0, dtype=torch.float32)
         matrix = Quantized(values, no_scale, self.granularity, values.t(), no_scale)
         return CastResult(matrix, values.sum(0) if outputs.sums else no_scale, matrix)

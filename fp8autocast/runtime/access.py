@@ -10,8 +10,8 @@ from ..quantizers.base import LinearQuantizers
 from ..scaling.tables import LayerScales, SharedCast
 from ..torch_private import in_function_forward
 from ..torch_private.checkpoints import mend_compiled_checkpoints
-from ..torch_private.dynamo import assume_our_code_constant
-from .checkpointing import from_first_pass
+from ..torch_private.dynamo import may_rerun_any_op
+from .checkpointing import from_first_pass, under_checkpoint
 from .compiling import CompiledScales, fetched
 from .usage import note_recording, note_run
 
@@ -25,12 +25,12 @@ def scale_access(
     records = stateful and frame.recording and (training or frame.calibrating or with_gradients)
     if torch.compiler.is_dynamo_compiling():
         mend_compiled_checkpoints()
-        assume_our_code_constant()
         ran = fetched(compiled, "ran_with_gradients" if with_gradients else "ran_without_gradients")
         if not (ran and stateful):
             return None, None
         table, gradients = fetched(compiled, "snapshot"), fetched(compiled, "gradients")
         amax_out = fetched(compiled, "amax_out") if records else None
+        may_rerun = under_checkpoint() or may_rerun_any_op()
     else:
         update, tables = note_run(scales.model, with_gradients), scales.tables
         if not local.first_passes and in_function_forward():
@@ -45,6 +45,6 @@ def scale_access(
             note_recording(update, scales.model, tables, cast.rows)
         if local.first_passes:
             update.snapshot(tables)
-        amax_out = table if records else None
+        amax_out, may_rerun = table if records else None, False
     rows = cast.rows_on_device
-    return ScaleAccess(table, amax_out, rows), ScaleAccess(gradients, gradients if records else None, rows)
+    return ScaleAccess(table, amax_out, rows, may_rerun), ScaleAccess(gradients, gradients if records else None, rows)

@@ -3,7 +3,7 @@
 It does fetch its inputs on each call, by reading attributes. The attributes here are missing until then, so the first
 read in a block runs `__getattr__`, which tells the block that the model runs. A model that does not run costs nothing.
 
-Compiled forward casts read a snapshot of the table and change nothing, so the compiler may rerun them in backward.
+Compiled forward casts read a snapshot of the table, so the compiler may rerun them in backward.
 """
 
 from __future__ import annotations

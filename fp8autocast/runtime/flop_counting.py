@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from ..kernels.linear import FLOP_FORMULAS
+from ..kernels.flops import FLOP_FORMULAS
 
 
 @functools.cache

@@ -13,9 +13,8 @@ from torch import Tensor
 from ..formats import ENCODINGS
 from ..kernels import cast
 from ..kernels.enums import ProducerKind, Stat
-from ..kernels.library import nothing
 from ..kernels.line_cast import cast_lines_op
-from ..kernels.linear import backward_op, feed_forward_backward_op
+from ..kernels.quantized import as_matrix
 from .float8 import Float8Tensor, dense
 from .table import implements
 from .views import on_bytes
@@ -31,18 +30,12 @@ def padded(data: Tensor) -> Tensor:
 def _usable(inputs: list[Tensor], producer: int, encoding: int) -> Float8Tensor | None:
     x = inputs[0]
     fits = len(inputs) == 1 and producer == ProducerKind.ROWS and isinstance(x, Float8Tensor) and x.axis is None
-    fits = fits and x.dim() == 2
     return x if fits and isinstance(x, Float8Tensor) and x.fp8_data.dtype == ENCODINGS[encoding].dtype else None
 
 
-@implements(cast_lines_op, backward_op)
+@implements(cast_lines_op)
 def _dequantized(op: Any, inputs: list[Tensor], *rest: Any) -> Any:
     return op([dense(one) for one in inputs], *rest)
-
-
-@implements(feed_forward_backward_op)
-def _with_dequantized_gradient(op: Any, dy: Tensor, *rest: Any) -> Any:
-    return op(dense(dy), *rest)
 
 
 @implements(cast.cast_op)
@@ -52,10 +45,10 @@ def _cast(op: Any, *args: Any) -> Any:
         return _dequantized(op, *args)
     # The amax is unknown, and the status of zero keeps it out of the history.
     unknown = torch.zeros_like(x.scale_inv)
-    stats, data = torch.stack([x.scale_inv, x.scale_inv.reciprocal(), unknown, unknown]), padded(x.fp8_data)
-    data_t = cast.transpose_op([data], x.shape[1], None) if call.want_data_t else nothing(stats)
-    sums = x.fp8_data.float().sum(0) * stats[Stat.SCALE_INV] if call.want_sums else nothing(stats)
-    return data, data_t, stats, sums, nothing(stats)
+    stats, data = torch.stack([x.scale_inv, x.scale_inv.reciprocal(), unknown, unknown]), padded(as_matrix(x.fp8_data))
+    data_t = cast.transpose_op([data], x.shape[-1], None) if call.want_data_t else None
+    sums = as_matrix(x.fp8_data).float().sum(0) * stats[Stat.SCALE_INV] if call.want_sums else None
+    return data, data_t, stats, sums, None
 
 
 @implements(cast.cast_fixed_op)
@@ -63,4 +56,8 @@ def _cast_fixed(op: Any, inputs: list[Tensor], producer: int, *rest: Any) -> Any
     _variant, transposed, encoding, _stats, after = rest
     if (x := _usable(inputs, producer, encoding)) is None:
         return _dequantized(op, inputs, producer, *rest)
-    return cast.transpose_op([padded(x.fp8_data)], x.shape[1], after) if transposed else padded(x.fp8_data)
+    return (
+        cast.transpose_op([padded(as_matrix(x.fp8_data))], x.shape[-1], after)
+        if transposed
+        else padded(as_matrix(x.fp8_data))
+    )

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import re
-import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -97,56 +94,6 @@ def may_rerun_any_op() -> bool:
 
     by_budget = config.activation_memory_budget < 1
     return by_budget or config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
-
-
-_OUR_GLOBAL = re.compile(r"G\['__import_(fp8autocast\w*)'\](?:\.(\w+)(.*))?")
-_NOT_SHADOWED = "NOT_PRESENT_IN_GENERIC_DICT"
-_CLASS_DICT = re.compile(r"dict\((type\(.*\)(?:\.__mro__\[\d+\])?)\.__dict__\)(?:\['\w+'\](?:\.fget)?)?")
-
-
-def _is_ours(value: object) -> bool:
-    return isinstance(value, (type, FunctionType)) and str(value.__module__).startswith("fp8autocast.")
-
-
-def _value_of(source: str, scope: dict[str, Any]) -> object:
-    """A guard's name is the Python expression for what it checks. One that cannot be read here is not ours."""
-    with contextlib.suppress(Exception):
-        return eval(source, scope)
-    return None
-
-
-def _guards_our_code(guard: Any, scope: dict[str, Any]) -> bool:
-    """Whether it checks one of our modules, functions, classes or constants. The guard on an object's class stays."""
-    if (name := getattr(guard.create_fn, "keywords", {}).get("attr")) and guard.create_fn_name() == _NOT_SHADOWED:
-        # Libraries do hide `forward` behind an attribute of the instance.
-        method = inspect.getattr_static(type(_value_of(guard.name, scope)), name, None)
-        return name != "forward" and _is_ours(getattr(method, "fget", method))
-    if found := _CLASS_DICT.fullmatch(guard.name):
-        return _is_ours(_value_of(found[1], scope))
-    if (found := _OUR_GLOBAL.fullmatch(guard.name)) is None:
-        return False
-    module, name, inside = found.groups()
-    value = getattr(sys.modules.get(module.replace("_dot_", ".")), name or "", None)
-    return not inside or isinstance(value, (FunctionType, type, tuple, frozenset))
-
-
-def _drop_guards_at_the_end(context: Any) -> None:
-    from torch._dynamo.guards import _get_closure_vars
-
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-
-    def drop() -> None:
-        kept, scope = output.guards.inner, {**_get_closure_vars(), "G": output.global_scope, "L": output.local_scope}
-        output.guards.inner = type(kept)(guard for guard in kept if not _guards_our_code(guard, scope))
-
-    output.add_cleanup_hook(drop)
-
-
-def assume_our_code_constant() -> None:
-    """While Dynamo traces: it need not check on every call that nobody has redefined this package's code."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_drop_guards_at_the_end)
 
 
 @run_while_tracing

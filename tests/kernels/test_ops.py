@@ -50,13 +50,17 @@ def to_gpu(value):
 
 def on_both(op, *args):
     """Results and arguments afterwards, from the kernel and from the reference."""
-    moved = to_gpu(args)
+    copies = {id(one): to_gpu(one) for one in args}  # a tensor that is given twice stays one tensor
+    moved = [copies[id(one)] for one in args]
     got, expected = op(*moved), op(*args)
     assert extension.backend(torch.device("cuda", torch.cuda.current_device())).name == extension.CUDA
     return got, expected, moved
 
 
 def assert_same_bits(got, expected):
+    if expected is None:
+        assert got is None
+        return
     got = got.cpu()
     assert got.shape == expected.shape and got.dtype == expected.dtype
     if got.numel():
@@ -68,6 +72,9 @@ def assert_same_bits(got, expected):
 
 def assert_nearly_same_bytes(got, expected):
     """The GPU's exp and erf differ in the last place, which now and then moves a value to the next FP8 number."""
+    if expected is None:
+        assert got is None
+        return
     assert got.shape == expected.shape and got.dtype == expected.dtype
     if got.numel():
         assert (got.cpu().float() != expected.float()).float().mean() < 0.01
@@ -94,11 +101,11 @@ def test_every_finite_value_rounds_as_ml_dtypes_does(device, dtype, encoding):
 
 
 def check_tensor_cast(inputs, producer, wants, encoding, policy, table):
-    args = inputs, producer, 0, *wants, encoding.code, policy, encoding.max, table, INDEX, 1, True
+    args = inputs, producer, 0, *wants, encoding.code, policy, encoding.max, table, INDEX, 1, table
     got, expected, moved = on_both(cast.cast_op, *args)
     for ours, theirs in zip((*got[:3], moved[10]), (*expected[:3], table), strict=True):
         assert_same_bits(ours, theirs)
-    torch.testing.assert_close(got[3].cpu(), expected[3], rtol=1e-4, atol=1e-3, equal_nan=True)
+    torch.testing.assert_close(got[3], expected[3], check_device=False, rtol=1e-4, atol=1e-3, equal_nan=True)
     return expected[2][Stat.STATUS].item()
 
 
@@ -146,7 +153,7 @@ def test_stacks_and_awkward_memory():
     flat = torch.randn(64 * 64 + 1, dtype=torch.bfloat16, device="cuda")
     for x in (flat[1:].view(64, 64), flat[:64].expand(32, 64), flat[:-1].view(64, 64)[::2, 3:20]):
         got, expected = (
-            cast.cast_op([one], 0, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False) for one in (x, x.cpu())
+            cast.cast_op([one], 0, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, None) for one in (x, x.cpu())
         )
         assert_same_bits(got[1], expected[1])
 
@@ -163,7 +170,7 @@ def test_line_cast(shape, granularity):
         )
         for ours, theirs in zip(got[:4], expected[:4], strict=True):
             assert_same_bits(ours, theirs)
-        torch.testing.assert_close(got[4].cpu(), expected[4], rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(got[4], expected[4], check_device=False, rtol=1e-4, atol=1e-3)
 
 
 @gpu
@@ -207,7 +214,7 @@ def test_float32_is_rounded_within_the_cast(device, dtype):
 @pytest.mark.parametrize("policy, scale", [(Policy.GUARDED, 2.0), (Policy.GUARDED, 1e6), (Policy.CURRENT_POW2, None)])
 def test_fused_tensor_casts(shape, dtype, policy, scale):
     for inputs, producer, variant in fused_sources(*shape, dtype):
-        args = inputs, producer, variant, *wants_of(producer), 0, policy, 448.0, table_with(scale), INDEX, 0, False
+        args = inputs, producer, variant, *wants_of(producer), 0, policy, 448.0, table_with(scale), INDEX, 0, None
         got, expected, _ = on_both(cast.cast_op, *args)
         for at in (0, 1, 4):
             assert_nearly_same_bytes(got[at], expected[at])
@@ -313,7 +320,7 @@ def test_work_goes_to_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
         x.fill_(3)
-        stats = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False)[2]
+        stats = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, None)[2]
         assert stats[Stat.AMAX] == 3
 
 
@@ -323,7 +330,7 @@ def test_more_than_two_billion_values():
         pytest.skip("needs 12 GiB of free GPU memory")
     x = torch.zeros(2**16 + 16, 2**15, dtype=torch.bfloat16, device="cuda")
     x[-1, -3] = -7
-    row, col, stats, *_ = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, False)
+    row, col, stats, *_ = cast.cast_op([x], ProducerKind.ROWS, 0, *BOTH, 0, Policy.CURRENT, 448.0, None, None, 0, None)
     assert (stats[Stat.AMAX].item(), row[-1, -3].float().item(), col[-3, -1].float().item()) == (7, -448, -448)
     del x, row, col
     torch.cuda.empty_cache()

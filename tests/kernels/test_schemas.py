@@ -1,6 +1,5 @@
 """What the ops declare: their schemas and fakes, and the numbers that they share with C++."""
 
-import contextlib
 import re
 
 import pytest
@@ -8,8 +7,8 @@ import torch
 
 from fp8autocast.formats import E4M3
 from fp8autocast.functional.head import head_pass_op
-from fp8autocast.kernels import cast, enums, linear, rotary, routing, softmax
-from fp8autocast.kernels.enums import READY, ActivationKind, Granularity, Policy, ProducerKind, Slot, Status
+from fp8autocast.kernels import cast, enums, flops, rotary, routing, softmax
+from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Status
 from fp8autocast.kernels.gemm import add_gemm_op, gemm_op, portable_gemm_op
 from fp8autocast.kernels.grouped import grouped_gemm_op, one_by_one_op
 from fp8autocast.kernels.line_cast import cast_lines_op
@@ -32,7 +31,6 @@ from tests.support.ops import (
     wants_of,
 )
 from tests.support.paths import ROOT
-from tests.support.twin import twin_on_the_cpu
 
 
 def test_the_enums_are_those_of_the_kernels():
@@ -54,46 +52,19 @@ def test_the_enums_are_those_of_the_kernels():
         assert f"{name} = {value};" in header
 
 
-def experts_sample(device, table, rows):
-    places = routing.route_op(torch.arange(24, device=device).view(12, 2) % 2, 2)
-    stats, count = stats_with(2.0).to(device), len(places[1])
-    dy, pre = (torch.randn(shape, device=device).bfloat16() for shape in ((12, 16), (count, 64)))
-    scale, weights = torch.ones(count, device=device), torch.rand(12, 2, device=device)
-    x, up, down = [
-        [stats, torch.randn(shape, device=device).to(torch.float8_e4m3fn)] for shape in ((12, 16), (16, 128), (32, 32))
-    ]
-    settings = False, 1, Policy.GUARDED, 57344.0, False, False, torch.bfloat16, torch.bfloat16
-    return (
-        dy,
-        pre,
-        None,
-        Activation(0, True).variant(),
-        scale,
-        weights,
-        *(x, up, READY, down, READY),
-        list(places),
-        table,
-        rows,
-        rows,
-        *settings,
-    )
-
-
 def samples(device):
     x, w, bias = (torch.randn(shape, device=device).bfloat16() for shape in ((24, 32), (16, 32), (16,)))
     table, rows, stats = table_with(2.0).to(device), INDEX.to(device), stats_with(2.0).to(device)
-    (x8, x_t), (w8, w_t) = both_ways(x, stats), both_ways(w, stats)
+    (x8, _), (w8, w_t) = both_ways(x, stats), both_ways(w, stats)
     history, bf16, dy = torch.rand(3, 3, 4, device=device), torch.bfloat16, x[:, :16].contiguous()
     norm = norm_of(x, norm_stats(x, 1e-5, True), None, None, False)
     grad = activation_grad(x, dy, Activation(ActivationKind.SILU, True), None, stats)
     guarded, operands = (Policy.GUARDED, 448.0), (x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR)
-    ready, heads, labels = (enums.READY, 0), x.view(2, 3, 4, 32), torch.arange(24, device=device)
-    backward = [stats, x_t], *ready, [stats, w, w], ProducerKind.ROWS, 0, True, None, rows, table, False, 1, *guarded
-    backward, logits = (*backward, False, False, bf16, bf16), (x, labels, 30, 0.5, 2.0)
-    down = stats, [stats, both_ways(w.t(), stats)[1]], *ready, True, None, rows, bf16
+    heads, labels = x.view(2, 3, 4, 32), torch.arange(24, device=device)
+    logits = x, labels, 30, 0.5, 2.0
     many = torch.randn(256, 32, device=device).to(E4M3.dtype)
     return {
-        cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0, False),
+        cast.cast_op: (*grad, *wants_of(grad.kind), 1, *guarded, table, rows, 0, None),
         cast.record_op: (table, rows, [1], [torch.tensor([1.0, 1, 5, Status.OVERFLOW], device=device)]),
         cast.record_gradient_op: (table, rows[:0], 0, stats),
         cast.cast_fixed_op: (*norm, True, 0, stats, x),
@@ -103,31 +74,6 @@ def samples(device):
         gemm_op: (*operands, bias, bf16, True),
         portable_gemm_op: (*operands, None, bf16, False),
         add_gemm_op: (dy.clone(), x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR, False),
-        linear.forward_op: (
-            *norm,
-            [w, w],
-            None,
-            [bias, bias],
-            table,
-            rows,
-            None,
-            True,
-            True,
-            [16, 16],
-            *guarded,
-            bf16,
-            True,
-        ),
-        linear.backward_op: ([dy, dy], *backward),
-        linear.feed_forward_backward_op: (
-            x,
-            x,
-            None,
-            Activation(ActivationKind.SILU, True).variant(),
-            *down,
-            True,
-            *backward,
-        ),
         norm_op: (x, x, x[0], None, 1e-5, True, False),
         norm_backward_op: (x, x, x, norm.tensors[1], x[0], True, False, True, False, bf16),
         rotary.rotary_op: ([heads, heads], heads, heads, 32, True, bf16, [], [], [], False, False),
@@ -172,7 +118,6 @@ def samples(device):
         one_by_one_op: (many, *operands[1:], *routing.route_op(labels[:, None] % 1, 1)[3:], 0, bf16, False),
         cast.record_rows_op: (table, rows, 0, stats),
         routing.take_op: (stats, rows, None),
-        linear.experts_backward_op: experts_sample(device, table, rows),
         thin_gemm_op: (*operands[:3], 0, 32, x > 0, False, w.t(), 2.0, bf16),
         gemm_with_terms_op: (*operands, bias, bf16, False, [x], [w.t()], [0], [None]),
         update_op: (table, history, table.clone(), history.clone(), None, 448.0, 448.0, False, False),
@@ -188,8 +133,7 @@ def test_opcheck(device, name, monkeypatch):
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     ((op, sample),) = [pair for pair in samples(device).items() if pair[0].name() == name]
-    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-        torch.library.opcheck(op, sample)
+    torch.library.opcheck(op, sample)
 
 
 def argument_names(op):
@@ -199,28 +143,23 @@ def argument_names(op):
 def test_every_op_that_multiplies_has_a_flop_formula():
     ops = [getattr(torch.ops.fp8autocast, name.partition("::")[2]).default for name in OPS]
     multiplying = {op for op in ops if "gemm" in op.name() or any("fast" in name for name in argument_names(op))}
-    assert multiplying == set(linear.FLOP_FORMULAS)
+    assert multiplying - {add_sparse_gemm_op} == set(flops.FLOP_FORMULAS)  # that one only corrects rounding
 
 
 def test_the_named_arguments_are_those_of_the_schemas():
     assert argument_names(cast.cast_op) == cast.CastCall._fields
-    assert argument_names(linear.forward_op) == linear.ForwardCall._fields
-    assert argument_names(linear.backward_op) == ("dy", *linear.BackwardCall._fields)
-    assert argument_names(linear.feed_forward_backward_op) == linear.LastLayer._fields + linear.BackwardCall._fields
-    assert argument_names(linear.experts_backward_op) == linear.ExpertsBackwardCall._fields
 
 
-@pytest.mark.parametrize("op", [cast.cast_op, cast.record_gradient_op, linear.backward_op], ids=str)
+@pytest.mark.parametrize("op", [cast.cast_op, cast.record_gradient_op], ids=str)
 def test_an_undeclared_write_changes_only_amaxes_and_counters(device, op):
-    """opcheck cannot be given these three while they record; kernels/cast.py says why their schemas leave it out."""
+    """opcheck cannot be given these two while they record; kernels/cast.py says why their schemas leave it out."""
     call = dict(zip((one.name for one in op._schema.arguments), samples(device)[op], strict=True))
-    call |= {"rows": INDEX.to(device)} | ({"record": True} if "record" in call else {})
+    call |= {"rows": INDEX.to(device)} | ({"amax_out": call["table"]} if "amax_out" in call else {})
     if "stats" in call:
         call["stats"] = torch.tensor([1.0, 1, 5, Status.CLEAN], device=device)
     table, before = call["table"], call["table"].clone()
     version = table._version
-    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-        op(*call.values())
+    op(*call.values())
     changed = {tuple(place) for place in (table.view(torch.int32) != before.view(torch.int32)).nonzero().tolist()}
     assert changed == {(row, 0, column) for row in (0, 2) for column in (Slot.AMAX, Slot.CASTS)}
     assert table._version == version

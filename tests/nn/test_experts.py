@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import inspect
 import io
@@ -14,8 +13,7 @@ import fp8autocast as fp8
 from fp8autocast.saving import meta_of
 from tests.support.experts import FAMILIES, exact, experts, outcome, routed
 from tests.support.language_models import llama, tokens
-from tests.support.twin import twin_on_the_cpu
-from tests.support.zoo import RECIPES, Ops, as_if_large, error, gradients, saved_bytes
+from tests.support.zoo import RECIPES, as_if_large, error, gradients, saved_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one by one")
 BF16, LIMIT = torch.bfloat16, 0.11
@@ -148,37 +146,22 @@ def test_ways_that_change_no_bit(device, family, way):
     assert meta_of(module)["down_proj"]["scaling_fwd"]["casts"].tolist() == [3, 1 if way == "kept" else 3, 0]
 
 
-@pytest.mark.parametrize("low_memory", [False, True])
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("first", [None, False], ids=["cast", "kept"])
-def test_the_twin_of_backward_changes_no_bit(device, low_memory, compiles, first, monkeypatch):
-    plain, results = experts(hidden=256, device=device), []
-    for has_twin in (False, True):
-        torch.compiler.reset()
-        monkeypatch.setattr("fp8autocast.nn.grouped.has_kernel", lambda device, answer=has_twin: answer)
-        module = fp8.convert(copy.deepcopy(plain), low_memory=low_memory)
-        run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiles else None
-        with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-            # `low_memory` casts the weights again, unless they are kept.
-            results.append([steps(module, device, run, is_first_microbatch=first), meta_of(module)])
-            with Ops() as ops:
-                outcome(module, routed(device=device), is_first_microbatch=first)
-        assert ops.count["experts_backward"] == has_twin
-    (expected, state), (got, twins_state) = results
-    assert_equal(got, expected)
-    assert str(twins_state) == str(state)
+@pytest.mark.parametrize("first", [None, False], ids=["cast", "cached"])
+def test_compiling_a_low_memory_module_changes_no_bit(device, first):
+    torch.compiler.reset()
+    eager = fp8.convert(experts(hidden=256, device=device), low_memory=True)
+    module = copy.deepcopy(eager)
+    run = torch.compile(module, backend="aot_eager", fullgraph=True)
+    assert_equal(*(steps(one, device, how, is_first_microbatch=first) for one, how in ((module, run), (eager, None))))
+    assert str(meta_of(module)) == str(meta_of(eager))
 
 
-@pytest.mark.parametrize("has_twin", [False, True])
-def test_the_flop_counter_counts_backward_with_its_padding(device, has_twin, monkeypatch):
-    monkeypatch.setattr("fp8autocast.nn.grouped.has_kernel", lambda device: has_twin)
+def test_the_flop_counter_counts_backward_with_its_padding(device):
     module, (x, *routing) = fp8.convert(experts(hidden=256, device=device)), routed(device=device)
-    with twin_on_the_cpu() if device.type == "cpu" else contextlib.nullcontext():
-        with fp8.fp8_autocast():  # outside the counter, whose hooks would turn the fusion off
-            loss = module(x.requires_grad_(), *routing).square().sum()
-        with Ops() as ops, FlopCounterMode(display=False) as counter:
-            loss.backward()
-    assert ops.count["experts_backward"] == has_twin
+    with fp8.fp8_autocast():  # outside the counter, whose hooks would turn the fusion off
+        loss = module(x.requires_grad_(), *routing).square().sum()
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
     rows = 128 * (96 * 2 // 128 + 4 + 1)  # the tiles that the slots fill, one for each expert, and a spare one
     assert counter.get_total_flops() == 4 * rows * 3 * 128 * 256
 

@@ -9,7 +9,6 @@ from fp8autocast.kernels.norm import norm_backward_op, norm_op
 from fp8autocast.profiler import tracing
 from fp8autocast.profiler.breakdown import breakdown
 from fp8autocast.profiler.workloads import SwiGLU
-from tests.support.twin import twin_on_the_cpu
 
 M, K, N = 48, 32, 64
 SPACE = "fp8::(anonymous namespace)::"
@@ -24,8 +23,7 @@ def recorded_ops(model, name, recipe=None, **options):
         with fp8.fp8_autocast(recipe):
             model(torch.randn(M, K, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
 
-    with twin_on_the_cpu():
-        events = tracing.record(step, torch.device("cpu"), 1)["traceEvents"]
+    events = tracing.record(step, torch.device("cpu"), 1)["traceEvents"]
     return sorted((event for event in events if event["name"] == f"fp8autocast::{name}"), key=lambda event: event["ts"])
 
 
@@ -38,28 +36,35 @@ def read(op, *kernels, apart=100):
     return breakdown({"traceEvents": events[::-1] + [op] * bool(op)}, 1, True, 2)
 
 
-def test_one_op_is_split_into_casts_guards_and_its_gemm():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
-    found = read(op, (CAST, 10), (CAST, 1), (CAST, 20), (CAST, 2), ("Memset (Device)", 0.5), (GEMM, 40))
-    assert [(one["work"], one["us"], one["calls"], one["bytes"], one["flops"]) for one in found["kernels"][:4]] == [
-        ("48 x 32 x 64", 40, 1, 0, 2 * M * K * N),
+def test_a_cast_is_told_from_its_guard():
+    _, of_weight, _ = recorded_ops(nn.Linear(K, N), "cast_tensor")
+    found = read(of_weight, (CAST, 20), (CAST, 2))
+    assert [(one["work"], one["us"], one["calls"], one["bytes"], one["flops"]) for one in found["kernels"]] == [
         ("cast both ways, 64 x 32", 20, 1, 4 * N * K, 0),
-        ("cast both ways, 48 x 32", 10, 1, 4 * M * K, 0),
-        ("guard", 3, 2, 0, 0),
+        ("guard", 2, 1, 0, 0),
     ]
-    assert found["kernels"][0]["tflop_s"] == pytest.approx(2 * M * K * N / 40e-6 / 1e12)
-    assert found["kernels"][1]["gb_s"] == pytest.approx(4 * N * K / 20e-6 / 1e9)
-    assert found["kernels"][1]["name"] == "fp8_tensor_cast<Stacked>"
-    assert found["categories_ms"] == pytest.approx({"product": 0.040, "fp8_overhead": 0.0335, "other": 0})
+    assert found["kernels"][0]["gb_s"] == pytest.approx(4 * N * K / 20e-6 / 1e9)
+    assert found["kernels"][0]["name"] == "fp8_tensor_cast<Stacked>"
+    assert found["categories_ms"] == pytest.approx({"product": 0, "fp8_overhead": 0.022, "other": 0})
+
+
+def test_each_gemm_of_a_feed_forward_block_has_its_own_shape_and_rate():
+    found = [read(op, (GEMM, 40))["kernels"][0] for op in recorded_ops(SwiGLU(K, N), "gemm")]
+    shapes = [(M, K, 2 * N), (M, N, K), (M, K, N), (M, 2 * N, K), (K, M, N), (2 * N, M, K)]
+    assert sorted((one["work"], one["flops"]) for one in found) == sorted(
+        (f"{m} x {k} x {n}", 2 * m * k * n) for m, k, n in shapes
+    )
+    assert [one["tflop_s"] for one in found] == pytest.approx([one["flops"] / 40e-6 / 1e12 for one in found])
 
 
 def test_helper_kernels_do_not_shift_the_pairing():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_backward")
+    cast, gemm = (recorded_ops(nn.Linear(K, N), name)[-1] for name in ("cast_tensor", "gemm"))
     sums, reduce = f"void {SPACE}fp8_sum_rows<float>(float const*, long)", "void cublasLt::splitKreduce_kernel<32>()"
-    found = read(op, (CAST, 7), (CAST, 2), (sums, 1), (GEMM, 9), (reduce, 3), (GEMM, 8))
-    labels = ["48 x 64 x 32", "64 x 48 x 32", "cast both ways, 48 x 64", "", "guard", ""]
-    assert [one["work"] for one in found["kernels"]] == labels
-    assert found["categories_ms"]["product"] == pytest.approx(0.020)
+    found = read(cast, (CAST, 7), (CAST, 2), (sums, 1))
+    assert [one["work"] for one in found["kernels"]] == ["cast both ways, 48 x 64", "guard", ""]
+    found = read(gemm, ("Memset (Device)", 0.5), (GEMM, 9), (reduce, 3))
+    assert [one["work"] for one in found["kernels"]] == ["64 x 48 x 32", "", ""]
+    assert found["categories_ms"]["product"] == pytest.approx(0.012)
 
 
 def test_current_scaling_measures_first_and_casts_second():
@@ -69,13 +74,9 @@ def test_current_scaling_measures_first_and_casts_second():
 
 @pytest.mark.parametrize(("low_memory", "pre_activation"), [(False, 2), (True, 1)])
 def test_the_activations_backward_counts_all_that_it_moves(low_memory, pre_activation):
-    (op,) = recorded_ops(SwiGLU(K, N), "feed_forward_backward", low_memory=low_memory)
+    *_, op = recorded_ops(SwiGLU(K, N), "cast_tensor", low_memory=low_memory)
     read_in, written = pre_activation * M * 2 * N + 2 * M * N, 2 * M * 2 * N + M * N
-    # A model that saves memory also casts its weights again.
-    again, products = [(CAST, 2)] * low_memory, [(GEMM, 3)]
-    kernels = (CAST, 2), (CAST, 1), *again, *products, (CAST, 90), (CAST, 1), *products, *again, *products * 2
-    found = read(op, *kernels)["kernels"]
-    assert found[0]["bytes"] == read_in + written and sum(one["flops"] for one in found) == 12 * M * K * N
+    assert read(op, (CAST, 90), (CAST, 1))["kernels"][0]["bytes"] == read_in + written
 
 
 @pytest.mark.parametrize(("dtype", "addend_bytes", "its_gradient"), [(torch.bfloat16, 2, 2), (torch.float32, 4, 0)])
@@ -100,7 +101,7 @@ def test_a_guard_that_starts_early_is_not_charged_for_waiting():
 
 
 def test_an_unexpected_number_of_launches_gives_no_rate():
-    (op,) = recorded_ops(nn.Linear(K, N), "linear_forward")
+    op = recorded_ops(nn.Linear(K, N), "cast_tensor")[0]
     (kernel,) = read(op, (CAST, 10), (CAST, 1), (CAST, 20))["kernels"]
     assert (kernel["us"], kernel["gb_s"]) == (31, None)
 

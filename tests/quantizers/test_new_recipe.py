@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fp8autocast as fp8
-from fp8autocast.kernels.library import nothing
 from fp8autocast.kernels.quantized import CastResult, Quantized, padded
 from fp8autocast.quantizers.base import FastAccum, symmetric
 from fp8autocast.quantizers.rowwise import RowwiseQuantizer
@@ -25,7 +24,7 @@ class RoomyQuantizer(RowwiseQuantizer):
         values, hidden = x.reference()
         matrix = Quantized(*roomy(values), self.granularity, *roomy(values.t()))
         hidden_t = Quantized(*roomy(hidden.t()), self.granularity) if outputs.hidden_t else matrix
-        return CastResult(matrix, values.sum(0) if outputs.sums else nothing(values), hidden_t)
+        return CastResult(matrix, values.sum(0) if outputs.sums else None, hidden_t)
 
     def recast_transposed(self, x, stats, after):
         return Quantized(*roomy(x.reference()[0].t()), self.granularity)

@@ -310,18 +310,6 @@ def test_a_block_does_no_work_for_models_that_do_not_run(inductor):
     assert calls_in_a_block() < alone + len(idle)
 
 
-def test_compiled_code_guards_on_the_block_but_not_on_our_functions(device):
-    guards, model, x = [], plain_stack(device), batches(device, 1)[0]
-    torch._dynamo.reset()
-    run = torch._dynamo.optimize("eager", guard_export_fn=lambda found: guards.extend(one.name for one in found))(model)
-    with fp8.fp8_autocast():
-        run(x)
-    ours = [name for name in guards if name.startswith("G['__import_fp8autocast")]
-    assert any(name.endswith("frame.enabled") for name in ours) and not any("plan_for" in name for name in ours)
-    assert any(name.endswith(".margin") for name in ours)
-    assert not any(name.startswith("dict(type(") and "quantizers" in name for name in guards)
-
-
 def test_compiled_code_follows_the_class_of_a_quantiser_that_is_not_ours(device):
     @dataclasses.dataclass(frozen=True)
     class Mine(CurrentQuantizer):
