@@ -10,14 +10,15 @@ from torch import nn
 
 from . import graphs, inference  # noqa: F401  (they get old names back)
 from .fusions import fused, modules
-from .fusions.feed_forward import FeedForward, FeedForwardMatch
+from .fusions.base import Candidate
+from .fusions.decoder_layer import DecoderLayer
+from .fusions.feed_forward import FeedForward
 from .fusions.fused import Fused, FusedState
-from .fusions.norm import Norm, NormMatch
-from .fusions.shared_input import SharedInput, SharedInputMatch
+from .fusions.norm import Norm
+from .fusions.shared_input import SharedInput
 from .inference.frozen import FrozenModule
 from .integrations.weight_caching import WeightCaching
 from .kernels.enums import Granularity, Policy
-from .kernels.producers import Activation
 from .nn import class_swap
 from .nn.base import weight_of
 from .nn.layer_state import LayerState
@@ -69,14 +70,13 @@ def _quantizers(
     return LinearQuantizers(x, weight, grad, x_t, weight_t, grad_t, FastAccum(*fast), symmetric)
 
 
-def _norm_state(kind: Any, width: int, weight: str, bias: str, _upcast: bool, feeds_fp8: bool, _: Any) -> FusedState:
-    return FusedState(((Norm(), NormMatch(*kind, weight, bias)),), width, feeds_fp8=feeds_fp8)  # type: ignore[call-arg]
+def _norm_state(_kind: Any, width: int, _weight: str, _bias: str, _upcast: bool, feeds_fp8: bool, _: Any) -> FusedState:
+    return FusedState((Candidate(Norm()),), width, feeds_fp8=feeds_fp8)
 
 
-def _feed_forward_state(names: tuple[str, ...], variant: int, _dropout: Any, low_memory: bool, _: Any) -> FusedState:
+def _feed_forward_state(names: tuple[str, ...], _variant: int, _dropout: Any, low_memory: bool, _: Any) -> FusedState:
     paths = tuple((name,) for name in names)
-    match = FeedForwardMatch(paths, len(paths) - 1, (*Activation.of(variant),))
-    return FusedState(((FeedForward(), match),), 0, low_memory=low_memory)
+    return FusedState((Candidate(FeedForward(), paths, len(paths) - 1),), 0, low_memory=low_memory)
 
 
 def _nothing(*_: object) -> None:
@@ -91,8 +91,8 @@ def _same(forward: Any) -> Any:
 def _upgrade_fused(module: Any, plan: Any) -> None:
     """What 0.1.x recognised counts only as a guess. Like any other, it is proved on each call."""
     if not isinstance(plan, FusedState):
-        plan = FusedState(((SharedInput(), SharedInputMatch(tuple((name,) for name in plan), len(plan), False)),), 0)
-    _, match = plan.candidates[0]
+        plan = FusedState((Candidate(SharedInput(), tuple((name,) for name in plan), len(plan)),), 0)
+    match = plan.candidates[0]
     first = module._modules.get(match.layers[0][0]) if match.layers else None
     if hasattr(first, "weight"):
         plan.width = weight_of(first).shape[1]  # type: ignore[arg-type]
@@ -115,7 +115,11 @@ def _upgrade(module: nn.Module) -> None:
         _upgrade_fused(module, fields.pop("_fp8_plan"))
 
 
+_NO_LAYERS = _made_by(lambda *_: Candidate(DecoderLayer()))
 _OLD_NAMES: dict[str, dict[str, object]] = {
+    "fusions.residual": {"Residual": DecoderLayer, "ResidualMatch": _NO_LAYERS},
+    "fusions.norm_handover": {"NormHandover": DecoderLayer, "HandoverMatch": _NO_LAYERS},
+    "fusions.rotary": {"Rotary": DecoderLayer, "RotaryMatch": _NO_LAYERS},
     "graphs": {"_ungraphed": _same},
     "integrations.keeping": {"WeightKeeping": _renamed(WeightCaching, keeps="enabled")},
     "nn.adapted": {"Adapted": Adapted},

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .process import process
 from .quantizers.base import LinearQuantizers
@@ -68,10 +68,7 @@ class _Local(threading.local):
         self.keeps_copies = False  # there is room for FP8 copies that backward would otherwise cast again
         self.on_capture_stream = False  # both passes run on this thread, on stand-ins; see graphs/capture.py
         self.labels: Any = None  # of the language model whose decoder is about to run
-        # What a fused module tells its children; see norm_handover.py, rotary.py and loss.py in fusions/.
-        self.trusted_norms: list[nn.Module] | None = None
-        self.rotating: nn.Module | None = None
-        self.rotated_norms: list[nn.Module] = []
+        # What a language model tells its head; see fusions/loss.py.
         self.deferring_head = False
         self.logit_reads: Any = None
         self.given_labels: Callable[[], Any] | None = None  # on the host; the loss has no label but these

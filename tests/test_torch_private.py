@@ -31,7 +31,7 @@ def test_where_code_runs():
             return grad * 2
 
     x = torch.ones((), requires_grad=True)
-    private.apply_function(Probe, x).backward()
+    private.bare_apply(Probe, x).backward()
     for context in (contextlib.nullcontext, torch.no_grad, torch.inference_mode):
         with context():
             look(context)
@@ -62,7 +62,7 @@ def test_versions_aliases_and_reshaping():
     assert private.storage_users(x) == 1
     alias = x.data
     assert private.storage_users(x) == 2 and private.version(alias.add_(1)) == private.version(x) + 1
-    y = private.reshaped(x, (2, 2))
+    y = private.shaped_like(x.view(4, 1), torch.empty(2, 2, 1))
     assert y.data_ptr() == x.data_ptr() and not y._is_view()
 
 

@@ -90,8 +90,8 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     training = [layer for layer in layers if isinstance(layer, FP8Layer)]
     found = {name: fusion_now(module) for name, module in modules if isinstance(module, Fused)}
     for _, module in modules:
-        for _fusion, match in module._fp8.candidates if isinstance(module, Fused) else ():
-            layers -= set(layers_of(module, match))
+        for candidate in module._fp8.candidates if isinstance(module, Fused) else ():
+            layers -= set(layers_of(module, candidate))
     otherwise = "it was not there at conversion, or its parent changes its input in place"
     if not training or not all(layer._fp8.fuse for layer in training):
         otherwise = "fuse=False"

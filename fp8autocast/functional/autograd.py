@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ..errors import StateError
 from ..kernels.producers import Producer
-from ..torch_private import apply_function, in_transform, inputs_awaited
+from ..torch_private import bare_apply, in_transform, inputs_awaited, shaped_like
 from .accumulation import accumulating, grad_buffer
-from .linear import linear_backward, linear_forward, shaped_like
+from .linear import linear_backward, linear_forward
 from .plan import GradsNeeded, LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved, saved_operands
 
@@ -33,7 +33,9 @@ def run(function: Any, differentiable: bool, *arguments: Any) -> Any:
             "FP8 layers do not support torch.func transforms (grad, vmap, jvp) or forward-mode derivatives; "
             "run those outside fp8_autocast, on a model that is not frozen."
         )
-    return apply_function(function, *arguments) if differentiable else function.forward(_NoBackward(), *arguments)
+    if not differentiable:
+        return function.forward(_NoBackward(), *arguments)
+    return function.apply(*arguments) if is_dynamo_compiling() else bare_apply(function, *arguments)
 
 
 def refuse_double_backward() -> None:
@@ -78,7 +80,7 @@ class _Linear(torch.autograd.Function):
         if count > 1 and not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
         outputs, _, _, _ = linear_forward(Producer([x]) if norm is None else norm, parameters, call, ctx)
-        return tuple([shaped_like(y, x) for y in outputs])
+        return tuple(map(shaped_like, outputs, [x] * len(outputs)))
 
     @staticmethod
     def backward(ctx: Any, *dys: Any) -> tuple[Tensor | None, ...]:

@@ -19,10 +19,10 @@ from ..kernels.enums import ProducerKind, Role
 from ..kernels.producers import Activation, Producer, activation_grad, activation_of
 from ..kernels.quantized import CastOutputs
 from ..quantizers.current import CurrentQuantizer
-from ..torch_private import inputs_awaited, version
+from ..torch_private import inputs_awaited, shaped_like, version
 from .accumulation import accumulating, grad_buffer
 from .autograd import grads_wanted, only_wanted, parameter_grads, refuse_double_backward, run
-from .linear import for_weight_grad, grad_outputs, input_grad, linear_backward, linear_forward, shaped_like, weight_grad
+from .linear import for_weight_grad, grad_outputs, input_grad, linear_backward, linear_forward, weight_grad
 from .plan import GradsNeeded, LinearCall
 from .saved import NOT_SAVED, Saved, ready, save_for_backward, saved_operands
 

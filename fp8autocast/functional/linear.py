@@ -18,7 +18,7 @@ from ..kernels.gemm import add_gemm, gemm
 from ..kernels.low_rank import gemm_with_terms
 from ..kernels.producers import Producer, side_by_side
 from ..kernels.quantized import CastOutputs, Quantized
-from ..torch_private import reshaped
+from ..torch_private import shaped_like
 from . import adapters
 from .plan import LinearCall, LinearPlan
 from .saved import NOT_SAVED, Saved, quantize_and_save, save_for_backward
@@ -52,11 +52,6 @@ def linear_forward(
     return outputs, input_t, weight_t, low_rank
 
 
-def shaped_like(matrix: Tensor, like: Tensor) -> Tensor:
-    """With the leading dimensions of `like`."""
-    return matrix if matrix.dim() == like.dim() else reshaped(matrix, (*like.shape[:-1], matrix.shape[1]))
-
-
 def _joined(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
     present = [bias for bias in biases if bias is not None]
     if not present:
@@ -68,7 +63,7 @@ def grad_outputs(plan: LinearPlan, want_dx: bool, want_dw: bool, want_bias: bool
     """What the cast of dy must write."""
     if plan.adapters:
         return CastOutputs(want_dx or want_dw, False, want_bias)
-    return CastOutputs(want_dx, want_dw and plan.quantizers.wgrad_in_fp8, want_bias)
+    return CastOutputs(want_dx, want_dw and plan.wgrad_in_fp8, want_bias)
 
 
 def for_weight_grad(dy: Quantized, low_rank: Saved, plan: LinearPlan, want_dw: bool) -> Any:
@@ -112,7 +107,7 @@ def linear_backward(
     want_dx, want_dw = len(weight.tensors) > 0, len(x.tensors) > 0
     outputs = grad_outputs(plan, want_dx, want_dw, want_bias)
     dy8, db, _ = quantizers.grad.quantize(dy, outputs, scales, Role.GRAD_OUTPUT)
-    in_own_cast = want_dw and not quantizers.wgrad_in_fp8
+    in_own_cast = want_dw and not plan.wgrad_in_fp8
     dy_t = for_weight_grad(
         quantizers.grad_t.quantize(dy, outputs).matrix if in_own_cast else dy8, low_rank, plan, want_dw
     )

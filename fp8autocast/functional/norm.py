@@ -13,16 +13,13 @@ from ..kernels.producers import Producer, norm_of
 from .autograd import refuse_double_backward, run
 
 
-def _forward(x: Tensor, addend: Tensor | None, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, Tensor, Tensor]:
-    """The norm of x + addend, its statistics, and that sum."""
+def _forward(x: Tensor, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, Tensor]:
     if not is_dynamo_compiling():
-        y, stats, total = norm_op(x, addend, weight, bias, *kind)
-        return y, stats, x if addend is None else total
+        return norm_op(x, None, weight, bias, *kind)[:2]
     # Inductor fuses this with what comes before it, and drops y if only casts read it. A result that aliases
-    # another tensor would lose its gradient, hence the clones here and below, which Inductor removes.
-    total = x if addend is None else x + addend
-    stats = norm_stats(total, kind.eps, kind.centered)
-    return normalized(total, stats, weight, bias, kind.one_plus).clone(), stats, total
+    # another tensor would lose its gradient, hence the clone, which Inductor removes.
+    stats = norm_stats(x, kind.eps, kind.centered)
+    return normalized(x, stats, weight, bias, kind.one_plus).clone(), stats
 
 
 class _Norm(torch.autograd.Function):
@@ -30,7 +27,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind
     ) -> tuple[Tensor, Tensor]:
-        y, stats, _ = _forward(x, None, weight, bias, kind)
+        y, stats = _forward(x, weight, bias, kind)
         if not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, stats, weight)
@@ -53,13 +50,11 @@ class _ResidualNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, addend: Any, weight: Any, bias: Any, kind: NormKind) -> tuple[Tensor, ...]:
-        y, stats, total = _forward(x, addend, weight, bias, kind)
+        y, stats, total = norm_op(x, addend, weight, bias, *kind)
+        total = x if addend is None else total
         ctx.save_for_backward(total, stats, weight)
-        needs_x, needs_addend, *wanted = [one is not None and one.requires_grad for one in (x, addend, weight, bias)]
-        if is_dynamo_compiling():
-            total = total.clone()
-        else:
-            ctx.set_materialize_grads(False)
+        needs_x, needs_addend, *wanted = ctx.needs_input_grad[:4]
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*((stats,) if needs_x or needs_addend else (stats, total)))
         ctx.settings = kind.centered, kind.one_plus, *wanted, addend.dtype if needs_addend else x.dtype
         ctx.adds = needs_addend

@@ -39,7 +39,15 @@ class LinearPlan(NamedTuple):
     recast_in_backward: bool
     checkpointed: bool
     can_accumulate: bool  # the weight gradient's GEMM can add to `.grad`
+    wgrad_in_fp8: bool  # so one cast of dy serves both gradients
     adapters: tuple[tuple[int, float], ...] = ()  # each one's layer in the stack, and its factor; see adapters.py
+
+    @property
+    def reads_norm(self) -> bool:
+        """Whether to cast from a norm's input: a compiler then drops its output, and backward needs no FP8 copy."""
+        return self.quantizers.symmetric and (
+            is_dynamo_compiling() or (self.recast_in_backward and self.differentiable)
+        )
 
 
 class WeightSource(Protocol):
@@ -96,6 +104,7 @@ def _make_plan(
     return LinearPlan(
         quantizers, grads, any(grads), input_dtype, weight_dtype, bias_dtypes, out_dtype, out_features, widths,
         frozen, recast_in_backward, checkpointed, aligned and grads.weight and quantizers.grad_t.per_tensor,
+        quantizers.wgrad_in_fp8,
     )  # fmt: skip
 
 
@@ -107,6 +116,8 @@ def plan_for(
 ) -> LinearPlan:
     """`parameters` are the weights, then the biases. With `after`, the input is what that plan makes of x."""
     given = (x.dtype, x.requires_grad) if after is None else (after.out_dtype, after.differentiable)
-    own = tuple([None if one is None else (one.dtype, one.requires_grad, one.shape) for one in parameters])
+    own = []
+    for one in parameters:
+        own.append(None if one is None else (one.dtype, one.requires_grad, one.shape))
     make = _make_plan if is_dynamo_compiling() else _cached_plan  # a compiled graph is its own cache
-    return make(quantizers, given, own, torch.is_grad_enabled(), autocast_dtype(x), **options)
+    return make(quantizers, given, tuple(own), torch.is_grad_enabled(), autocast_dtype(x), **options)

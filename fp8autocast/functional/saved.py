@@ -62,8 +62,12 @@ def save_for_backward(ctx: Any, *operands: Saved, early: bool = False) -> None:
     With `early`, which needs a call that autograd records, a checkpoint's recomputation gets them now. It stops here
     if they are the last that it needs.
     """
-    tensors = [one for operand in operands for one in operand.tensors]
-    ctx.forms = [(len(own), kind, variant) for own, kind, variant in operands]
+    tensors: list[Any] = []
+    forms = []
+    for own, kind, variant in operands:
+        tensors += own
+        forms.append((len(own), kind, variant))
+    ctx.forms = forms
     if early and not is_dynamo_compiling() and (hand_over := recomputation_hook()) is not None:
         ctx.recomputed = [None if one is None else hand_over(one) for one in tensors]
     else:

@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ..functional.feed_forward import FeedForwardCall, feed_forward
-from ..functional.linear import shaped_like
 from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
 from ..nn.base import for_function, local_operands, parameters_of, weight_of
-from ..nn.lora_layer import can_fuse
-from ..nn.lora_params import base_of, with_adapters
-from ..nn.parallel_hooks import ROWWISE, have_hooks_as_proved, redistribute_input, redistribute_output
+from ..nn.lora_layer import Fusable, fusable
+from ..nn.lora_params import with_adapters
+from ..nn.parallel_hooks import ROWWISE, redistribute_input, redistribute_output
+from ..torch_private import shaped_like
 from .base import Fusion, ModuleCall, dotted, holders_of
-from .shared_input import is_column_parallel
+from .shared_input import has_hooks_as_proved, is_column_parallel
 from .tracing import algebra
 from .tracing.algebra import Algebra, Formula
 from .tracing.graph import LAYER, Node, NotFusable, Path, Trace
@@ -107,26 +108,29 @@ class FeedForward(Fusion):
                 return FeedForwardMatch(paths, len(ups), (*activation,), dropout, _is_parallel(ups, down))
         raise NotFusable("its activation is not SiLU, GELU or ReLU, gated or plain")
 
-    def can_run(self, module: nn.Module, match: FeedForwardMatch, x: Tensor) -> bool:
-        return can_fuse(holders_of(module, match), match.stacked, x)
+    def can_run(self, module: nn.Module, match: FeedForwardMatch, x: Tensor) -> Fusable | None:
+        return fusable(holders_of(module, match), match.stacked, x)
 
     def forward(self, module: Any, match: FeedForwardMatch, call: ModuleCall) -> Any:
-        holders = holders_of(module, match)
-        *ups, down = layers = [base_of(one) for one in holders]
-        if not have_hooks_as_proved(layers, match.parallel):
-            return call.own_forward(*call.args, **call.kwargs)
+        (*ups, down), up_adapters, down_adapters = call.found
+        if is_dynamo_compiling() and not has_hooks_as_proved(module, match):
+            return call.unfused()
         x = redistribute_input(ups[0], call.x) if match.parallel else call.x
         (own_x, first, sharded), last = local_operands(ups, x), parameters_of((down,))
         if sharded is not None:
             sharded = sharded.followed_by(down.weight, x)
             last = sharded.local_parameters(last)
         up_call = ups[0]._fp8_call(ups, own_x, first, sharded is not None, True)
-        first, up_call = with_adapters(holders[:-1], own_x, first, up_call)
+        if up_adapters:
+            first, up_call = with_adapters(up_adapters, own_x, first, up_call)
         down_call = down._fp8_call((down,), own_x, last, sharded is not None, True, up_call.plan)
-        last, down_call = with_adapters(holders[-1:], own_x, last, down_call)
+        if down_adapters:
+            last, down_call = with_adapters(down_adapters, own_x, last, down_call)
 
         calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
-        y = feed_forward(for_function(own_x), first, last, calls, call.norm if sharded is None else None)
+        y = feed_forward(
+            for_function(own_x), first, last, calls, call.norm if up_call.plan.reads_norm and sharded is None else None
+        )
         y = shaped_like(y, own_x)
         y = y if sharded is None else sharded.output(y, x, down)
         y = redistribute_output(down, y) if match.parallel else y

@@ -15,7 +15,7 @@ from ..nn.linear import FP8Layer
 from ..torch_private.dynamo import at_trace_time, never_traced, trace_for_guards
 from .fused import forward_parameters
 from .tracing.graph import TENSOR, Node, Trace
-from .tracing.guards import Guard, hold
+from .tracing.guards import Guards
 from .tracing.torch_ops import CAST, METADATA
 from .tracing.tracer import THE_INPUT, Settings, Signature, trace_forward
 
@@ -62,7 +62,7 @@ def _result(trace: Trace, autocast: torch.dtype | None) -> _Term | None:
     return None if trace.stopped else term_of(trace.result)
 
 
-def _prove(layer: Any, dtype: torch.dtype, autocast: torch.dtype | None) -> tuple[torch.dtype | None, list[Guard]]:
+def _prove(layer: Any, dtype: torch.dtype, autocast: torch.dtype | None) -> tuple[torch.dtype | None, Guards]:
     signature = Signature((THE_INPUT,), (), dtype, layer.in_features, autocast)
     traces, guards = trace_forward(layer, signature, Settings(lambda _: False), FP8Layer)
     first, *others = {_result(trace, autocast) for trace in traces}
@@ -84,7 +84,7 @@ class LinearMap:
     """The proofs for one converted layer. Like a fusion's, they are checked on each call."""
 
     def __init__(self) -> None:
-        self.proofs: dict[tuple[Any, ...], tuple[torch.dtype | None, list[Guard]]] = {}
+        self.proofs: dict[tuple[Any, ...], tuple[torch.dtype | None, Guards]] = {}
 
     def __reduce__(self) -> Any:
         return LinearMap, ()
@@ -100,6 +100,6 @@ class LinearMap:
     @never_traced
     def _remembered(self, layer: Any, dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype | None:
         key = dtype, autocast, layer.bias is None
-        if key not in self.proofs or not hold(self.proofs[key][1], layer):
+        if key not in self.proofs or not self.proofs[key][1].hold(layer):
             self.proofs[key] = _prove(layer, dtype, autocast)
         return self.proofs[key][0]

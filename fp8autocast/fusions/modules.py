@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..errors import InputError
 from ..kernels.enums import MAX_NORM_WIDTH, ActivationKind
@@ -14,10 +15,11 @@ from ..kernels.producers import Activation
 from ..nn.class_swap import mix_in
 from ..nn.layers import assign_scale_rows, stack
 from ..nn.linear import Linear
-from .feed_forward import FeedForward, FeedForwardMatch
+from .base import Candidate
+from .decoder_steps import normalized_by
+from .feed_forward import FeedForward
 from .fused import Fused, FusedState
-from .norm import Norm, NormMatch
-from .norm_handover import trusting
+from .norm import Norm
 
 _NORMS = {"rmsnorm": nn.RMSNorm, "layernorm": nn.LayerNorm}
 _ACTIVATIONS = {
@@ -41,8 +43,7 @@ def _fused_norm(name: str, width: int, eps: float, factory: dict[str, Any]) -> n
         raise InputError(f"eps={eps!r} is not valid; pass a small positive number.")
     norm = _choice("norm", name, _NORMS)(width, eps=eps, **factory)
     if width % 8 == 0 and width <= MAX_NORM_WIDTH:
-        match = NormMatch(float(eps), name == "layernorm", False, "weight", "bias" if name == "layernorm" else None)
-        norm._fp8 = FusedState(((Norm(), match),), width, feeds_fp8=True)
+        norm._fp8 = FusedState((Candidate(Norm()),), width, feeds_fp8=True)
         mix_in(norm, Fused)
     return norm
 
@@ -108,9 +109,11 @@ class MLP(Fused, _Unfused):
         assign_scale_rows({name: getattr(self, name) for name in names})
         if self.gate is not None:
             stack([self.gate, self.up])
-        match = FeedForwardMatch(tuple((name,) for name in names), len(names) - 1, (*chosen,))
-        self._fp8 = FusedState(((FeedForward(), match),), features, low_memory=bool(low_memory))
+        candidate = Candidate(FeedForward(), tuple((name,) for name in names), len(names) - 1)
+        self._fp8 = FusedState((candidate,), features, low_memory=bool(low_memory))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        norm, rest = self.norm, super().forward
-        return rest(x) if norm is None else trusting([norm], lambda: rest(norm(x)))
+        if self.norm is None:
+            return super().forward(x)
+        y, norm = (self.norm(x), None) if is_dynamo_compiling() else normalized_by(self.norm, x)
+        return super().forward(y) if norm is None else self._fp8_forward(y, norm, (y,), {})

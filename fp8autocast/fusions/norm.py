@@ -11,16 +11,14 @@ from torch.compiler import is_dynamo_compiling
 
 from ..formats import HIGH_PRECISION
 from ..frames import local
-from ..functional.linear import shaped_like
-from ..functional.norm import add_and_normalize, normalize, producer_of
+from ..functional.norm import normalize, producer_of
 from ..kernels.enums import MAX_NORM_WIDTH
 from ..kernels.norm import NormKind
 from ..nn.base import for_function, parameter_of
 from ..nn.handover import NormOutput
 from ..nn.tensors import is_distributed, is_plain
-from ..torch_private import has_hooks
+from ..torch_private import has_hooks, shaped_like
 from .base import Fusion, ModuleCall
-from .deferred import Deferred
 from .tracing.algebra import Algebra, Formula, standardized
 from .tracing.graph import TENSOR, Node, NotFusable, Path, Trace
 
@@ -37,31 +35,29 @@ class NormMatch(NamedTuple):
     stacked: int = 0
 
 
-class DeferredNorm(Deferred):
-    """An RMSNorm of `like`, for the rotary kernel to compute."""
-
-    def __init__(self, like: Tensor, weight: Tensor, kind: NormKind) -> None:
-        super().__init__(like)
-        self.weight, self.kind = weight, kind
-
-    def _compute(self) -> Tensor:
-        return normalize(self.like, self.weight, None, self.kind)[0]
-
-    def transpose(self, first: int, second: int) -> Any:
-        last = self.like.dim() - 1
-        if last in (first % self.like.dim(), second % self.like.dim()) or not self.can_join_reader():
-            return self.value().transpose(first, second)
-        return DeferredNorm(self.like.transpose(first, second), self.weight, self.kind)
-
-
 def _eps_of(formula: Formula) -> float:
     """The constant under the formula's square root."""
     atoms: list[Any] = [atom for term in formula.terms for atom, exponent in term if exponent == -0.5]
     return dict(atoms[0][1]).get(frozenset(), 0.0) if atoms and atoms[0][0] == "base" else 0.0
 
 
-def _parameters(module: nn.Module, match: NormMatch) -> list[Any]:
-    return [None if name is None else parameter_of(module, name) for name in (match.weight, match.bias)]
+def _parameters(module: nn.Module, match: NormMatch, x: Tensor) -> tuple[Any, Any, NormKind] | None:
+    """The weight, the bias and the settings. None unless the kernel can read them beside x."""
+    weight = None if match.weight is None else parameter_of(module, match.weight)
+    bias = None if match.bias is None else parameter_of(module, match.bias)
+    for one in (weight, bias):
+        if one is not None and (one.dtype != x.dtype or one.device != x.device):
+            return None
+    return weight, bias, NormKind(match.eps, match.centered, match.one_plus)
+
+
+def plain_parameters(module: nn.Module, match: NormMatch, x: Tensor) -> tuple[Any, Any, NormKind] | None:
+    """The same, unless a tensor is of a kind that the kernel does not take."""
+    found = _parameters(module, match, x) if x.dtype in HIGH_PRECISION and not x.is_meta else None
+    for one in (x, *found[:2]) if found else ():
+        if one is not None and type(one) is not Tensor and type(one) is not nn.Parameter and not is_plain(one):
+            return None
+    return found
 
 
 class Norm(Fusion):
@@ -109,46 +105,19 @@ class Norm(Fusion):
         return not (is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)
 
     def forward(self, module: Any, match: NormMatch, call: ModuleCall) -> Any:
-        x, kind = call.x, NormKind(match.eps, match.centered, match.one_plus)
-        weight, bias = _parameters(module, match)
-        present = [one for one in (weight, bias) if one is not None]
-        if not all([one.dtype == x.dtype and one.device == x.device for one in present]):
-            return call.own_forward(*call.args, **call.kwargs)
-        if not all([is_plain(one) for one in (x, *present)]):
-            return _on_shards(call, weight, bias, kind)
-        if (stream := call.deferred) is not None:  # see residual.py
-            y, stats, matrix = add_and_normalize(stream.like, stream.addend, weight, bias, kind)
-            stream.like, stream.addend = matrix, None
-            matrix = for_function(matrix)
-        elif _goes_to_rope(module) and weight is not None and bias is None and not kind.centered:
-            return DeferredNorm(x, weight, kind)
-        else:
-            y, stats = normalize(matrix := for_function(x), weight, bias, kind)
-            y = shaped_like(y, x)
-        if module._fp8.feeds_fp8 and _claim_trust(module) and not has_hooks(module):
-            producer = producer_of(matrix, stats, weight, bias, kind)
-            if is_dynamo_compiling():
-                y = y.view_as(y)  # under a checkpoint, Dynamo will not annotate an autograd function's output
+        if (parameters := plain_parameters(module, match, call.x)) is None:
+            found = _parameters(module, match, call.x)
+            return call.unfused() if found is None else _on_shards(call, *found)
+        y, stats = normalize(x := for_function(call.x), *parameters)
+        y = shaped_like(y, call.x)
+        if is_dynamo_compiling() and module._fp8.feeds_fp8 and not has_hooks(module):
+            producer = producer_of(x, stats, *parameters)
+            y = y.view_as(y)  # under a checkpoint, Dynamo will not annotate an autograd function's output
             y._fp8_norm = NormOutput(producer)  # type: ignore[attr-defined]
         return y
 
     def describe(self, module: Any, match: NormMatch) -> str:
         return ("LayerNorm" if match.centered else "RMSNorm") + " + cast" * module._fp8.feeds_fp8
-
-
-def _goes_to_rope(norm: nn.Module) -> bool:
-    """Whether the parent has proved that nothing else reads this output; see rotary.py."""
-    return not is_dynamo_compiling() and norm in local.rotated_norms and not has_hooks(norm)
-
-
-def _claim_trust(norm: nn.Module) -> bool:
-    """Whether the parent has proved what happens to this output. Compiled code checks later; see nn/handover.py."""
-    if is_dynamo_compiling():
-        return True
-    trusted = local.trusted_norms or []
-    if found := norm in trusted:
-        trusted.remove(norm)  # the proof is of its first call
-    return found
 
 
 def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
@@ -163,4 +132,4 @@ def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
             weight, bias = (None if one is None else sharded.local_norm_parameter(one, x) for one in (weight, bias))
             y, _ = normalize(for_function(own), weight, bias, kind)
             return sharded.placed_like(shaped_like(y, own), x)
-    return call.own_forward(*call.args, **call.kwargs)
+    return call.unfused()

@@ -15,11 +15,12 @@ from ..nn.class_swap import hides_forward, mix_in, original_class
 from ..nn.linear import is_frozen
 from ..nn.lora_layer import adopt
 from ..nn.lora_params import adapters_of, base_of
+from ..torch_private import has_hooks
 from . import FUSIONS
-from .base import Fusion, Match, child_at, holders_of, layers_of
-from .fused import Fused, FusedState, Proof, forward_parameters, has_stock_forward, input_name, prove, settings_now
-from .norm_handover import NormHandover, handed_over, overwritten_inputs
-from .residual import Residual
+from .base import Candidate, Fusion, Match, Proof, child_at, holders_of, layers_of
+from .decoder_layer import DecoderLayer
+from .fused import Fused, FusedState, choose, forward_parameters, has_stock_forward, input_name, prove_candidate
+from .norm_links import adds_around_norms, handed_over, overwritten_inputs
 from .tracing.graph import Path
 from .tracing.tracer import PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
 
@@ -41,13 +42,18 @@ def _likely_calls(module: nn.Module, width: int) -> Iterator[Signature]:
         yield Signature((THE_INPUT,), (*required, *more), dtypes[0] if dtypes else torch.float32, width, None)
 
 
-def _first_proof(fusion: Fusion, module: nn.Module, width: int, settings: Settings) -> Proof:
+def _first_proof(module: nn.Module, width: int, prove: Callable[[Signature], Proof]) -> Proof:
     failures = []
     for signature in _likely_calls(module, width):
-        if (proof := prove(fusion, module, signature, settings)).match is not None:
+        if (proof := prove(signature)).match is not None:
             return proof
         failures.append(proof)
-    return failures[0]
+    # The fullest call is the likeliest to get as far as the real obstacle.
+    return failures[-1] if "(TypeError)" in str(failures[0].reason) else failures[0]
+
+
+def _proof_before_fusing(fusion: Fusion, module: nn.Module, width: int, settings: Settings) -> Proof:
+    return _first_proof(module, width, lambda signature: fusion.prove(module, signature, settings, Fused))
 
 
 def layers_below(module: nn.Module, layers: Collection[nn.Module], path: Path = ()) -> dict[Path, nn.Module]:
@@ -70,51 +76,42 @@ def can_be_traced(module: nn.Module) -> bool:
 @dataclass
 class FusionPlan:
     states: dict[nn.Module, FusedState] = field(default_factory=dict)
-    parents: dict[nn.Module, FusedState] = field(default_factory=dict)  # of norms
+    parents: dict[nn.Module, FusedState] = field(default_factory=dict)  # with residual additions around their norms
+    feeders: dict[nn.Module, FusedState] = field(default_factory=dict)  # that only pass a norm's output to a layer
     wrappers: list[nn.Module] = field(default_factory=list)  # of adapters
 
     def stacks(self) -> list[list[Any]]:
-        firsts = [(module, state.candidates[0][1]) for module, state in self.states.items()]
+        firsts = [(module, state.candidates[0]) for module, state in self.states.items()]
         return [layers_of(module, match)[: match.stacked] for module, match in firsts if match.stacked > 1]
 
     def apply(self, low_memory: bool = False, recasts: bool = False) -> None:
         for wrapper in self.wrappers:
             adopt(wrapper)
-        for module, state in (self.states | self.parents).items():
-            # A handover is of use only where backward casts again.
-            state.candidates = tuple(one for one in state.candidates if recasts or not isinstance(one[0], NormHandover))
-            if not state.candidates:
-                continue
+        # A cast gains from reading a norm's input only where backward casts again.
+        for module, state in (self.states | self.parents | (self.feeders if recasts else {})).items():
             state.low_memory = low_memory
             vars(module)["_fp8"] = state
             mix_in(module, Fused)
 
 
-def _state(module: nn.Module, candidates: Sequence[tuple[Fusion, Match]], width: int) -> FusedState:
-    return FusedState(tuple(candidates), width, input_name(module))
-
-
 def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fusion]) -> FusedState | None:
-    candidates: list[tuple[Fusion, Match]] = []
+    candidates: list[Candidate] = []
     below, width = layers_below(module, layers), None
     for fusion in fusions:
         if (wanted := fusion.input_width(module, below)) is None or width not in (None, wanted):
             continue
         # Dropout can stand in the way in training and not in evaluation.
         for evaluating in (False, True) if module.training else (False,):
-            match = _first_proof(fusion, module, wanted, Settings(_among(layers), fusion.inlines, evaluating)).match
+            match = _proof_before_fusing(fusion, module, wanted, Settings(_among(layers), True, evaluating)).match
             if match is None:
                 continue
             # A module's candidates share one stack, in the order of the first.
-            first = candidates[0][1] if candidates else match
-            if not match.layers:
-                candidates, width = [*candidates, (fusion, match)], wanted
-            elif set(first.layers[: first.stacked]) == set(match.layers[: match.stacked]):
+            first = candidates[0] if candidates and match.layers else match
+            if set(first.layers[: first.stacked]) == set(match.layers[: match.stacked]):
                 order = first.layers[: first.stacked] + match.layers[match.stacked :]
-                candidates.append((fusion, match._replace(layers=order) if candidates else match))  # type: ignore[attr-defined]
-                width = wanted
+                candidates, width = [*candidates, Candidate(fusion, order, match.stacked)], wanted
             break
-    return None if width is None else _state(module, candidates, width)
+    return None if width is None else FusedState(tuple(candidates), width, input_name(module))
 
 
 def _state_of(module: nn.Module | None, plan: FusionPlan) -> FusedState | None:
@@ -134,10 +131,10 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
 
     def takes_norms(child: nn.Module) -> bool:
         state = _state_of(child, plan)
-        return base_of(child) in layers or (state is not None and bool(state.candidates[0][1].layers))
+        return base_of(child) in layers or (state is not None and bool(state.candidates[0].layers))
 
     # Also as if evaluating: in training a layer may call itself through a checkpoint, which a trace cannot follow.
-    width, traces = next(iter(norms.values())).width, []
+    width, traces = norms[min(norms, key=len)].width, []  # not that of a head, which a deeper norm may have
     for evaluating in (False, True) if module.training else (True,):
         settings = Settings(takes_norms, False, evaluating)
         traces += trace_forward(module, next(_likely_calls(module, width)), settings, Fused)[0]
@@ -149,14 +146,13 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
     for child in set().union(*map(overwritten_inputs, traces)):
         for path in [path for path in norms if path[: len(child)] == child]:
             plan.states.pop(child_at(module, path), None)
-    candidates: list[tuple[Fusion, Match]] = []
-    for fusion in (Residual(), *[NormHandover()] * bool(fed)) if _state_of(module, plan) is None else ():
-        match: Any = _first_proof(fusion, module, width, settings).match
-        kept = match and all(_is_norm(_state_of(child_at(module, path), plan)) for path in match.norms)
-        if kept or (match and isinstance(fusion, NormHandover)):
-            candidates.append((fusion, match))
-    if candidates:
-        plan.parents[module] = _state(module, candidates, width)
+    if _state_of(module, plan) is None:
+        kept = [path for path in norms if _is_norm(_state_of(child_at(module, path), plan))]
+        state = FusedState((Candidate(DecoderLayer()),), width, input_name(module))
+        if any(adds_around_norms(trace, kept) for trace in traces):
+            plan.parents[module] = state
+        elif fed:
+            plan.feeders[module] = state
 
 
 def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool = False) -> FusionPlan:
@@ -166,11 +162,11 @@ def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool =
     every, modules = set(free), [one for one in model.modules() if can_be_traced(one) and base_of(one) not in layers]
     plan.wrappers = [one for one in model.modules() if one not in layers and base_of(one) in free]
     for module in reversed(modules) if layers else ():  # the innermost first
-        claimed = layers_of(module, module._fp8.candidates[0][1]) if isinstance(module, Fused) else None
+        claimed = layers_of(module, module._fp8.candidates[0]) if isinstance(module, Fused) else None
         is_open = frozen or claimed is None or any(one in layers and is_frozen(one) for one in claimed)
         if is_open and (state := _plan_module(module, free, fusions)):
             plan.states[module] = state
-            free -= {layer for _, match in state.candidates for layer in layers_of(module, match)}
+            free -= {layer for one in state.candidates for layer in layers_of(module, one)}
     for module in modules if layers and not frozen else ():
         _link_norms(module, every, plan)
     return plan
@@ -184,20 +180,23 @@ def fuse_around_frozen(model: nn.Module, low_memory: bool = False) -> None:
 
 def fusion_now(module: Fused) -> tuple[str | None, str | None]:
     """How a fused module would run as it is now, or else why its own forward would."""
-    ways, reasons, layers_free = [], [], True
-    for fusion, planned in module._fp8.candidates:
-        if fusion.describe(module, planned) is None or (planned.layers and not layers_free):
-            continue
-        proof = _first_proof(fusion, module, module._fp8.width, settings_now(fusion, module, planned))
-        wrappers = [one for one in holders_of(module, planned) if base_of(one) is not one]
-        if any(adapters_of(one) is None for one in wrappers):
-            reasons.append(f"{fusion.name}: its adapters are not plain LoRA, or have hooks")
-        elif proof.match is not None and set(proof.match.layers) == set(planned.layers):
-            ways.append(fusion.describe(module, proof.match._replace(layers=planned.layers)) or "")  # type: ignore[attr-defined]
-            layers_free = layers_free and not planned.layers
-        else:
-            reasons.append(f"{fusion.name}: {proof.reason or 'its layers have changed since it was fused'}")
-    return "; ".join(ways) or None, reasons[0] if reasons and layers_free else None
+    state, reasons = module._fp8, []
+
+    def can_run(candidate: Candidate) -> bool:
+        wrappers = [one for one in holders_of(module, candidate) if base_of(one) is not one]
+        if unfit := any(adapters_of(one) is None or has_hooks(one) for one in wrappers):
+            reasons.append(f"{candidate.fusion.name}: its adapters are not plain LoRA, or have hooks")
+        return not unfit
+
+    def match_for(index: int) -> Match | None:
+        proof = _first_proof(module, state.width, lambda signature: prove_candidate(module, index, *signature))
+        if proof.match is None:
+            reasons.append(f"{state.candidates[index].fusion.name}: {proof.reason}")
+        return proof.match
+
+    chosen = choose(module, can_run, match_for)
+    ways = "; ".join(filter(None, [fusion.describe(module, match) for fusion, match, _ in chosen]))
+    return ways or None, reasons[0] if reasons and not any(match.layers for _, match, _ in chosen) else None
 
 
 def why_not_fused(module: nn.Module, layers: set[nn.Module], otherwise: str) -> str | None:
@@ -209,7 +208,7 @@ def why_not_fused(module: nn.Module, layers: set[nn.Module], otherwise: str) -> 
     reasons = []
     for fusion in FUSIONS:
         if (width := fusion.input_width(module, below)) is not None:
-            proof = _first_proof(fusion, module, width, Settings(_among(layers), fusion.inlines))
+            proof = _proof_before_fusing(fusion, module, width, Settings(_among(layers)))
             if proof.match is not None:
                 return otherwise
             reasons.append(f"{fusion.name}: {proof.reason}")

@@ -11,7 +11,7 @@ from ..formats import HIGH_PRECISION
 from ..kernels.enums import MAX_HEAD_WIDTH
 from .tracing.algebra import Formula
 from .tracing.graph import INPUT, Node, NotFusable, Trace
-from .tracing.guards import Guard
+from .tracing.guards import Guards
 from .tracing.torch_ops import CAST, COLUMNS, METADATA
 from .tracing.tracer import trace_function
 
@@ -99,10 +99,10 @@ def _form(trace: Trace, inputs: list[Node], given: Arguments) -> RotaryForm:
     raise NotFusable("does not turn the two halves of each head")
 
 
-def prove_rotary(function: Any, given: Arguments) -> tuple[RotaryForm | str, list[Guard]]:
+def prove_rotary(function: Any, given: Arguments) -> tuple[RotaryForm | str, Guards]:
     """Its form, or the reason why it has none; and the guards of either, which begin at the function."""
     if given.width % 16 or given.width > MAX_HEAD_WIDTH:
-        return f"its heads' width, {given.width}, is not a multiple of 16 up to {MAX_HEAD_WIDTH}", []
+        return f"its heads' width, {given.width}, is not a multiple of 16 up to {MAX_HEAD_WIDTH}", Guards()
     heads = [Node(INPUT, dtype=given.dtype, width=given.width) for _ in "qk"]
     tables = [Node(INPUT, dtype=given.table_dtype, width=given.table_width, rank=given.table_rank) for _ in "cs"]
     trace, guards = trace_function(function, (*heads, *tables, *given.args), dict(given.kwargs))

@@ -14,13 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.enums import MAX_PARTS
+from ..kernels.producers import Producer
 from ..nn.base import project, weight_of
 from ..nn.handover import SiblingOutputs
 from ..nn.linear import FP8Layer
-from ..nn.lora_layer import can_fuse
+from ..nn.lora_layer import Fusable, fusable
 from ..nn.lora_params import base_of
-from ..nn.parallel_hooks import COLWISE, have_hooks_as_proved, redistribute_input, redistribute_output
-from .base import Fusion, ModuleCall, child_at, dotted, holders_of
+from ..nn.parallel_hooks import COLWISE, redistribute_input, redistribute_output
+from ..torch_private import forward_hooks, has_hooks
+from .base import Fusion, ModuleCall, child_at, dotted, holders_of, layers_of
 from .tracing.graph import CALL, LAYER, Node, NotFusable, Path, Trace, nodes_in
 
 _WITHOUT_GRADIENT = {"detach", "data", "argmax", "argmin", "argsort", "eq", "ne", "lt", "le", "gt", "ge"}
@@ -38,6 +40,13 @@ def is_column_parallel(calls: Sequence[Node]) -> bool:
     if len(styles) > 1 or any(style and style[0] != COLWISE for style in styles):
         raise NotFusable("its layers do not have one column-parallel style")
     return bool(styles.pop())
+
+
+def has_hooks_as_proved(module: nn.Module, match: Any) -> bool:
+    """Compiled code has to look for itself. Otherwise the proof's guards have."""
+    if match.parallel:
+        return all([[len(hooks) for hooks in forward_hooks(one)] == [1, 1] for one in layers_of(module, match)])
+    return not any([has_hooks(one) for one in holders_of(module, match)])
 
 
 def _changes_only_an_output(step: Node) -> bool:
@@ -129,21 +138,22 @@ class SharedInput(Fusion):
         parallel = is_column_parallel([found[0][path] for path in paths])
         return SharedInputMatch(tuple(paths), len(paths), parallel, all(_are_inseparable(*way) for way in ways))
 
-    def can_run(self, module: nn.Module, match: SharedInputMatch, x: Tensor) -> bool:
-        return can_fuse(holders_of(module, match), match.stacked, x)
+    def can_run(self, module: nn.Module, match: SharedInputMatch, x: Tensor) -> Fusable | None:
+        return fusable(holders_of(module, match), match.stacked, x)
+
+    def outputs(self, match: SharedInputMatch, stack: Fusable, x: Tensor, norm: Producer | None) -> Sequence[Tensor]:
+        if not match.parallel:
+            return project(stack.layers, x, norm, stack.adapters)
+        outputs = project(stack.layers, redistribute_input(stack.layers[0], x), norm, stack.adapters)
+        return [redistribute_output(layer, y) for layer, y in zip(stack.layers, outputs, strict=True)]
 
     def forward(self, module: nn.Module, match: SharedInputMatch, call: ModuleCall) -> Any:
-        holders, x = holders_of(module, match), call.x
-        layers = [base_of(one) for one in holders]
         # In eager mode a layer outside the loss gets None. A compiled graph would give it zeros.
-        unsafe = torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and not match.inseparable
-        if unsafe or not have_hooks_as_proved(layers, match.parallel):
-            return call.own_forward(*call.args, **call.kwargs)
-        outputs = project(layers, redistribute_input(layers[0], x) if match.parallel else x, call.norm, holders)
-        if match.parallel:
-            outputs = [redistribute_output(layer, y) for layer, y in zip(layers, outputs, strict=True)]
-        ready = SiblingOutputs(holders, outputs)
-        del outputs  # each is freed as soon as forward is done with it
+        may_lose_none = torch.is_grad_enabled() and not match.inseparable
+        if torch.compiler.is_dynamo_compiling() and (may_lose_none or not has_hooks_as_proved(module, match)):
+            return call.unfused()
+        x = call.x
+        ready = SiblingOutputs(holders_of(module, match), self.outputs(match, call.found, x, call.norm))
         if torch.compiler.is_dynamo_compiling():
             x = x.view_as(x)  # under a checkpoint, Dynamo will not annotate a tensor from outside
             x._fp8_siblings = ready  # type: ignore[attr-defined]
@@ -151,7 +161,7 @@ class SharedInput(Fusion):
             return call.own_forward(*args, **kwargs)
         vars(x)["_fp8_siblings"] = ready
         try:
-            return call.own_forward(*call.args, **call.kwargs)
+            return call.unfused()
         finally:
             vars(x).pop("_fp8_siblings", None)
 

@@ -21,13 +21,13 @@ from ..errors import ConversionError
 from ..frames import local
 from ..functional.autograd import linear
 from ..functional.experts import project_rows
-from ..functional.linear import shaped_like
 from ..nn.base import for_function
 from ..nn.class_swap import set_class
 from ..nn.grouped import GroupedLayer, GroupedState, route_sorted
 from ..nn.layers import assign_scale_rows, named_modules, scaled_weights
 from ..nn.linear import FP8Layer
 from ..runtime.checkpointing import refuse_foreign_recomputation
+from ..torch_private import shaped_like
 from .titan_common import SKIP_SMALL, left_out, require_fp8_layers
 
 _LORA = "torchtitan.models.common.lora"  # its GEMMs call their base class's

@@ -12,15 +12,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ..errors import InputError
 from ..functional.autograd import linear
-from ..functional.linear import shaped_like
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
+from ..torch_private import shaped_like
 from ..torch_private.dynamo import is_tracing_for_guards
 from .class_swap import Mixin
 from .forwards import is_stock
 from .handover import take_output
-from .lora_params import base_of, with_adapters
+from .lora_params import Adapter, base_of, with_adapters
 from .tensors import is_distributed
 
 
@@ -93,7 +93,12 @@ def weight_shape(layer: Any) -> tuple[int, int]:
 
 def parameters_of(layers: Sequence[nn.Module]) -> list[Any]:
     """The weights, then the biases."""
-    return [weight_of(one) for one in layers] + [parameter_of(one, "bias") for one in layers]
+    weights, biases = [], []
+    for layer in layers:
+        own = layer._parameters
+        weights.append(own["weight"] if "weight" in own and isinstance(layer, nn.Linear) else weight_of(layer))
+        biases.append(own["bias"] if "bias" in own else parameter_of(layer, "bias"))
+    return weights + biases
 
 
 def for_function(x: Tensor) -> Tensor:
@@ -117,17 +122,16 @@ def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any],
 
 
 def project(
-    layers: Sequence[Any], x: Tensor, norm: Producer | None = None, holders: Sequence[Any] = ()
+    layers: Sequence[Any], x: Tensor, norm: Producer | None = None, adapters: Sequence[Adapter] = ()
 ) -> Sequence[Tensor]:
-    """Each layer's output for x, or that of its wrapper in `holders`. `norm` computes x, and is read in its place."""
+    """Each layer's output for x, with its adapters' terms. `norm` computes x, and is read in its place."""
     own_x, parameters, sharded = local_operands(layers, x)
     call = layers[0]._fp8_call(layers, own_x, parameters, sharded is not None)
-    if holders:
-        parameters, call = with_adapters(holders, own_x, parameters, call)
+    if adapters:  # each one's gradient comes from its own layer's output
+        parameters, call = with_adapters(adapters, own_x, parameters, call)
+        call = call._replace(plan=call.plan._replace(widths=call.plan.out_features))
     plan = call.plan
-    if plan.adapters:  # each adapter's gradient comes from its own layer's output
-        call = call._replace(plan=plan._replace(widths=plan.out_features))
-    norm = norm if plan.quantizers.symmetric and sharded is None else None
+    norm = norm if norm is not None and sharded is None and plan.reads_norm else None
     outputs = linear(for_function(own_x), parameters, call, norm)
     if len(outputs) < len(layers):  # frozen layers share one GEMM, which is faster on few tokens
         outputs = [part.contiguous() for part in outputs[0].split(list(plan.out_features), -1)]

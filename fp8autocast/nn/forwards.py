@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..torch_private.dynamo import run_while_tracing
@@ -22,10 +23,24 @@ def written_at(function: Any) -> str:
     return f"{getattr(function, '__globals__', {}).get('__name__')}.{getattr(function, '__qualname__', '')}"
 
 
-def is_stock(forward: Any) -> bool:
-    """Of a linear layer or of a part of an adapter."""
+@functools.lru_cache(64)
+def _is_stock(forward: Any) -> bool:
     return written_at(forward) in _STOCK
+
+
+@run_while_tracing
+def is_stock(*forwards: Any) -> bool:
+    """Of linear layers or of the parts of an adapter."""
+    return all(map(_is_stock, forwards))
 
 
 def is_ours(function: Any) -> bool:
     return written_at(function).startswith("fp8autocast.")
+
+
+def takes_norm(kind: Any) -> bool:
+    """Whether the class's forward only leads to its `_fp8_forward`, which can be told the norm that made its input."""
+    if not is_ours(kind.forward):
+        return False
+    owner = next(one for one in kind.__mro__ if "forward" in vars(one) and "_fp8_bases" not in vars(one))
+    return "_fp8_forward" in vars(owner)

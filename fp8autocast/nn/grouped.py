@@ -111,7 +111,7 @@ class ExpertWeight(ScaledWeight, Projection):
         self, module: Any, x: Tensor, weight: Tensor, transposed: bool, padded: bool, after: LinearPlan | None = None
     ) -> GroupedCall:
         state = self._fp8
-        cast, scales, grad_scales = self._enter((self,), x.device, module.training)
+        cast, scales, grad_scales = self._enter((self,), x.device, state.quantizers(), module.training)
         source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
         checkpointed = under_checkpoint()
         recast = not checkpointed and state.recasts(module, weight)

@@ -1,7 +1,7 @@
 """What a fusion leaves on a tensor for the layers that read it next.
 
 The tensor itself is always real, so any other reader gets the right values. Only a fusion that has proved that
-nothing can change in between leaves anything.
+nothing can change in between leaves anything. A transcribed layer passes both as arguments instead.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..frames import local
 from ..kernels.producers import Producer
 from ..torch_private import has_pre_hooks
 from ..torch_private.dynamo import traced_position
@@ -26,15 +25,10 @@ class _Transient:
 
 
 class NormOutput(_Transient):
-    """The tensor is this producer's result, so a cast may compute it from the norm's input."""
+    """In compiled code: the tensor is this producer's result, for as long as no other op has been traced."""
 
     def __init__(self, producer: Producer) -> None:
-        self.producer, self.valid_at = producer, _position()
-
-    def is_current(self) -> bool:
-        if is_dynamo_compiling():
-            return isinstance(self.valid_at, str) and self.valid_at == _position()
-        return self.valid_at is _position()
+        self.producer, self.valid_at = producer, traced_position()
 
 
 class SiblingOutputs(_Transient):
@@ -46,15 +40,10 @@ class SiblingOutputs(_Transient):
         self.thread = None if is_dynamo_compiling() else threading.get_ident()
 
 
-def _position() -> object:
-    """In compiled code, the last op so far. Otherwise the call of the module that has proved what follows its norms."""
-    return traced_position() if is_dynamo_compiling() else local.trusted_norms
-
-
-def take_norm(x: Tensor, module: nn.Module) -> Producer | None:
-    """For the first module to get x, before it does anything else. Its hooks may have changed x."""
-    found = getattr(x, "_fp8_norm", None) if is_dynamo_compiling() else vars(x).pop("_fp8_norm", None)
-    valid = isinstance(found, NormOutput) and found.is_current() and not has_pre_hooks(module)
+def take_norm(x: object, module: nn.Module) -> Producer | None:
+    """In compiled code: for the first module to get x, before it does anything else. Its hooks may change x."""
+    found = getattr(x, "_fp8_norm", None)
+    valid = isinstance(found, NormOutput) and found.valid_at == traced_position() and not has_pre_hooks(module)
     return found.producer if found is not None and valid else None
 
 

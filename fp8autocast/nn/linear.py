@@ -13,17 +13,18 @@ from torch.nn import functional as F
 from ..errors import InputError, StateError
 from ..frames import local
 from ..functional.autograd import linear
-from ..functional.linear import shaped_like
 from ..functional.observing import observe
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype, output_dtype, plan_for
 from ..functional.weights import CastEachCall
 from ..kernels.enums import Granularity
+from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
 from ..scaling.tables import LayerScales, ModelScales
 from ..tensor import Float8Tensor
 from ..tensor.weights import GatheredWeight, ShardedWeight, stack_alike
-from .base import LinearLayer, local_operands, project, weight_of
+from ..torch_private import shaped_like
+from .base import LinearLayer, local_operands, parameters_of, project
 from .handover import take_norm
 from .layer_state import LayerState
 from .scaled import ScaledModule, ScaledWeight
@@ -34,7 +35,12 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
     """What every converted layer is, whichever class it had."""
 
     def forward(self, input: Any = None, **by_other_name: Tensor) -> Tensor:
-        frame, (x,) = local.frame, list(by_other_name.values()) or [input]
+        (x,) = list(by_other_name.values()) or [input]
+        return self._fp8_forward(x, take_norm(x, self) if is_dynamo_compiling() else None)
+
+    def _fp8_forward(self, x: Tensor, norm: Producer | None) -> Tensor:
+        """`norm` computes x."""
+        frame = local.frame
         dtype = self._fp8_result_dtype(x) if frame.enabled or frame.calibrating else None
         if dtype is None:
             refuse_foreign_recomputation(self._fp8.scales.model)
@@ -42,7 +48,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         if frame.calibrating and not (frame.enabled and self._fp8.quantizers().input.uses_history):
             y = self._calibrate(x)
         else:
-            (y,) = project((self,), x, take_norm(x, self))
+            (y,) = project((self,), x, norm)
         return y if y.dtype == dtype else y.to(dtype)
 
     def _fp8_result_dtype(self, x: Tensor) -> torch.dtype | None:
@@ -60,8 +66,8 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         one_output: bool = False,
         after: LinearPlan | None = None,
     ) -> LinearCall:
-        state, compiling = self._fp8, is_dynamo_compiling()
-        cast, scales, grad_scales = self._enter(layers, x.device, self.training)
+        state, compiling, quantizers = self._fp8, is_dynamo_compiling(), self._fp8.quantizers()
+        cast, scales, grad_scales = self._enter(layers, x.device, quantizers, self.training)
         source = state.weight_source(layers, parameters, cast)
         for operand in (x, parameters[0]) if isinstance(source, CastEachCall) else (x,):
             if type(operand) is not Tensor and type(operand) is not nn.Parameter:
@@ -70,7 +76,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         checkpointed = under_checkpoint()
         recast = after is not None and not compiling if checkpointed else state.recasts(self, parameters[0])
         plan = plan_for(
-            state.quantizers(), x, parameters, after,
+            quantizers, x, parameters, after,
             one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed,
             casts_operands=state.own_forward is not None,
         )  # fmt: skip
@@ -80,7 +86,7 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
         """Records amaxes where the GEMM does not: in high precision, or under a recipe without history."""
         own_x, (weight, bias), sharded = local_operands((self,), x)
         output_dtype(x.dtype, weight.dtype if self._fp8.own_forward is None else x.dtype, autocast_dtype(own_x))
-        _, scales, grad_scales = self._enter((self,), x.device, self.training)
+        _, scales, grad_scales = self._enter((self,), x.device, self._fp8.quantizers(), self.training)
         if local.frame.enabled:
             call = self._fp8_call((self,), own_x, (weight, bias), sharded is not None)
             y = shaped_like(linear(as_matrix(own_x), (weight, bias), call, None)[0], own_x)
@@ -91,24 +97,30 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
         frame, first, count = local.frame, self._fp8.scales, len(layers)
-        quantizers, weights = self._fp8.quantizers(), []
+        quantizers, every = self._fp8.quantizers(), layers if then is ... else [*layers, then]
         if not (frame.enabled and quantizers.symmetric) or frame.calibrating:
             return False
         if count > 1 and (first.stack is None or first.stack.size != count):
             return False
-        alignment, dtype = quantizers.weight.alignment, autocast_dtype(x) or x.dtype
-        for position, layer in enumerate(layers if then is ... else [*layers, then]):
-            if not isinstance(layer, FP8Layer) or layer._fp8_result_dtype(x) != dtype:
+        for position, layer in enumerate(every):
+            if not isinstance(layer, FP8Layer):
                 return False
-            scales, weight, stacked = layer._fp8.scales, weight_of(layer), position < count
+            scales, own_forward = layer._fp8.scales, layer._fp8.own_forward
+            is_new_class = position == 0 or type(layer) is not type(self)
+            if own_forward is None and is_new_class and not layer._fp8_has_stock_forward():
+                return False
+            if own_forward is not None and own_forward.result_dtype(layer, x) != (autocast_dtype(x) or x.dtype):
+                return False
             if scales.tables is not first.tables or scales.quantizers != first.quantizers:
                 return False
-            if stacked and count > 1 and (scales.stack is not first.stack or scales.position != position):
+            if count > 1 and position < count and (scales.stack is not first.stack or scales.position != position):
                 return False
+        weights = []
+        for position, weight in enumerate(parameters_of(every)[: len(every)]):
             weights.append(weight if type(weight) is nn.Parameter else local_part(weight))
-            if weights[-1].shape[0 if stacked else 1] % alignment:
+            if weights[-1].shape[0 if position < count else 1] % quantizers.weight.alignment:
                 return False
-        return stack_alike(weights[:count])
+        return count == 1 or stack_alike(weights[:count])
 
     def _fp8_takes_adapters(self) -> bool:
         quantizers, by_rows = self._fp8.quantizers(), (Granularity.TENSOR, Granularity.ROW, Granularity.BLOCK_1X128)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from ..kernels.producers import Producer
 from ..scaling.weight_cache import invalidate_all
-from ..torch_private import has_global_hooks, has_hooks
-from .base import LinearLayer, TakesOutput, project, weight_of
+from ..torch_private import has_global_hooks
+from .base import LinearLayer, TakesOutput, parameters_of, project
 from .class_swap import Mixin, hides_forward, mix_in
 from .handover import take_norm
-from .lora_params import adapters_of, base_of, is_lora
+from .lora_params import Adapter, adapters_of, is_lora
 from .tensors import is_distributed
 
 
@@ -39,37 +42,51 @@ class Merges(Mixin):
 
 class Adapted(TakesOutput, Merges):
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        base = base_of(self)
-        folds = not (args or kwargs or has_global_hooks()) and can_fold([self], [base], x)
-        if not (folds and base._fp8_can_fuse([base], x)):
+        if args or kwargs:
             return super().forward(x, *args, **kwargs)
-        return project([base], x, take_norm(x, self), [self])[0]
+        return self._fp8_forward(x, take_norm(x, self) if is_dynamo_compiling() else None)
+
+    def _fp8_forward(self, x: Tensor, norm: Producer | None) -> Tensor:
+        stack = None if has_global_hooks() else fusable([self], 1, x)
+        return super().forward(x) if stack is None else project(stack.layers, x, norm, stack.adapters)[0]
 
 
-def can_fold(holders: Sequence[Any], layers: Sequence[Any], x: Tensor) -> bool:
-    """Whether the adapters of a stack, in which some layers have wrappers, can run inside its call."""
-    for holder, layer in zip(holders, layers, strict=True):
-        if not (isinstance(layer, LinearLayer) and layer._fp8_takes_adapters()):
-            return False
-        weight = weight_of(layer)
-        if weight.requires_grad or is_distributed(weight) or is_distributed(x):
-            return False
-        adapters = [] if holder is layer else adapters_of(holder) if isinstance(holder, Adapted) else None
-        if adapters is None or any([one.a.device != x.device or one.b.device != x.device for one in adapters]):
-            return False
-    return True
+class Fusable(NamedTuple):
+    """Layers that can run as one GEMM now, perhaps with one more after them."""
+
+    layers: list[Any]
+    adapters: list[Adapter]  # of the stacked ones
+    last_adapters: list[Adapter]
 
 
-def can_fuse(holders: Sequence[Any], stacked: int, x: Tensor) -> bool:
-    """Whether the first so many can run as one GEMM now, and the last, if there is one more, after them."""
-    layers = [base_of(one) for one in holders]
+def fusable(holders: Sequence[Any], stacked: int, x: Tensor) -> Fusable | None:
+    """`holders` are layers or their wrappers. The first so many are stacked."""
+    layers = []
+    for holder in holders:
+        layers.append(holder._modules["base_layer"] if isinstance(holder, Adapted) else holder)
     if not (isinstance(layers[0], LinearLayer) and layers[0]._fp8_can_fuse(layers[:stacked], x, *layers[stacked:])):
-        return False
-    for part in (slice(stacked), slice(stacked, None)):
-        wrappers = [holder for holder, layer in zip(holders[part], layers[part], strict=True) if holder is not layer]
-        if wrappers and (any([has_hooks(one) for one in wrappers]) or not can_fold(holders[part], layers[part], x)):
-            return False
-    return True
+        return None
+    adapters: list[list[Adapter]] = [[], []]
+    for at, part in enumerate((slice(stacked), slice(stacked, None))):
+        if any(map(operator.is_not, holders[part], layers[part])):
+            if (found := _adapters_within(holders[part], layers[part], x)) is None:
+                return None
+            adapters[at] = found
+    return Fusable(layers, *adapters)
+
+
+def _adapters_within(holders: Sequence[Any], layers: Sequence[Any], x: Tensor) -> list[Adapter] | None:
+    """Those of a stack in which some layers have wrappers, if they can all run inside its call."""
+    found: list[Adapter] = []
+    for place, (holder, layer, weight) in enumerate(zip(holders, layers, parameters_of(layers), strict=False)):
+        has_subclass = type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter)
+        if weight.requires_grad or (has_subclass and (is_distributed(weight) or is_distributed(x))):
+            return None
+        own = [] if holder is layer else adapters_of(holder, place)
+        if own is None or not layer._fp8_takes_adapters():
+            return None
+        found += own
+    return found if all([one.a.device == one.b.device == x.device for one in found]) else None
 
 
 def adopt(wrapper: nn.Module) -> None:

@@ -12,12 +12,13 @@ from ..functional.plan import LinearCall
 from ..kernels.quantized import matrix_shape
 from ..torch_private import has_hooks
 from ..torch_private.dynamo import run_while_tracing
-from .class_swap import original_class, without_mixins
+from .class_swap import without_mixins
 from .forwards import is_stock
 from .tensors import is_plain
 
 
 class Adapter(NamedTuple):
+    layer: int  # its place in the stack
     a: Tensor
     b: Tensor
     scaling: float
@@ -40,46 +41,46 @@ def base_of(holder: Any) -> Any:
     return holder._modules["base_layer"] if wraps else holder
 
 
-def adapters_of(wrapper: Any) -> list[Adapter] | None:
+def adapters_of(wrapper: Any, layer: int = 0) -> list[Adapter] | None:
     """Those that its forward would add now. None if it would do more, or if something watches its parts."""
-    if has_hooks(wrapper._modules["base_layer"]) or (wrapper.disable_adapters and wrapper.merged):
+    parts, disabled, merged = wrapper._modules, wrapper.disable_adapters, wrapper.merged
+    if has_hooks(parts["base_layer"]) or (disabled and merged):
         return None
-    if not is_stock(original_class(wrapper).forward):
-        return None
-    found = []
-    for name in () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters:
-        if name not in wrapper.lora_A:
+    found, forwards = [], [without_mixins(type(wrapper)).forward]
+    for name in () if disabled or merged else wrapper.active_adapters:
+        if name not in parts["lora_A"]._modules:
             continue
-        a, b, dropout = wrapper.lora_A[name], wrapper.lora_B[name], wrapper.lora_dropout[name]
+        a, b = parts["lora_A"]._modules[name], parts["lora_B"]._modules[name]
+        dropout = parts["lora_dropout"]._modules[name]
         if name in wrapper.lora_variant or type(dropout) not in (nn.Identity, nn.Dropout) or has_hooks(dropout):
             return None
+        weights: list[Any] = []
         for one in (a, b):
-            if type(one) is not nn.Linear or has_hooks(one) or one.bias is not None or not is_plain(one.weight):
+            if type(one) is not nn.Linear or has_hooks(one) or one.bias is not None:
                 return None
-        if not (is_stock(nn.Linear.forward) and is_stock(type(dropout).forward)):
-            return None
+            weights.append(weight := one.weight)
+            if type(weight) is not nn.Parameter and not is_plain(weight):
+                return None
         chance, scaling = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0, wrapper.scaling[name]
         if chance >= 1 or isinstance(scaling, Tensor):
             return None
-        found.append(Adapter(a.weight, b.weight, scaling, chance))
-    return found
+        forwards += [nn.Linear.forward, type(dropout).forward]
+        found.append(Adapter(layer, weights[0], weights[1], scaling, chance))
+    return found if is_stock(*forwards) else None
 
 
 def with_adapters(
-    holders: Sequence[Any], x: Tensor, parameters: list[Any], call: LinearCall
+    adapters: Sequence[Adapter], x: Tensor, parameters: list[Any], call: LinearCall
 ) -> tuple[list[Any], LinearCall]:
-    """Adds the wrappers' adapters to a call of their base layers, for as many tokens as x has."""
+    """Adds adapters to a call of their base layers, for as many tokens as x has."""
     tensors, planned, trains = [], [], False
-    for layer, holder in enumerate(holders):
-        for a, b, scaling, dropout in (adapters_of(holder) or ()) if "base_layer" in holder._modules else ():
-            mask = None
-            if dropout:
-                mask = x.new_empty(matrix_shape(x)[0], a.shape[1], dtype=torch.bool).bernoulli_(1 - dropout)
-            tensors += [a, b, mask]
-            planned.append((layer, scaling / (1 - dropout)))
-            trains = trains or (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
-    if not planned:
-        return parameters, call
+    for layer, a, b, scaling, dropout in adapters:
+        mask = None
+        if dropout:
+            mask = x.new_empty(matrix_shape(x)[0], a.shape[1], dtype=torch.bool).bernoulli_(1 - dropout)
+        tensors += [a, b, mask]
+        planned.append((layer, scaling / (1 - dropout)))
+        trains = trains or (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
     grads = call.plan.grads._replace(weight=trains)
     plan = call.plan._replace(grads=grads, differentiable=any(grads), adapters=tuple(planned))
     return [*parameters, *tensors], call._replace(plan=plan)

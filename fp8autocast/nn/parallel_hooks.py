@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ..torch_private import forward_hooks, has_backward_hooks, has_hooks, has_own_forward
+from ..torch_private import forward_hooks, has_backward_hooks, has_own_forward
 
 COLWISE, ROWWISE = "ColwiseParallel", "RowwiseParallel"
 _STYLE_MODULES = ("torch.distributed.tensor.parallel.style", "fp8autocast.distributed.styles")
@@ -36,15 +34,6 @@ def parallel_style(layer: nn.Module) -> tuple[str, str, bool] | None:
     layouts, is_local = finish.args if style == COLWISE else (prepare.args[0], True)
     by_features = [getattr(one, "dim", None) for one in layouts] == [-1] and is_local
     return style, f"{prepare.func.__qualname__}{prepare.args}", by_features
-
-
-def have_hooks_as_proved(layers: Sequence[nn.Module], parallel: bool) -> bool:
-    """Compiled code has to look for itself. Otherwise the proof's guards have."""
-    if not torch.compiler.is_dynamo_compiling():
-        return True
-    if parallel:
-        return all([[len(hooks) for hooks in forward_hooks(layer)] == [1, 1] for layer in layers])
-    return not any([has_hooks(layer) for layer in layers])
 
 
 def redistribute_input(layer: nn.Module, x: Tensor) -> Tensor:

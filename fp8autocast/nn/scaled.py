@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..kernels.cast import ScaleAccess
+from ..quantizers.base import LinearQuantizers
 from ..runtime.access import scale_access
-from ..runtime.checkpointing import refuse_foreign_recomputation
 from ..scaling.meta import FP8TensorMeta
 from ..scaling.tables import SharedCast
 from ..scaling.weight_cache import invalidate
@@ -31,14 +31,13 @@ class ScaledWeight:
         return self, "weight"
 
     def _enter(
-        self, layers: Sequence[Any], device: torch.device, training: bool
+        self, layers: Sequence[Any], device: torch.device, quantizers: LinearQuantizers, training: bool
     ) -> tuple[SharedCast, ScaleAccess | None, ScaleAccess | None]:
         state, scales = self._fp8, self._fp8.scales
-        refuse_foreign_recomputation(scales.model)
         if scales.tables.device != device:  # weights can move without the module being told
             _follow(layers, device)
         cast = scales.alone if len(layers) == 1 or scales.stack is None else scales.stack
-        return cast, *scale_access(scales, state.compiled, cast, state.quantizers(), training)
+        return cast, *scale_access(scales, state.compiled, cast, quantizers, training)
 
     def _follow_weight(self: Any) -> None:
         _follow((self,), self.weight.device)

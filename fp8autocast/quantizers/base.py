@@ -22,12 +22,12 @@ class Quantizer:
     encoding: int = E4M3.code
 
     granularity: ClassVar[int]
+    per_tensor: ClassVar[bool]  # follows from the granularity
     uses_history: ClassVar[bool] = False  # it reads its scale from the model's table
     alignment: ClassVar[int] = 16  # stacked weights and fused activations need widths that are multiples of this
 
-    @property
-    def per_tensor(self) -> bool:
-        return self.granularity == Granularity.TENSOR
+    def __init_subclass__(cls) -> None:
+        cls.per_tensor = getattr(cls, "granularity", None) == Granularity.TENSOR
 
     def quantize(
         self, x: Producer, outputs: CastOutputs, scales: ScaleAccess | None = None, role: int = 0

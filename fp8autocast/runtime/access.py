@@ -11,7 +11,7 @@ from ..scaling.tables import LayerScales, SharedCast
 from ..torch_private import in_function_forward
 from ..torch_private.checkpoints import mend_compiled_checkpoints
 from ..torch_private.dynamo import may_rerun_any_op
-from .checkpointing import from_first_pass, under_checkpoint
+from .checkpointing import from_first_pass, refuse_foreign_recomputation, under_checkpoint
 from .compiling import CompiledScales, fetched
 from .usage import note_recording, note_run
 
@@ -32,6 +32,8 @@ def scale_access(
         amax_out = fetched(compiled, "amax_out") if records else None
         may_rerun = under_checkpoint() or may_rerun_any_op()
     else:
+        if scales.model.ran_in_foreign_function:
+            refuse_foreign_recomputation(scales.model)
         update, tables = note_run(scales.model, with_gradients), scales.tables
         if not local.first_passes and in_function_forward():
             scales.model.ran_in_foreign_function = True

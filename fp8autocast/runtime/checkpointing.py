@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -50,9 +50,7 @@ class CheckpointCall:
 
     def first_pass(self) -> contextlib.AbstractContextManager[None]:
         first_passes = (*local.first_passes, self.updates)
-        return replaced_locals(
-            first_passes=first_passes, checkpointed=True, grad_under_checkpoint=self.gradients, trusted_norms=None
-        )
+        return replaced_locals(first_passes=first_passes, checkpointed=True, grad_under_checkpoint=self.gradients)
 
     def recomputation(self) -> contextlib.AbstractContextManager[None]:
         return replaced_locals(
@@ -61,7 +59,6 @@ class CheckpointCall:
             recomputing=iter(self.updates),
             checkpointed=True,
             grad_under_checkpoint=self.gradients,
-            trusted_norms=None,
         )
 
 
@@ -112,15 +109,14 @@ def from_first_pass(noted: Mapping[Key, Value], key: Key) -> Value:
     return noted[key]
 
 
-def note_fusions(module: nn.Module, chosen: Iterable[int]) -> None:
+def as_in_first_pass(module: nn.Module, call: Hashable, match: Value | None) -> Value | None:
     """A hook that kept a module unfused may be gone by backward, but recomputation must save the same tensors."""
-    if local.frame.update is not None:
-        local.frame.update.fusion_choices.setdefault(id(module), set()).update(chosen)
-
-
-def fusions_of_first_pass(module: nn.Module) -> set[int] | None:
-    update = local.frame.update
-    return None if local.recomputing is None or update is None else update.fusion_choices.get(id(module))
+    if (update := local.frame.update) is None:
+        return match
+    earlier = update.fusion_matches.setdefault((id(module), call), [])
+    if local.recomputing is None:
+        earlier += [match] * (match not in earlier)
+    return match if match in earlier else next(iter(earlier), None)
 
 
 def refuse_foreign_recomputation(model: ModelScales) -> None:

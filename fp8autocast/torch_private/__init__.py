@@ -65,18 +65,16 @@ class bookkeeping:
         torch._C._set_grad_enabled(self.grad)
 
 
-def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`view` of a tensor that nothing else holds. As with nn.Linear, the result does not count as a view."""
-    if is_dynamo_compiling():
-        return tensor.view(shape)
-    return torch.ops.aten._unsafe_view.default(tensor, shape)
+def shaped_like(matrix: Tensor, like: Tensor) -> Tensor:
+    """A matrix that nothing else holds, with the leading dimensions of `like`. As with nn.Linear, it is no view."""
+    if matrix.dim() == like.dim():
+        return matrix
+    shape = *like.shape[:-1], matrix.shape[1]
+    return matrix.view(shape) if is_dynamo_compiling() else torch.ops.aten._unsafe_view.default(matrix, shape)
 
 
-def apply_function(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, without the Python wrapper that only Dynamo needs."""
-    if is_dynamo_compiling():
-        return function.apply(*arguments)
-    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+# `bare_apply(function, *arguments)` is `function.apply`, without the Python wrapper that only Dynamo needs.
+bare_apply = vars(torch._C._FunctionBase)["apply"]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -136,6 +134,13 @@ def as_plain_tensors() -> Any:
 def has_pre_hooks(module: nn.Module) -> bool:
     """Whether something may change the module's input or weights just before it runs."""
     return bool(module._forward_pre_hooks or module._backward_pre_hooks) or has_own_forward(module)
+
+
+# An expression of a module `{0}` that is false only if `has_hooks` is. Generated code uses it to spare the call.
+MAY_HAVE_HOOKS = (
+    "{0}._forward_hooks or {0}._backward_hooks or {0}._forward_pre_hooks or {0}._backward_pre_hooks"
+    " or 'forward' in {0}.__dict__"
+)
 
 
 def has_hooks(module: nn.Module) -> bool:

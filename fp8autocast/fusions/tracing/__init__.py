@@ -5,4 +5,6 @@ Reads are answered from the real objects and noted as guards. Everything else is
 
 A stand-in cannot intercept `is`. So None, bools and types are passed as themselves, an object has one stand-in, a
 forward that is given an unknown object is not replaced, and an `is` beside a computed value ends the proof.
+
+tracer.py simplifies the steps, to prove a formula. transcriber.py keeps them as they are, to run them again.
 """

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable
 from enum import Enum
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ...torch_private import MAY_HAVE_HOOKS, has_hooks
+from .codegen import Namespace
 
 ABSENT = type("Absent", (), {})()
 _CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, type(...), torch.dtype, torch.device, torch.memory_format, CodeType}
 )
-Reader = Callable[[Any, Any, object], Any]  # (owner, key, default), like getattr
 
 
 def is_constant(value: object) -> bool:
@@ -23,96 +25,88 @@ def is_constant(value: object) -> bool:
     return kind in _CONSTANTS or (kind in (tuple, torch.Size) and all(map(is_constant, value)))  # type: ignore[call-overload]
 
 
-def signature(value: Any) -> object:
-    """All of a value that a trace can depend on without a further read. It keeps no module or tensor alive."""
+def namespace() -> Namespace:
+    """With the names that readers use."""
+    return Namespace(ABSENT=ABSENT, Tensor=Tensor, EMPTY_CELL=CellType(), has_hooks=has_hooks)
+
+
+class Reader:
+    """One way to read a value: a Python expression of an owner `{0}` and a key `{1}`. It gives ABSENT for no value."""
+
+    def __init__(self, expression: str, if_present: str | None = None) -> None:
+        self.expression = expression
+        self.if_present = if_present or expression  # a shorter one, for where a guard has found the value
+        self.read = namespace().function("read", ("owner", "key"), ["return " + expression.format("owner", "key")])
+
+
+ATTRIBUTE = Reader("getattr({0}, {1}, ABSENT)")
+CLASS_ATTRIBUTE = Reader("getattr(type({0}), {1}, ABSENT)")
+ORIGINAL_CLASS_ATTRIBUTE = Reader("getattr(type({0}).__dict__.get('_fp8_original', type({0})), {1}, ABSENT)")
+INHERITED_FORWARD = Reader("super({1}, type({0})).forward if isinstance({0}, {1}) else ABSENT")
+GLOBAL = Reader("{0}.__globals__[{1}] if {1} in {0}.__globals__ else {0}.__builtins__.get({1}, ABSENT)")
+CELL = Reader("ABSENT if {0}.__closure__[{1}] == EMPTY_CELL else {0}.__closure__[{1}].cell_contents")
+ITEM = Reader("{0}.get({1}, ABSENT) if isinstance({0}, dict) else {0}[{1}] if {1} < len({0}) else ABSENT")
+KEYS = Reader("tuple({0} if isinstance({0}, dict) else range(len({0})))")
+HOOKS = Reader(f"bool({MAY_HAVE_HOOKS}) and has_hooks({{0}})")
+RESULT = Reader("{1}({0})")  # the key is a function
+# A module's children, parameters and buffers. `getattr` finds those only after a failed look-up, which is slow.
+PARTS = {
+    table: Reader(
+        f"{{0}}.{table}[{{1}}] if {{1}} in {{0}}.{table} and {{1}} not in {{0}}.__dict__"
+        " and {1} not in type({0}).__dict__ else getattr({0}, {1}, ABSENT)",
+        f"{{0}}.{table}[{{1}}]",
+    )
+    for table in ("_modules", "_parameters", "_buffers")
+}
+
+
+def is_harmless_to_hold(value: object) -> bool:
+    """Whether it is no module, tensor or container of them, which a guard must not keep alive."""
+    if type(value) is BuiltinFunctionType:
+        return value.__self__ is None or type(value.__self__) is ModuleType
+    return value is ABSENT or is_constant(value) or isinstance(value, (FunctionType, ModuleType, type, Enum))
+
+
+def _test_for(value: Any) -> tuple[str, tuple[object, ...]]:
+    """An expression of `{0}` and some constants that is true while a trace could not tell `{0}` from the value."""
     kind = type(value)
-    if issubclass(kind, nn.Module):
-        return kind, id(value)
-    if issubclass(kind, Tensor):
-        return Tensor, value.dtype, value.shape  # FSDP swaps a parameter for another at every step
+    if issubclass(kind, Tensor):  # FSDP swaps a parameter for another at every step
+        return "isinstance({0}, Tensor) and {0}.dtype is {1} and {0}.shape == {2}", (value.dtype, value.shape)
     if kind is MethodType:
-        return MethodType
+        return "type({0}) is {1}", (kind,)
     if kind is BuiltinFunctionType:  # as a method, it is a new object each time
-        return value.__name__, id(value.__self__)
-    return kind, value if is_constant(value) else id(value)
+        return "type({0}) is {1} and ({0}.__name__, id({0}.__self__)) == {2}", (
+            kind,
+            (value.__name__, id(value.__self__)),
+        )
+    if is_constant(value) and value == value:
+        return "type({0}) is {1} and {0} == {2}", (kind, value)
+    if is_harmless_to_hold(value):
+        return "{0} is {1}", (value,)
+    return "type({0}) is {1} and (id({0}),) == {2}", (kind, (id(value),))
 
 
 class Guard(NamedTuple):
     owner: int  # the place of an earlier value: the module is first, and each guard adds what it read
-    read: Reader
+    reader: Reader
     key: object
-    expected: object
-    shortcut: object  # the very value, where keeping that alive does no harm
+    test: str
+    constants: tuple[object, ...]
 
     @staticmethod
-    def on(owner: int, read: Reader, key: object, value: object) -> Guard:
-        harmless = (
-            value is ABSENT
-            or is_constant(value)
-            or isinstance(value, (FunctionType, BuiltinFunctionType, ModuleType, type, Enum))
-        )
-        return Guard(owner, read, key, signature(value), value if harmless else object())
+    def on(owner: int, reader: Reader, key: object, value: object) -> Guard:
+        return Guard(owner, reader, key, *_test_for(value))
 
 
-def hold(guards: Sequence[Guard], module: object) -> bool:
-    values = [module]
-    for owner, read, key, expected, shortcut in guards:
-        value = read(values[owner], key, ABSENT)
-        if value is not shortcut and signature(value) != expected:
-            return False
-        values.append(value)
-    return True
+class Guards:
+    def __init__(self, guards: Iterable[Guard] = ()) -> None:
+        self.all = list(guards)
 
-
-def merged(lists: Iterable[Sequence[Guard]]) -> list[Guard]:
-    """Guards that hold when all the lists do, and read each value once. The lists must all hold now."""
-    result: list[Guard] = []
-    known: dict[tuple[int, Reader, object], int] = {}
-    for guards in lists:
-        places = [0]
-        for owner, read, key, *rest in guards:
-            if (places[owner], read, key) not in known:
-                result.append(Guard(places[owner], read, key, *rest))
-                known[places[owner], read, key] = len(result)
-            places.append(known[places[owner], read, key])
-    return result
-
-
-def read_global(function: FunctionType, name: str, default: object) -> Any:
-    found = function.__globals__.get(name, default)
-    return getattr(builtins, name, default) if found is default else found
-
-
-def read_cell(function: Any, index: int, default: object) -> Any:
-    try:
-        return function.__closure__[index].cell_contents
-    except ValueError:
-        return default
-
-
-def read_item(container: Any, key: object, default: object) -> Any:
-    try:
-        return container[key]
-    except LookupError:
-        return default
-
-
-def read_keys(container: Any, _: None, default: object) -> Any:
-    return tuple(container if isinstance(container, dict) else range(len(container)))
-
-
-def read_class_attribute(owner: object, name: str, default: object) -> Any:
-    return getattr(type(owner), name, default)
-
-
-def read_inherited(owner: Any, class_and_name: tuple[Any, str], default: object) -> Any:
-    kind, name = class_and_name
-    return getattr(super(kind, type(owner)), name, default) if isinstance(owner, kind) else default
-
-
-def read_part(module: nn.Module, table_and_name: tuple[str, str], default: object) -> Any:
-    """A child, parameter or buffer. `getattr` finds those only after a failed look-up, which is slow."""
-    (table, name), fields = table_and_name, module.__dict__
-    if name in fields or name not in fields[table] or name in type(module).__dict__:
-        return getattr(module, name, default)
-    return fields[table][name]
+    @functools.cached_property
+    def hold(self) -> Callable[[object], bool]:
+        """One function for them all, since a decoder layer has hundreds."""
+        names, lines = namespace(), []
+        for place, (owner, reader, key, test, constants) in enumerate(self.all, 1):
+            lines.append(f"p{place} = " + reader.expression.format(f"p{owner}", names.literal(key)))
+            lines.append(f"if not ({test.format(f'p{place}', *map(names.literal, constants))}): return False")
+        return names.function("guards_hold", ["p0"], [*lines, "return True"])

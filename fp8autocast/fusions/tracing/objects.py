@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import inspect
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,10 @@ from .guards import ABSENT
 MAPPINGS = (dict, collections.OrderedDict)
 CONTAINERS = (list, tuple, *MAPPINGS)
 _BINDING = (FunctionType, staticmethod, classmethod, GetSetDescriptorType, MemberDescriptorType)
+
+
+def is_function(value: object) -> bool:
+    return type(value) in (FunctionType, MethodType, functools.partial)
 
 
 def is_getter(owner: object, name: str) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import objects, torch_ops
 from .graph import CALL, TENSOR, Node, Path, Trace
-from .guards import ABSENT, Guard, Reader, is_constant, read_item, read_keys, read_part
+from .guards import ABSENT, ATTRIBUTE, ITEM, KEYS, PARTS, Guard, Guards, Reader, is_constant
 from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
 from .torch_ops import CAST, COLUMNS, METADATA
 
@@ -44,39 +44,43 @@ class Recorder:
             self._stand_ins[key] = StandIn(self, what)  # type: ignore[arg-type]
         return self._stand_ins[key]
 
+    def _guard(self, place: int, owner: Any, reader: Reader, key: Any) -> tuple[int, Any]:
+        if (place, reader, key) not in self._places:
+            value = reader.read(owner, key)
+            self.guards.append(Guard.on(place, reader, key, value))
+            self._places[place, reader, key] = len(self.guards), value
+        return self._places[place, reader, key]
+
     def read(self, owner: Real, reader: Reader, key: Any, path: Path | None = None) -> Any:
         """Reads a value now, and guards on it."""
-        if (owner.place, reader, key) not in self._places:
-            value = reader(owner.value, key, ABSENT)
-            self.guards.append(Guard.on(owner.place, reader, key, value))
-            self._places[owner.place, reader, key] = len(self.guards), value
-        place, value = self._places[owner.place, reader, key]
+        place, value = self._guard(owner.place, owner.value, reader, key)
         self._guards_used = max(self._guards_used, place)
         return self._wrap(value, place, path)
 
+    def adopt(self, guards: Guards, owner: Real) -> None:
+        """Adds the guards of a proof about that object, which must hold now."""
+        found = [(owner.place, owner.value)]
+        for guard in guards.all:
+            found.append(self._guard(*found[guard.owner], guard.reader, guard.key))
+
     def read_attribute(self, owner: Real, name: str) -> Any:
         if not isinstance(owner.value, nn.Module):
-            return self.read(owner, getattr, name)
-        path = None if owner.path is None else (*owner.path, name)
-        table = next((one for one in ("_modules", "_parameters", "_buffers") if name in vars(owner.value)[one]), None)
-        return (
-            self.read(owner, getattr, name, path) if table is None else self.read(owner, read_part, (table, name), path)
-        )
+            return self.read(owner, ATTRIBUTE, name)
+        reader = next((reader for table, reader in PARTS.items() if name in vars(owner.value)[table]), ATTRIBUTE)
+        return self.read(owner, reader, name, None if owner.path is None else (*owner.path, name))
 
     def _keys(self, owner: Real) -> tuple[Any, ...]:
         if objects.holds_children_in_order(owner.value):
-            owner = behind(self.read(owner, getattr, "_modules"))  # type: ignore[assignment]
+            owner = behind(self.read(owner, ATTRIBUTE, "_modules"))  # type: ignore[assignment]
         elif type(owner.value) not in objects.CONTAINERS:
             raise Stop(f"looks into a {type(owner.value).__name__}")
-        keys = self.read(owner, read_keys, None)
+        keys = self.read(owner, KEYS, None)
         if is_stand_in(keys):
             raise Stop("looks into a dictionary whose keys are objects")
         return keys
 
     def _element(self, owner: Real, key: Any) -> Any:
-        return (
-            self.read_attribute(owner, key) if isinstance(owner.value, nn.Module) else self.read(owner, read_item, key)
-        )
+        return self.read_attribute(owner, key) if isinstance(owner.value, nn.Module) else self.read(owner, ITEM, key)
 
     def elements(self, owner: StandIn, count: int | None = None) -> list[Any]:
         what = behind(owner)
@@ -94,7 +98,7 @@ class Recorder:
         if isinstance(what, Computed):
             return self.apply("getitem", (owner, key), {})
         if type(what.value) in objects.MAPPINGS and is_constant(key):
-            if (found := self.read(what, read_item, key)) is ABSENT:
+            if (found := self.read(what, ITEM, key)) is ABSENT:
                 raise KeyError(key)
             return found
         if type(key) is int and (type(what.value) in (list, tuple) or objects.holds_children_in_order(what.value)):
@@ -105,6 +109,10 @@ class Recorder:
         what = behind(value)
         if isinstance(what, Real):
             return objects.is_always_true(what.value) or bool(self._keys(what))
+        return self.next_choice()
+
+    def next_choice(self) -> bool:
+        """Which way this trace takes at a branch on data."""
         if self._branches == len(self.choices):
             self.choices.append(False)
         self._branches += 1

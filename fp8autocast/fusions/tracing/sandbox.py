@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+
+from .opcodes import KNOWN_OPCODES
 
 MAX_LINES = 5000
-# They write past the stand-ins, or ask questions that a stand-in cannot intercept.
-_REFUSED = {"STORE_GLOBAL", "DELETE_GLOBAL", "MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"}
+_LOADS, _ENDS = ("LOAD_FAST", "LOAD_DEREF"), ("POP_", "JUMP", "STORE_")
 
 
 class OutOfLines(BaseException):
@@ -21,32 +24,70 @@ class OutOfLines(BaseException):
 
 
 @functools.lru_cache(1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+@functools.lru_cache(1024)
 def is_containable(code: CodeType) -> bool:
-    for step, following in itertools.pairwise(dis.get_instructions(code)):
+    for step, following in itertools.pairwise(_instructions(code)):
         writes_closure = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars
         # A `try` could catch the exception that ends a trace. A `with` cannot, since its manager is a stand-in.
         catches = step.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START"
-        if writes_closure or catches or step.opname in _REFUSED or step.opname == "SETUP_FINALLY":
+        if writes_closure or catches or step.opname not in KNOWN_OPCODES:
             return False
     return all(is_containable(one) for one in code.co_consts if isinstance(one, CodeType))
 
 
+class IdentityTest(NamedTuple):
+    """A use of `is`."""
+
+    steps: list[dis.Instruction]  # all that may compute its operands
+    against_none: bool
+
+
 @functools.lru_cache(1024)
-def _identity_tests(code: CodeType) -> dict[int | None, list[dis.Instruction]]:
-    """For each line that uses `is` on something other than None, the instructions that lead up to it."""
+def _identity_tests(code: CodeType) -> dict[int | None, list[IdentityTest]]:
+    """By line."""
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
-    found, since_branch = dict[int | None, list[dis.Instruction]](), list[dis.Instruction]()
-    for step in dis.get_instructions(code):
-        last = since_branch[-1] if since_branch else step
-        if step.opname == "IS_OP" and (last.opname, last.argval) != ("LOAD_CONST", None):
-            found.setdefault(lines[step.offset], []).extend(since_branch)
-        since_branch = [] if step.opname.startswith(("POP_", "JUMP", "STORE_")) else [*since_branch, step]
+    steps, found = _instructions(code), dict[int | None, list[IdentityTest]]()
+    for at, step in enumerate(steps):
+        if step.opname != "IS_OP" and not step.opname.endswith("_NONE"):
+            continue
+        after_none = step.opname == "IS_OP" and (steps[at - 1].opname, steps[at - 1].argval) == ("LOAD_CONST", None)
+        line, against_none, end = lines[step.offset], after_none or step.opname != "IS_OP", at - after_none
+        start, last = end, steps[end - 1]
+        while start and (lines[steps[start - 1].offset] == line or not steps[start - 1].opname.startswith(_ENDS)):
+            start -= 1
+        stored = [one.argval for one in steps[start:end] if one.opname.startswith("STORE_")]
+        # The usual `name is None` reads nothing else.
+        alone = against_none and last.opname.startswith(_LOADS) and not (stored or steps[end].is_jump_target)
+        found.setdefault(line, []).append(IdentityTest([last] if alone else steps[start:end], against_none))
     return found
+
+
+def contained_frames() -> list[FrameType]:
+    """The innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if type(frame.f_globals) is _Globals]
+
+
+def identity_tests_under_way(frame: FrameType) -> list[IdentityTest]:
+    """Those whose operand the frame may be computing right now."""
+    tests = [test for on_line in _identity_tests(frame.f_code).values() for test in on_line]
+    # The running instruction's offset may be that of the caches after it.
+    running = max(one.offset for one in _instructions(frame.f_code) if one.offset <= frame.f_lasti)
+    return [test for test in tests if any(step.offset == running for step in test.steps)]
+
+
+def is_keyword_dictionary(value: object) -> bool:
+    """Whether it is the `**kwargs` of the innermost contained function."""
+    arguments = inspect.getargvalues(contained_frames()[0])
+    return arguments.keywords is not None and arguments.locals.get(arguments.keywords) is value
 
 
 def _read_by(steps: list[dis.Instruction], frame: FrameType) -> tuple[list[Any], list[str]]:
     """The values of the variables, and the names of the attributes."""
-    names = [one.argval for one in steps if one.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))]
+    names = [one.argval for one in steps if one.opname.startswith((*_LOADS, "STORE_FAST_LOAD"))]
     variables = [frame.f_locals.get(name) for one in names for name in (one if isinstance(one, tuple) else [one])]
     return variables, [one.argval for one in steps if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
 
@@ -70,7 +111,7 @@ def contained(
 
 
 @contextlib.contextmanager
-def limited(on_identity_test: Callable[[list[Any], list[str]], None]) -> Iterator[None]:
+def limited(on_identity_test: Callable[[list[Any], list[str], bool], None]) -> Iterator[None]:
     """Stops contained code after MAX_LINES lines. No stand-in sees an `is`, so this reports what leads up to one."""
     lines, before = 0, sys.gettrace()
 
@@ -80,8 +121,8 @@ def limited(on_identity_test: Callable[[list[Any], list[str]], None]) -> Iterato
             return None
         if (lines := lines + 1) > MAX_LINES:
             raise OutOfLines
-        if steps := _identity_tests(frame.f_code).get(frame.f_lineno):
-            on_identity_test(*_read_by(steps, frame))
+        for test in _identity_tests(frame.f_code).get(frame.f_lineno, ()):
+            on_identity_test(*_read_by(test.steps, frame), test.against_none)
         return on_event
 
     sys.settrace(on_event)

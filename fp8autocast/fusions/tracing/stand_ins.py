@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -76,9 +77,6 @@ class StandIn:
     def __getitem__(self, key: object) -> Any:
         return _tracer(self).item(self, key)
 
-    def __setitem__(self, key: object, value: object) -> None:
-        _tracer(self).operator("index_put_", self, key, value)
-
     def __enter__(self) -> Any:
         return _tracer(self).effect("enters a context", self)
 
@@ -111,13 +109,14 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow", "matmul": "matmul"}
 _ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and", "or": "bitwise_or"}
-for _python, _torch in _ARITHMETIC.items():
+_OTHERS = {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "contains")}
+_OTHERS |= {"invert": "bitwise_not", "setitem": "index_put_"}
+OPERATORS: dict[str, Callable[..., Any]] = {}  # Python's, by the names of torch's that the tracer is told
+for _python, _torch in (_ARITHMETIC | _OTHERS | {f"i{key}": f"{one}_" for key, one in _ARITHMETIC.items()}).items():
     setattr(StandIn, f"__{_python}__", _operator(_torch))
+    OPERATORS[_torch] = getattr(operator, f"__{_python}__")
+for _python, _torch in _ARITHMETIC.items():
     setattr(StandIn, f"__r{_python}__", _operator(_torch, reflected=True))
-    setattr(StandIn, f"__i{_python}__", _operator(f"{_torch}_"))
-for _python in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "contains"):
-    setattr(StandIn, f"__{_python}__", _operator(_python))
-setattr(StandIn, "__invert__", _operator("bitwise_not"))  # noqa: B010
 
 
 def is_stand_in(value: object) -> bool:

@@ -17,10 +17,21 @@ from ...nn.class_swap import original_class
 from ...nn.forwards import is_ours
 from ...nn.lora_params import base_of
 from ...nn.parallel_hooks import parallel_style
-from ...torch_private import has_hooks
 from . import objects, sandbox, torch_ops
 from .graph import ARGUMENT, CALL, INPUT, LAYER, Node, Trace
-from .guards import ABSENT, Guard, is_constant, read_cell, read_class_attribute, read_global, read_inherited
+from .guards import (
+    ABSENT,
+    ATTRIBUTE,
+    CELL,
+    CLASS_ATTRIBUTE,
+    GLOBAL,
+    HOOKS,
+    INHERITED_FORWARD,
+    ORIGINAL_CLASS_ATTRIBUTE,
+    RESULT,
+    Guards,
+    is_constant,
+)
 from .recorder import Recorder
 from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
 from .torch_ops import METADATA
@@ -52,6 +63,10 @@ _BUILTINS = (
 )
 
 
+class Missing(AttributeError):
+    """The real object lacks the attribute."""
+
+
 class Signature(NamedTuple):
     """All that a trace assumes of a call."""
 
@@ -60,6 +75,7 @@ class Signature(NamedTuple):
     dtype: torch.dtype  # of the input
     width: int
     autocast: torch.dtype | None
+    ranks: tuple[int | None, ...] = ()  # of the arguments that are tensors, for a transcript; without them it guesses
 
 
 class Settings(NamedTuple):
@@ -68,13 +84,15 @@ class Settings(NamedTuple):
     evaluating: bool = False  # as if `eval()` had been called
 
 
-def _around_forward(module: nn.Module, _: None, default: object) -> object:
-    """What else a call of the module runs."""
-    if type(module).__call__ not in _STOCK_CALLS:
-        return "__call__"
-    if type(module) is not original_class(module) and not is_ours(type(module).forward):
-        return "hooks"  # the class that we gave it has been patched
-    return has_hooks(module) and (parallel_style(module) or "hooks")
+def mark_of(value: object) -> object:
+    """For an argument other than the input."""
+    if value is None or value is True or value is False:
+        return value
+    return PLAIN_VALUE if isinstance(value, (Tensor, int, float, tuple)) else ANY_OBJECT
+
+
+def is_unknown(mark: object) -> bool:
+    return mark in (THE_INPUT, PLAIN_VALUE, ANY_OBJECT)
 
 
 def _reason(error: BaseException) -> str:
@@ -83,11 +101,7 @@ def _reason(error: BaseException) -> str:
         return str(error)
     if sandbox.was_raised_on_purpose(error):
         return "may raise an exception"
-    return f"cannot be followed ({type(error).__name__})"
-
-
-def _original_forward(module: nn.Module, _: None, default: object) -> object:
-    return original_class(module).forward
+    return f"cannot be followed ({'AttributeError' if isinstance(error, Missing) else type(error).__name__})"
 
 
 class Tracer(Recorder):
@@ -95,21 +109,36 @@ class Tracer(Recorder):
         super().__init__(root, autocast)
         self.settings = settings
 
-    def run(self, signature: Signature, choices: list[bool], mixin: type) -> Trace:
-        trace = Trace(Node(INPUT, dtype=signature.dtype, width=signature.width))
-        root, x = self.begin(trace, choices), StandIn(self, Computed(trace.input, True))
+    def arguments(self, signature: Signature) -> list[Any]:
+        """The positional ones, and then the others."""
+        x = StandIn(self, Computed(self.trace.input, True))
 
         def argument(mark: object) -> Any:
             if mark in (PLAIN_VALUE, ANY_OBJECT):
                 return StandIn(self, Computed(Node(ARGUMENT), mark == PLAIN_VALUE))
             return x if mark == THE_INPUT else mark
 
-        args, kwargs = map(argument, signature.args), {name: argument(one) for name, one in signature.kwargs}
-        if isinstance(self.module, mixin):
-            forward = self.read(self._real(root), read_inherited, (mixin, "forward"))
-        else:
-            forward = self.read(self._real(root), _original_forward, None)
-        return self.run_function(forward, (root, *args), kwargs)
+        return [argument(mark) for mark in (*signature.args, *dict(signature.kwargs).values())]
+
+    def run(self, signature: Signature, choices: list[bool], mixin: type) -> Trace:
+        root = self.begin(Trace(Node(INPUT, dtype=signature.dtype, width=signature.width)), choices)
+        given, count = self.arguments(signature), len(signature.args)
+        kwargs = dict(zip(dict(signature.kwargs), given[count:], strict=True))
+        return self.run_function(self.forward_under(self._real(root), mixin), (root, *given[:count]), kwargs)
+
+    def forward_under(self, module: Real, mixin: type) -> Any:
+        if isinstance(module.value, mixin):
+            return self.read(module, INHERITED_FORWARD, mixin)
+        return self.read(module, ORIGINAL_CLASS_ATTRIBUTE, "forward")
+
+    def around_forward(self, module: Real) -> object:
+        """What else a call of the module runs: nothing, "__call__", "hooks", or the hooks of a parallel style."""
+        call, forward = (behind(self.read(module, CLASS_ATTRIBUTE, name)) for name in ("__call__", "forward"))
+        if not isinstance(call, Real) or call.value not in _STOCK_CALLS:
+            return "__call__"
+        if type(module.value) is not original_class(module.value) and not is_ours(getattr(forward, "value", None)):
+            return "hooks"  # the class that we gave it has been patched
+        return self.read(module, HOOKS, None) and (self.read(module, RESULT, parallel_style) or "hooks")
 
     def run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         trace = self.trace
@@ -120,14 +149,18 @@ class Tracer(Recorder):
             trace.stopped = "loops for too long"
         except (Stop, Exception) as error:
             if trace.stopped is None:
-                trace.stopped, trace.raised = _reason(error), sandbox.was_raised_on_purpose(error)
+                trace.stopped, trace.raised = _reason(error), self.was_raised(error)
         return trace
 
-    def _check_identity_test(self, variables: list[Any], attributes: list[str]) -> None:
+    def was_raised(self, error: BaseException) -> bool:
+        """Whether the real forward would raise here too."""
+        return sandbox.was_raised_on_purpose(error)
+
+    def _check_identity_test(self, variables: list[Any], attributes: list[str], against_none: bool) -> None:
         """The branch that follows may be the wrong one, as in `x.is_cuda is True`."""
         computed = any(is_stand_in(one) and isinstance(behind(one), Computed) for one in variables)
         of_tensors = any(hasattr(Tensor, name) or name in ("weight", "bias") for name in attributes)
-        if self.trace.stopped is None and (computed or of_tensors):
+        if self.trace.stopped is None and not against_none and (computed or of_tensors):
             self.trace.stopped = "uses `is` on something that is only known when it runs"
             self.effect(self.trace.stopped)
 
@@ -145,12 +178,12 @@ class Tracer(Recorder):
         if name == "training" and self.settings.evaluating and isinstance(what.value, nn.Module):
             return False
         if objects.is_getter(what.value, name):
-            getter = self._real(self.read(what, read_class_attribute, name))
-            return self.call(self.read(getter, getattr, "fget"), (owner,), {})
+            getter = self._real(self.read(what, CLASS_ATTRIBUTE, name))
+            return self.call(self.read(getter, ATTRIBUTE, "fget"), (owner,), {})
         if not objects.is_safe_to_read(what.value, name):
             return self.effect(f"reads {name} of a {type(what.value).__name__}", owner)
         if (found := self.read_attribute(what, name)) is ABSENT and default is ABSENT:
-            raise AttributeError(name)
+            raise Missing(name)
         return default if found is ABSENT else found
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -161,9 +194,9 @@ class Tracer(Recorder):
         if isinstance(value, nn.Module):
             return self._call_module(function, args, kwargs)
         if type(value) is MethodType:
-            return self.read(what, getattr, "__func__")(self.read(what, getattr, "__self__"), *args, **kwargs)
+            return self.read(what, ATTRIBUTE, "__func__")(self.read(what, ATTRIBUTE, "__self__"), *args, **kwargs)
         if type(value) is functools.partial:
-            inner, first, keywords = (self.read(what, getattr, name) for name in ("func", "args", "keywords"))
+            inner, first, keywords = (self.read(what, ATTRIBUTE, name) for name in ("func", "args", "keywords"))
             return inner(*first, *args, **{name: keywords[name] for name in keywords} | kwargs)
         if value is type and len(args) == 1 and is_stand_in(args[0]) and isinstance(behind(args[0]), Real):
             return self.attribute(args[0], "__class__")
@@ -180,7 +213,7 @@ class Tracer(Recorder):
     def _call_module(self, module: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         what = self._real(module)
         child, name = what.value, ".".join(what.path or ()) or type(what.value).__name__
-        hooks, forward = self.read(what, _around_forward, None), self.read(what, _original_forward, None)
+        hooks, forward = self.around_forward(what), self.read(what, ORIGINAL_CLASS_ATTRIBUTE, "forward")
         if hooks == "__call__":
             return self.effect(f"calls {name}, which has its own __call__", args, kwargs, callee=child)
         if not self.settings.inlines:
@@ -217,17 +250,17 @@ class Tracer(Recorder):
 
     def _inline(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         what = self._real(function)
-        code = self.read(what, getattr, "__code__") if type(what.value) is FunctionType else None
+        code = self.read(what, ATTRIBUTE, "__code__") if type(what.value) is FunctionType else None
         if code is not None and objects.only_selects_kernels(what.value):
-            return self._inline(self.read(what, getattr, "__wrapped__"), args, kwargs)
+            return self._inline(self.read(what, ATTRIBUTE, "__wrapped__"), args, kwargs)
         if code is None or not sandbox.is_containable(code):
             name = "a callable" if code is None else code.co_name
-            return self.effect(f"has a try, match, global or nonlocal statement in {name}", args, kwargs)
-        cells = [self._builtin(self.read(what, read_cell, index)) for index in range(len(code.co_freevars))]
-        defaults, keywords = (self.read(what, getattr, name) or () for name in ("__defaults__", "__kwdefaults__"))
+            return self.effect(f"has a try, match, global, nonlocal or unknown statement in {name}", args, kwargs)
+        cells = [self._builtin(self.read(what, CELL, index)) for index in range(len(code.co_freevars))]
+        defaults, keywords = (self.read(what, ATTRIBUTE, name) or () for name in ("__defaults__", "__kwdefaults__"))
 
         def look_up(name: str) -> Any:
-            if (found := self.read(what, read_global, name)) is ABSENT:
+            if (found := self.read(what, GLOBAL, name)) is ABSENT:
                 raise NameError(name)
             return self._builtin(found)
 
@@ -283,23 +316,23 @@ class Tracer(Recorder):
         """Offers `forward` only."""
         frame = sys._getframe(1)
         kind, module = explicit or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
-        forward = self.read(self._real(module), read_inherited, (self._real(kind).value, "forward"))
+        forward = self.read(self._real(module), INHERITED_FORWARD, self._real(kind).value)
         return SimpleNamespace(forward=lambda *args, **kwargs: self._inline(forward, (module, *args), kwargs))
 
 
-def trace_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Guard]]:
+def trace_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Guards]:
     """Of a function without branches. Each argument is a node, which stands for a tensor, or a constant."""
     tracer, choices = Tracer(function, None, Settings(lambda _: False)), list[bool]()
     root = tracer.begin(Trace(args[0]), choices)
     given = [StandIn(tracer, Computed(one, True)) if isinstance(one, Node) else one for one in args]
     trace = tracer.run_function(root, tuple(given), kwargs)
     trace.stopped = "takes a branch that depends on the input" if choices else trace.stopped
-    return trace, tracer.guards
+    return trace, Guards(tracer.guards)
 
 
 def trace_forward(
     module: nn.Module, signature: Signature, settings: Settings, mixin: type
-) -> tuple[list[Trace], list[Guard]]:
+) -> tuple[list[Trace], Guards]:
     """Of the forward that lies under `mixin`, or would."""
     tracer, traces = Tracer(module, signature.autocast, settings), []
     choices: list[bool] = []
@@ -309,8 +342,8 @@ def trace_forward(
         while choices and choices[-1]:
             choices.pop()
         if not choices:
-            return traces, tracer.guards
+            return traces, Guards(tracer.guards)
         if len(traces) == MAX_TRACES:
             traces.append(Trace(traces[0].input, stopped="has too many branches that depend on data"))
-            return traces, tracer.guards
+            return traces, Guards(tracer.guards)
         choices[-1] = True

@@ -1,4 +1,4 @@
-"""RoPE and residual additions, against the same model with those two fusions off."""
+"""The fusion of a whole decoder layer, against the same model with only its single modules fused."""
 
 import contextlib
 import copy
@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 import fp8autocast as fp8
-from fp8autocast.fusions import norm
-from fp8autocast.fusions.residual import Residual
-from fp8autocast.fusions.rotary import Rotary
+from fp8autocast.fusions import decoder_steps
+from fp8autocast.fusions.decoder_layer import DecoderLayer
 from tests.support.language_models import llama, tokens
 from tests.support.ops import counting_ops
 from tests.support.zoo import Layer, batches, error, gradients, loss_of
@@ -23,8 +22,8 @@ def results(model, run, fused=True):
     model = copy.deepcopy(model)
     torch.manual_seed(0)
     with contextlib.ExitStack() as stack:
-        for fusion in () if fused else (Rotary, Residual):
-            stack.enter_context(mock.patch.object(fusion, "can_run", lambda *_: False))
+        if not fused:
+            stack.enter_context(mock.patch.object(DecoderLayer, "can_run", lambda *_: False))
         ops = stack.enter_context(counting_ops())
         with fp8.fp8_autocast():
             loss = run(model)
@@ -202,10 +201,10 @@ def shared_norm(self, x):
         (Layer.forward, 2),
         (reversed_sum, 2),
         (parallel, 2),
-        (broadcast, 2),
+        (broadcast, 1),
         (shared_norm, 2),
-        (changed_before_it_is_read, 0),
-        (asks_for_its_class, 0),
+        (changed_before_it_is_read, 2),
+        (asks_for_its_class, 1),
         (scaled_stream, 0),
     ],
 )
@@ -240,7 +239,7 @@ def test_under_autocast_a_float32_stream_takes_the_addition_too(device, compiled
 
     model, x = fp8.convert(Layer().to(device)), batches(device)[0]
     assert_same_results(model, run, 1e-6)
-    watching = mock.patch.object(norm, "add_and_normalize", wraps=norm.add_and_normalize)
+    watching = mock.patch.object(decoder_steps, "add_and_normalize", wraps=decoder_steps.add_and_normalize)
     with watching as added, torch.autocast(device.type, torch.bfloat16), fp8.fp8_autocast():
         model(x)
     assert [one.dtype for one in added.call_args.args[:2]] == [torch.float32, torch.bfloat16]
@@ -256,4 +255,4 @@ def test_a_norms_hook_sees_a_tensor_and_the_input_gets_its_whole_gradient():
 
     assert assert_same_results(model, run)["_ResidualNorm"] == 2 and torch.equal(*seen)
     model.second.register_forward_pre_hook(lambda module, inputs: inputs[0] * 2)
-    assert assert_same_results(model, run)["_ResidualNorm"] == 0
+    assert assert_same_results(model, run)["_ResidualNorm"] == 1

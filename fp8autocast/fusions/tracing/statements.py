@@ -1,0 +1,119 @@
+"""A forward as a list of plain statements, and the function that runs them."""
+
+from __future__ import annotations
+
+import enum
+import keyword
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .codegen import Namespace
+from .guards import Reader, namespace
+
+# In place of a statement's function.
+UNPACK, IF, RETURN = "unpack", "if", "return"
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+
+
+class Kind(enum.Enum):
+    READ = enum.auto()  # of an attribute or a size
+    PURE = enum.auto()  # computes a tensor, and changes none
+    EFFECT = enum.auto()  # may do anything
+
+
+@dataclass(eq=False)
+class Statement:
+    """`targets = function(*args, **kwargs)`. Arguments are variables, constants, and containers of those."""
+
+    targets: tuple[Variable, ...]
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    kind: Kind = Kind.PURE
+    branches: tuple[list[Statement], ...] = ()  # of an IF, which ends its block: the false one and the true one
+
+    def operands(self) -> list[Variable]:
+        return _variables_in([self.function, self.args, self.kwargs])
+
+
+def _variables_in(value: Any) -> list[Variable]:
+    if type(value) in (dict, slice):
+        value = list(value.values()) if type(value) is dict else [value.start, value.stop, value.step]
+    if type(value) in (tuple, list):
+        return [found for part in value for found in _variables_in(part)]
+    return [value] if type(value) is Variable else []
+
+
+def every(block: list[Statement]) -> Iterator[Statement]:
+    """With those of its branches."""
+    for statement in block:
+        yield statement
+        for branch in statement.branches:
+            yield from every(branch)
+
+
+def readers(variable: Variable, block: list[Statement]) -> list[Statement]:
+    """One for each time that it is read."""
+    return [statement for statement in every(block) for one in statement.operands() if one == variable]
+
+
+def _expression(value: Any, names: Namespace) -> str:
+    if type(value) is Variable:
+        return value.name
+    if type(value) is slice:
+        return f"slice{_expression((value.start, value.stop, value.step), names)}"
+    if type(value) is dict:
+        return "{" + ", ".join(f"{names.literal(key)}: {_expression(one, names)}" for key, one in value.items()) + "}"
+    if type(value) in (tuple, list):
+        parts = ", ".join(_expression(one, names) for one in value)
+        return f"[{parts}]" if type(value) is list else f"({parts}{',' * (len(value) == 1)})"
+    return names.literal(value)
+
+
+def _is_name(text: object) -> bool:
+    return type(text) is str and text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _value_of(statement: Statement, names: Namespace) -> str:
+    function, args = statement.function, [_expression(one, names) for one in statement.args]
+    if isinstance(function, Reader):
+        return function.if_present.format(*args)
+    if type(function) is str:
+        return args[0]
+    if function is getattr and len(args) == 2 and type(statement.args[0]) is Variable and _is_name(statement.args[1]):
+        return f"{args[0]}.{statement.args[1]}"
+    if all(map(_is_name, statement.kwargs)):
+        args += [f"{name}={_expression(one, names)}" for name, one in statement.kwargs.items()]
+    else:
+        args.append("**" + _expression(statement.kwargs, names))
+    # The underscore keeps a function's name apart from variables, builtins and the readers' names.
+    hint = f"{function.__name__}_" if _is_name(getattr(function, "__name__", None)) else "c"
+    return f"{function.name if type(function) is Variable else names.literal(function, hint)}({', '.join(args)})"
+
+
+def _lines(block: list[Statement], alive: set[Variable], names: Namespace) -> Iterator[str]:
+    """Each variable is deleted after its last use, so that no tensor lives longer than in the original forward."""
+    last_use = {one: at for at, outer in enumerate(block) for inner in every([outer]) for one in inner.operands()}
+    for at, statement in enumerate(block):
+        if dead := {one for one in alive if last_use.get(one, -1) < at}:
+            yield "del " + ", ".join(sorted(one.name for one in dead))
+        alive, value = alive - dead | set(statement.targets), _value_of(statement, names)
+        if statement.function is IF:
+            yield f"if {value}:"
+            yield from (f"    {line}" for line in _lines(statement.branches[True], alive, names))
+            yield from _lines(statement.branches[False], alive, names)
+        elif statement.function is RETURN:
+            yield f"return {value}"
+        else:
+            targets = ", ".join(one.name for one in statement.targets)
+            yield f"[{targets}] = {value}" if statement.function is UNPACK else f"{targets or '_'} = {value}"
+
+
+def as_function(name: str, parameters: list[Variable], block: list[Statement]) -> Callable[..., Any]:
+    names = namespace()
+    return names.function(name, [one.name for one in parameters], list(_lines(block, set(), names)))
