@@ -21,7 +21,7 @@ class ExpertsCall(NamedTuple):
     first: GroupedCall
     last: GroupedCall
     activation: Activation
-    low_memory: bool  # the pre-activations wait in FP8
+    low_memory: bool  # the pre-activations are saved in FP8
 
 
 class _First(torch.autograd.Function):
@@ -68,7 +68,7 @@ class _Last(torch.autograd.Function):
 
 
 class _Experts(torch.autograd.Function):
-    """For recipes with one scale per tensor. As in feed_forward.py, only the pre-activations wait for backward."""
+    """For recipes with one scale per tensor. As in feed_forward.py, only the pre-activations are saved for backward."""
 
     @staticmethod
     def forward(
@@ -99,7 +99,7 @@ class _Experts(torch.autograd.Function):
             first.grad_scales,
             Role.GRAD_OUTPUT,
         )
-        grads, d_down = [Quantized(*d_pre[:3]), d_pre.t()], None
+        grads, d_down = [Quantized(*d_pre[:3]), d_pre.t() if first.plan.grads.weight else None], None
         del d_hidden, d_pre
         if last.plan.grads.weight:
             d_down = grouped.last_weight_grad(dy, hidden_t, routing.per_row(weights, scale), routing, last)

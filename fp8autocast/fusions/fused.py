@@ -23,7 +23,7 @@ from ..nn.forwards import is_ours
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
 from ..nn.lora_params import base_of
-from ..runtime.checkpointing import as_in_first_pass
+from ..runtime.checkpointing import as_in_first_pass, matches_of_first_pass
 from ..torch_private import has_global_hooks
 from ..torch_private.dynamo import at_trace_time, never_traced, trace_for_guards
 from .base import Candidate, Fusion, Match, ModuleCall, Proof, layers_of
@@ -113,7 +113,7 @@ def _match_now(module: Fused, *key: Any) -> Match | None:
     return prove_candidate(module, *key).match
 
 
-def _match_for(module: Fused, index: int, call: ModuleCall) -> Match | None:
+def _match_for(module: Fused, index: int, call: ModuleCall, earlier: Any) -> Match | None:
     x, count, marks, ranks = call.x, len(call.args), [], []
     for one in (*call.args, *call.kwargs.values()):
         marks.append(THE_INPUT if one is x else None if one is None else mark_of(one))
@@ -123,7 +123,7 @@ def _match_for(module: Fused, index: int, call: ModuleCall) -> Match | None:
     if not is_dynamo_compiling():
         proof = remembered_proof(module, key)
         match = None if proof is None else proof.match
-        return as_in_first_pass(module, key, match) if local.checkpointed else match
+        return match if earlier is None else as_in_first_pass(earlier, key, match)
     # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read,
     # so it is shown the module's own forward, in which FP8 layers then do nothing. The compiler drops those ops.
     match = at_trace_time(_match_now, module, *key)
@@ -149,7 +149,9 @@ def choose(module: Fused, can_run: Callable[[Candidate], Any], match_for: Callab
 
 
 def fusions_for(module: Fused, call: ModuleCall) -> Chosen:
-    x = call.x
+    x, earlier = call.x, None
+    if not is_dynamo_compiling() and local.checkpointed:
+        earlier = matches_of_first_pass(module)
     if (
         not isinstance(x, Tensor)
         or x.is_nested
@@ -158,7 +160,9 @@ def fusions_for(module: Fused, call: ModuleCall) -> Chosen:
         or has_global_hooks()
     ):
         return ()
-    return choose(module, lambda one: one.fusion.can_run(module, one, x), lambda at: _match_for(module, at, call))
+    return choose(
+        module, lambda one: one.fusion.can_run(module, one, x), lambda at: _match_for(module, at, call, earlier)
+    )
 
 
 def _run(module: Fused, chosen: Chosen, call: ModuleCall) -> Any:

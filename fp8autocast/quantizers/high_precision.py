@@ -23,6 +23,6 @@ class HighPrecision(Quantizer):
         self, x: Producer, outputs: CastOutputs, scales: ScaleAccess | None = None, role: int = 0
     ) -> CastResult:
         values = as_matrix(x.tensors[0])
-        no_scale = values.new_empty(0, dtype=torch.float32)
+        no_scale = torch.empty(0, dtype=torch.float32, device=values.device)
         matrix = Quantized(values, no_scale, self.granularity, values.t(), no_scale)
         return CastResult(matrix, values.sum(0) if outputs.sums else no_scale, matrix)

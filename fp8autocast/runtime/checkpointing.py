@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -109,13 +109,20 @@ def from_first_pass(noted: Mapping[Key, Value], key: Key) -> Value:
     return noted[key]
 
 
-def as_in_first_pass(module: nn.Module, call: Hashable, match: Value | None) -> Value | None:
-    """A hook that kept a module unfused may be gone by backward, but recomputation must save the same tensors."""
+def matches_of_first_pass(module: nn.Module) -> dict[Hashable, list[Any]] | None:
+    """The fusions that the module ran, by kind of call. None outside a checkpoint, or if a CUDA graph ran them."""
     if (update := local.frame.update) is None:
-        return match
-    earlier = update.fusion_matches.setdefault((id(module), call), [])
-    if local.recomputing is None:
-        earlier += [match] * (match not in earlier)
+        return None
+    if local.recomputing is not None:
+        return update.fusion_matches.get(id(module))
+    return update.fusion_matches.setdefault(id(module), {}) if local.first_passes else None
+
+
+def as_in_first_pass(matches: dict[Hashable, list[Any]], call: Hashable, match: Any) -> Any:
+    """A hook that kept a module unfused may be gone by backward, but recomputation must save the same tensors."""
+    earlier = matches.setdefault(call, [])
+    if local.recomputing is None and match not in earlier:
+        earlier.append(match)
     return match if match in earlier else next(iter(earlier), None)
 
 

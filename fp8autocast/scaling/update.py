@@ -74,7 +74,7 @@ class PendingUpdate:
         # What recomputation needs once the scales have moved on.
         self.snapshots: dict[DeviceScales, Tensor] = {}
         self.cached: dict[tuple[Any, ...], CacheBuffers | None] = {}  # by the cast, and where its weights lie
-        self.fusion_matches: dict[object, list[Any]] = {}  # by module and kind of call
+        self.fusion_matches: dict[int, dict[Any, list[Any]]] = {}  # by the module's id; see runtime/checkpointing.py
 
     def record(self, model: ModelScales, tables: DeviceScales, recipe: DelayedScaling, rows: Iterable[int]) -> Recorded:
         recorded = self.recorded.get(tables)

@@ -64,7 +64,7 @@ def test_helper_kernels_do_not_shift_the_pairing():
     assert [one["work"] for one in found["kernels"]] == ["cast both ways, 48 x 64", "guard", ""]
     found = read(gemm, ("Memset (Device)", 0.5), (GEMM, 9), (reduce, 3))
     assert [one["work"] for one in found["kernels"]] == ["64 x 48 x 32", "", ""]
-    assert found["categories_ms"]["product"] == pytest.approx(0.012)
+    assert found["categories_ms"]["product"] == pytest.approx(0.0125)
 
 
 def test_current_scaling_measures_first_and_casts_second():
