@@ -19,12 +19,12 @@ from tables import Report, Rows, by_workload, failures, origin
 
 def parse(argv: list[str]) -> argparse.Namespace:
     args = turns.parser_of(__doc__, WORKLOADS, CONTENDERS).parse_args(argv)
-    args.pairs = turns.chosen_pairs(args.runs, WORKLOADS, CONTENDERS)
+    args.pairs = turns.chosen_pairs(args.runs, {name: one.contenders for name, one in WORKLOADS.items()}, CONTENDERS)
     return args
 
 
-def case(name: str, contender: str, shrink: int) -> tuple[Any, ...]:
-    return Entrant, WORKLOADS[name].shrunk(shrink), CONTENDERS[contender]
+def case(name: str, team: list[str], shrink: int) -> tuple[Any, ...]:
+    return Entrant, WORKLOADS[name].shrunk(shrink), CONTENDERS[team[0]]
 
 
 def _cell(row: dict[str, Any]) -> str:
@@ -55,7 +55,7 @@ def markdown(report: Report) -> str:
 
 
 def main(argv: list[str]) -> int:
-    return turns.main("jobs.py", argv, parse, case, markdown)
+    return turns.main(turns.Benchmark("jobs.py", parse, case, markdown), argv)
 
 
 if __name__ == "__main__":

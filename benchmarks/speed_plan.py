@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from fp8autocast.profiler.contenders import BF16, FLOOR, OURS, TE_FUSED, TE_SWAP, TORCHAO, Contender
 from fp8autocast.profiler.workloads import LLAMA, WORKLOADS
@@ -38,19 +37,13 @@ WITH_GRAPHS = ("linear", "norm_ffn_norm_small", "llama_135m_x8", "llama_8b_x4")
 WITH_RECIPES = ("norm_ffn_norm", "llama_8b_x4")
 
 
-def matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def lineup(workload: str, only: Sequence[str], skip: Sequence[str]) -> list[str]:
-    """The workload's usual contenders that the patterns allow, and any other that `only` names in full."""
-    usual = [
+def lineup(workload: str) -> list[str]:
+    """Its usual contenders."""
+    return [
         *EVERYWHERE,
         *(GRAPHED if workload in WITH_GRAPHS else ()),
         *(OTHER_RECIPES if workload in WITH_RECIPES else ()),
     ]
-    chosen = [name for name in CONTENDERS if name in only or (name in usual and matches(name, only))]
-    return [name for name in chosen if not matches(name, skip)]
 
 
 def deal(workload: str, names: Sequence[str]) -> list[list[str]]:

@@ -20,7 +20,7 @@ from fp8autocast.profiler.workloads import Workload
 
 
 class Team:
-    def __init__(self, workload: Workload, names: list[str], device: torch.device) -> None:
+    def __init__(self, workload: Workload, names: list[str], device: torch.device, _room: object) -> None:
         warnings.simplefilter("ignore")
         self.workload, self.names, self.device = workload, names, device
         self.case: Case | None = None

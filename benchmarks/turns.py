@@ -1,4 +1,7 @@
-"""Runs pairs of a workload and a contender, each in its own process. They prepare side by side, and then take turns."""
+"""The driver of the benchmarks that compare contenders on workloads.
+
+Worker processes prepare side by side, and then take the GPU in turn, one workload at a time.
+"""
 
 from __future__ import annotations
 
@@ -10,37 +13,64 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from harness import Worker, WorkerError, command_line, header, share_cores
-from tables import Report, parser_for, read
+from tables import Report, Rows, parser_for, read
 
 from fp8autocast import FP8Error
 from fp8autocast.profiler import options
+from fp8autocast.profiler.results import kernel_table
 from fp8autocast.profiler.tracing import write_file
 
-CPU_SHRINK, MOST_PROCESSES = 64, 19
+MOST_PROCESSES, MOST_KERNELS = 19, 12
 Pair = tuple[str, str]  # a workload and a contender
-# From a pair: a class whose `prepare` and `measure` a process runs, and its arguments before the device and semaphore.
-Case = Callable[[str, str, int], tuple[Any, ...]]
+Crew = dict[Worker, list[str]]  # a workload's processes, each with the names of its contenders
+
+
+def one_by_one(
+    crew: Crew, args: argparse.Namespace, report: Report, rows: Rows
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """For contenders that need the GPU's memory to themselves. `rows` has the workload's earlier results."""
+    for worker, (name,) in crew.items():
+        try:
+            report["device"], row = worker.call("measure", args, rows, seconds=args.patience)
+        except WorkerError as error:
+            row = {"error": str(error)}
+        worker.stop()
+        yield name, row
+
+
+class Benchmark(NamedTuple):
+    script: str
+    parse: Callable[[list[str]], argparse.Namespace]  # with the `pairs` to measure
+    # From a workload, a team and the divisor of sizes: a worker's class, and its arguments before device and semaphore.
+    case: Callable[[str, list[str], int], tuple[Any, ...]]
+    markdown: Callable[[Report], str]
+    teams: Callable[[str, list[str]], list[list[str]]] = lambda _, names: [[name] for name in names]
+    measure: Callable[..., Iterable[tuple[str, dict[str, Any]]]] = one_by_one
+    draw: Callable[[Report, argparse.Namespace], None] = lambda *_: None
+    cpu_shrink: int = 64
 
 
 def parser_of(description: str | None, workloads: Collection[str], contenders: Collection[str]) -> Any:
     parser = parser_for(description)
     among = f"among {', '.join(workloads)} (default: all), and {', '.join(contenders)}"
     parser.add_argument("runs", nargs="*", metavar="WORKLOAD[:CONTENDER,...]", help=among)
-    parser.add_argument("--at-once", type=int, default=4, help="contenders that compile at a time (default: 4)")
+    parser.add_argument("--shrink", type=int, help="divides the sizes (default: 1 on a GPU, and more without)")
+    parser.add_argument("--at-once", type=int, default=4, help="large models that compile at a time (default: 4)")
     parser.add_argument("--patience", type=float, default=600, help="seconds allowed for compiling (default: 600)")
     return parser
 
 
-def chosen_pairs(runs: list[str], workloads: Mapping[str, Any], contenders: Collection[str]) -> list[Pair]:
+def chosen_pairs(runs: list[str], usual: Mapping[str, Sequence[str]], contenders: Collection[str]) -> list[Pair]:
+    """`usual` has each workload's contenders, for a run that names none."""
     pairs = []
-    for name, _, chosen in (run.partition(":") for run in runs or workloads):
-        options.require_choice("workload", name, workloads)
-        for contender in chosen.split(",") if chosen else workloads[name].contenders:
+    for name, _, chosen in (run.partition(":") for run in runs or usual):
+        options.require_choice("workload", name, usual)
+        for contender in chosen.split(",") if chosen else usual[name]:
             options.require_choice("contender", contender, contenders)
             pairs.append((name, contender))
     return list(dict.fromkeys(pairs))
@@ -49,62 +79,67 @@ def chosen_pairs(runs: list[str], workloads: Mapping[str, Any], contenders: Coll
 def _show(label: str, row: dict[str, Any], kernels: bool) -> None:
     figures = (f"{key}={value:.2f}" for key, value in row.items() if isinstance(value, float))
     print(f"{label:44}", row.get("error") or " ".join(figures), flush=True)
-    for name, ms in row.get("kernels", {}).items() if kernels else ():
-        print(f"{ms:12.2f}  {name}")
+    if isinstance(found := row.get("kernels"), list):
+        print(kernel_table(found, MOST_KERNELS))
+    elif kernels and found:
+        print(*(f"{ms:12.2f}  {name}" for name, ms in found.items()), sep="\n")
 
 
-def _batches(pairs: Iterable[Pair]) -> list[list[Pair]]:
-    """Whole workloads, with few enough processes that the idle ones leave the GPU's memory to the one that runs."""
-    found: list[list[Pair]] = []
-    for _, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
-        own = list(group)
-        if found and len(found[-1]) + len(own) <= MOST_PROCESSES:
-            found[-1] += own
-        else:
-            found.append(own)
+def _batches(pairs: Iterable[Pair], benchmark: Benchmark) -> list[list[tuple[str, list[list[str]]]]]:
+    """Workloads with their teams, so few at a time that idle processes leave the GPU's memory to the one that runs."""
+    found: list[list[tuple[str, list[list[str]]]]] = []
+    for name, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        teams = benchmark.teams(name, [contender for _, contender in group])
+        if not found or sum(len(earlier) for _, earlier in found[-1]) + len(teams) > MOST_PROCESSES:
+            found.append([])
+        found[-1].append((name, teams))
     return found
 
 
-def _measure(pairs: list[Pair], case: Case, args: argparse.Namespace, report: Report) -> None:
+def _measure(batch: list[tuple[str, list[list[str]]]], benchmark: Benchmark, args: Any, report: Report) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     room, began = multiprocessing.get_context("spawn").Semaphore(args.at_once), time.monotonic()
     with contextlib.ExitStack() as stack:
-        workers = {pair: stack.enter_context(Worker(*case(*pair, report["shrink"]), device, room)) for pair in pairs}
-        for worker in workers.values():
+
+        def start(name: str, team: list[str]) -> Worker:
+            worker = stack.enter_context(Worker(*benchmark.case(name, team, report["shrink"]), device, room))
             worker.send("prepare")
-        for worker in workers.values():
+            return worker
+
+        crews = [(name, {start(name, team): team for team in teams}) for name, teams in batch]
+        for worker in (worker for _, crew in crews for worker in crew):
             with contextlib.suppress(WorkerError):  # if it was only short of memory, it compiles in its turn
                 worker.receive(began + args.patience - time.monotonic())
-        for (name, contender), worker in workers.items():
-            earlier = report["workloads"].setdefault(name, {})
-            try:
-                report["device"], earlier[contender] = worker.call("measure", args, earlier, seconds=args.patience)
-            except WorkerError as error:
-                earlier[contender] = {"error": str(error)}
-            worker.stop()
-            label = f"{time.monotonic() - began:4.0f} s  {name} {contender}"
-            _show(label, earlier[contender], vars(args).get("kernels", False))
-            if args.out:
-                write_file(args.out, json.dumps(report, indent=1).encode())
+        for name, crew in crews:
+            rows = report["workloads"].setdefault(name, {})
+            for contender, row in benchmark.measure(crew, args, report, rows):
+                rows[contender] = row
+                _show(f"{time.monotonic() - began:4.0f} s  {name} {contender}", row, vars(args).get("kernels") is True)
+                if args.out:
+                    write_file(args.out, json.dumps(report, indent=1).encode())
+            for worker in crew:
+                worker.stop()
 
 
-def main(script: str, argv: list[str], parse: Any, case: Case, markdown: Callable[[Report], str]) -> int:
-    """`parse(argv)` gives the arguments, with their `pairs`."""
+def main(benchmark: Benchmark, argv: list[str]) -> int:
     try:
-        args = parse(argv)
+        args = benchmark.parse(argv)
         options.require_count("at-once", args.at_once, 64)
         if args.render is not None:
-            print(markdown(read(args.render, markdown)))
+            print(benchmark.markdown(report := read(args.render, benchmark.markdown)))
+            benchmark.draw(report, args)
             return 0
         if args.out:
             options.output_folder("out", args.out.parent)
-        report = header(command_line(script, argv, args.out), "unknown") | {"rounds": vars(args).get("rounds", 1)}
-        report |= {"shrink": 1 if torch.cuda.is_available() else CPU_SHRINK, "workloads": {}}
+        # A worker names the device, so that this process stays off the GPU.
+        report = header(command_line(benchmark.script, argv, args.out), "unknown")
+        shrink = args.shrink or (1 if torch.cuda.is_available() else benchmark.cpu_shrink)
+        report |= {"rounds": vars(args).get("rounds", 1), "shrink": shrink, "workloads": {}}
         share_cores(compile_threads=3)
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-        for pairs in _batches(args.pairs):
-            _measure(pairs, case, args, report)
+        for batch in _batches(args.pairs, benchmark):
+            _measure(batch, benchmark, args, report)
     except FP8Error as error:
-        print(f"{script}: {error}", file=sys.stderr)
+        print(f"{benchmark.script}: {error}", file=sys.stderr)
         return 1
     return 0

@@ -28,16 +28,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--kernels", action="store_true", help="print the longest kernels, which the JSON always has")
     args = parser.parse_args(argv)
     options.require_timing(args.rounds, args.seconds)
-    args.pairs = turns.chosen_pairs(args.runs, WORKLOADS, CONTENDERS)
+    args.pairs = turns.chosen_pairs(args.runs, {name: one.contenders for name, one in WORKLOADS.items()}, CONTENDERS)
     return args
 
 
-def case(name: str, contender: str, shrink: int) -> tuple[Any, ...]:
-    return Entrant, WORKLOADS[name].shrunk(shrink), CONTENDERS[contender]
+def case(name: str, team: list[str], shrink: int) -> tuple[Any, ...]:
+    return Entrant, WORKLOADS[name].shrunk(shrink), CONTENDERS[team[0]]
 
 
 def main(argv: list[str]) -> int:
-    return turns.main("whole_step.py", argv, parse, case, markdown)
+    return turns.main(turns.Benchmark("whole_step.py", parse, case, markdown), argv)
 
 
 if __name__ == "__main__":

@@ -22,16 +22,16 @@ def speed(monkeypatch):
 def test_every_contender_is_dealt_once_and_has_a_row_in_the_tables(speed):
     dealt = set()
     for workload in WORKLOADS:
-        names = speed.lineup(workload, ["*"], [])
+        names = speed.lineup(workload)
         assert sorted(name for team in speed.deal(workload, names) for name in team) == sorted(names)
         dealt.update(names)
     assert dealt == set(speed.CONTENDERS) == {*speed.speed_render.TITLES, *speed.speed_render.RECIPE_TITLES}
-    assert speed.lineup("ln_linear", ["bf16_*", "ours_rowwise"], ["*eager"]) == ["bf16_compile", "ours_rowwise"]
+    assert speed.parse(["ln_linear:ours_rowwise"]).pairs == [("ln_linear", "ours_rowwise")]
 
 
 def test_a_run_writes_json_that_renders(speed, tmp_path, capsys):
     out = str(tmp_path / "speed.json")
-    arguments = "linear --only *_eager,gemm_floor --kernels ours_eager --shrink 128 --seconds 0 --out"
+    arguments = "linear:bf16_eager,ours_eager,gemm_floor --kernels ours_eager --shrink 128 --seconds 0 --out"
     assert speed.main([*arguments.split(), out]) == 0
     rows = json.loads(Path(out).read_text())["workloads"]["linear"]
     assert {name: "kernels" in row for name, row in rows.items()} == {
@@ -46,9 +46,9 @@ def test_a_run_writes_json_that_renders(speed, tmp_path, capsys):
 
 
 def test_a_dead_process_fails_only_its_own_contenders(speed):
-    worker = speed.Worker(speed.Team, WORKLOADS["linear"], ["ours_eager"], torch.device("cpu"))
+    worker = speed.turns.Worker(speed.Team, WORKLOADS["linear"], ["ours_eager"], torch.device("cpu"), None)
     worker.stop()
-    rows = speed.measure({worker: ["ours_eager"]}, speed.parse([]), {})
+    rows = dict(speed.in_rounds({worker: ["ours_eager"]}, speed.parse([]), {}, {}))
     assert rows == {"ours_eager": {"error": "its process died"}}
 
 
@@ -74,7 +74,7 @@ def test_tables_compare_the_fastest_forms_and_show_failures(speed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["linaer", "--only our_eager", "--skip *", "--chart x.png", "--render absent.json"]
+    "arguments", ["linaer", "linear:our_eager", "--rounds 0", "--chart x.png", "--render absent.json"]
 )
 def test_mistakes_are_refused_before_anything_runs(speed, arguments, capsys):
     assert speed.main(arguments.split()) == 1
