@@ -12,6 +12,7 @@ from . import graphs, inference  # noqa: F401  (they get old names back)
 from .fusions import fused, modules
 from .fusions.base import Candidate
 from .fusions.decoder_layer import DecoderLayer
+from .fusions.experts import ConvertedExperts
 from .fusions.feed_forward import FeedForward
 from .fusions.fused import Fused, FusedState
 from .fusions.norm import Norm
@@ -122,6 +123,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "fusions.rotary": {"Rotary": DecoderLayer, "RotaryMatch": _NO_LAYERS},
     "graphs": {"_ungraphed": _same},
     "integrations.keeping": {"WeightKeeping": _renamed(WeightCaching, keeps="enabled")},
+    "nn.experts": {"ConvertedExperts": ConvertedExperts},
     "nn.adapted": {"Adapted": Adapted},
     "nn.adoption": {"_new": class_swap._new},
     "nn.modules": {"MLP": modules.MLP, "NormLinear": modules.NormLinear},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,14 +20,6 @@ from .torch_private.dynamo import never_traced
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-@dataclass
-class _Tally:
-    training_blocks: int = 0  # outermost ones that were entered with gradients on, and have ended
-
-
-tally = _Tally()
 
 
 def _one_of(**spellings: Any) -> Any:
@@ -136,7 +127,7 @@ class fp8_autocast(contextlib.ContextDecorator):
             update.discard_forward_amaxes(frame.earlier_amaxes)
         elif outermost:
             update.apply()
-            tally.training_blocks += update.recording
+            process.training_blocks += update.recording
             if update.expected_fp8 and not update.ran and not update.recorded:
                 message = "No FP8 layer ran in this block; call fp8autocast.convert(model) first, and see its summary."
                 warnings.warn(message, FP8Warning, stacklevel=2)

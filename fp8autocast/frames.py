@@ -71,7 +71,7 @@ class _Local(threading.local):
         # What a language model tells its head; see fusions/loss.py.
         self.deferring_head = False
         self.logit_reads: Any = None
-        self.given_labels: Callable[[], Any] | None = None  # on the host; the loss has no label but these
+        self.given_labels: Callable[[], Any] | None = None  # a CPU copy of all the labels that the loss can get
 
 
 local = _Local()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .errors import StateError
 from .hardware import is_capturing
@@ -11,6 +14,8 @@ from .hardware import is_capturing
 class Process:
     def __init__(self) -> None:
         self.compiled_inputs: list[dict[str, object]] = []
+        self.training_blocks = 0  # outermost ones that were entered with gradients on, and have ended
+        self.step_listeners: list[Callable[[Optimizer], None]] = []
         self.reset()
 
     def reset(self) -> None:
@@ -27,6 +32,19 @@ class Process:
 
 
 process = Process()
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for listener in process.step_listeners:
+        listener(optimizer)
+
+
+def after_each_optimizer_step(listener: Callable[[Optimizer], None]) -> None:
+    """Of any optimizer. A listener is added only once, and torch gets one hook for them all."""
+    if not process.step_listeners:
+        register_optimizer_step_post_hook(_after_step)
+    if listener not in process.step_listeners:
+        process.step_listeners.append(listener)
 
 
 def is_pinned() -> bool:

@@ -136,7 +136,7 @@ struct Heads {
   float* weight_partials;  // [blocks, width]
 };
 
-// Of the first `rotary_dim` columns, column j turns with column j + rotary_dim / 2.
+// Of the first `rotary_dim` columns, column j is rotated together with column j + rotary_dim / 2.
 struct Rotary {
   int width, rotary_dim;
   bool half_tables;  // both columns of a pair read the same entry

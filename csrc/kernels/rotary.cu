@@ -1,5 +1,5 @@
 // Rotary position embedding of queries and keys in one launch, each perhaps after an RMSNorm over its heads.
-// A power of two of neighbouring threads takes a head. Each holds eight columns and the eight that they turn with.
+// A power of two of neighbouring threads takes a head. Each holds eight columns and the eight that they pair with.
 #include <algorithm>
 
 #include "common.cuh"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -29,8 +28,6 @@ _CACHE_SCALES = {
     "olmo2": "fails on KV-cache scales",
     "granite": "fails on KV-cache scales",
 }
-# The first releases of transformers that are known to read experts in FP8. Older ones fail, or drop the scales.
-_READS_EXPERTS, _READS_EXPERTS_IN_BLOCKS = (5, 15), (5, 9)
 
 
 def _model_type(model: Any) -> str:
@@ -77,13 +74,7 @@ def cautions(model: Any, modules: dict[str, nn.Module], scheme: str, kv_cache: b
     """About a checkpoint that has these modules in FP8."""
     if kv_cache and (trouble := _CACHE_SCALES.get(_model_type(model))):
         yield f"SGLang's loader for {_model_type(model)} {trouble}; serve this export with vLLM, or drop kv_cache."
-    has_experts, installed = not all(map(is_linear, modules.values())), sys.modules["transformers"].__version__
-    major, minor = _READS_EXPERTS_IN_BLOCKS if scheme == BLOCKWISE else _READS_EXPERTS
-    if has_experts and tuple(map(int, installed.split(".")[:2])) < (major, minor):
-        yield (
-            f"transformers {installed} would misread or refuse these experts; open the export with fp8autocast.load "
-            f"or transformers {major}.{minor} or later, or export with skip=['experts']."
-        )
+    has_experts = not all(map(is_linear, modules.values()))
     if scheme == STATIC and has_experts and any("shared_expert" in name for name in modules):
         yield (
             "The routed experts are row-wise and the shared ones static, so SGLang must not fuse them; "

@@ -43,7 +43,7 @@ def cache_scales(contents: Contents) -> dict[str, Tensor]:
         for kind in "kv":
             layer = layers.get(f"{prefix}{kind}_proj")
             amaxes = None if layer is None else layer.fp8_meta["scaling_fwd"].to_numpy()["calibration_amax"]
-            # Training since then has cleared the input's.
+            # Training since then has cleared the input's calibrated amax.
             if amaxes is None or not (amaxes[Role.INPUT] > 0 and amaxes[Role.OUTPUT] > 0):
                 raise CalibrationError(
                     f"There are no KV-cache statistics for '{prefix}{kind}_proj'; "

@@ -133,8 +133,6 @@ def _apply(converter: Any, target: str, patterns: Mapping[str, str], model: Any,
     for name, pattern in patterns.items():
         converter.add_tensor(target, name, pattern, values[name])
     results = converter.convert(target, model=model, config=model.config)
-    if isinstance(results, tuple):  # transformers 5.0 adds a record of errors
-        results, _ = results
     return {name: one[0] if isinstance(one, list) else one for name, one in results.items()}
 
 

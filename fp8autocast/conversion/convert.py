@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..errors import ConversionError, RecipeError
+from ..fusions.experts import convert_experts
 from ..fusions.linear_map import LinearMap
 from ..fusions.loss import plan_fused_loss
 from ..fusions.planning import FusionPlan, fuse_around_frozen, plan_fusions
 from ..nn.encoder import close_fast_paths
-from ..nn.experts import convert_experts
 from ..nn.grouped import ExpertWeight, GroupedLayer
 from ..nn.layers import assign_scale_rows, has_fp8_layers, named_modules, scaled_weights, stack
 from ..nn.linear import FP8Layer

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..fusions.base import layers_of
+from ..fusions.experts import Experts
 from ..fusions.fused import Fused
 from ..fusions.linear_map import is_linear_map
 from ..fusions.loss import Head, language_model_in, why_loss_is_not_fused
@@ -19,7 +20,6 @@ from ..fusions.planning import fusion_now, why_not_fused
 from ..nn.base import LinearLayer, weight_of
 from ..nn.class_swap import hides_forward
 from ..nn.expert_forms import experts_obstacle, holders_of_forward, is_experts, weight_names
-from ..nn.experts import Experts
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer, is_frozen

@@ -5,20 +5,18 @@ It looks once for each optimizer step, so that a layer's call pays nothing.
 
 from __future__ import annotations
 
-import functools
 import warnings
 import weakref
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
-from ..autocast import tally
 from ..errors import FP8Warning
 from ..frames import local
 from ..nn.tensors import local_part
-from ..process import is_pinned
+from ..process import after_each_optimizer_step, is_pinned, process
 
 
 @dataclass
@@ -33,8 +31,8 @@ _last_steps: weakref.WeakKeyDictionary[Optimizer, _LastStep] = weakref.WeakKeyDi
 
 
 def no_block_since(blocks: int) -> bool:
-    """`blocks` is an earlier `tally.training_blocks`. A CUDA graph replays its blocks without opening them."""
-    return blocks == tally.training_blocks and not local.frame.depth and not is_pinned()
+    """`blocks` is an earlier `process.training_blocks`. A CUDA graph replays its blocks without opening them."""
+    return blocks == process.training_blocks and not local.frame.depth and not is_pinned()
 
 
 def warn_of_high_precision(model: nn.Module) -> None:
@@ -68,22 +66,17 @@ def _check_models(optimizer: Optimizer, last: _LastStep) -> None:
             warn_of_high_precision(model)
 
 
-def _after_step(optimizer: Optimizer, *_: object) -> None:
+def _after_step(optimizer: Optimizer) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     last = _last_steps.get(optimizer)
     if last is None:
         last = _last_steps[optimizer] = _LastStep()
     _check_models(optimizer, last)
-    last.blocks = tally.training_blocks
-
-
-@functools.cache
-def _hook_optimizers() -> None:
-    register_optimizer_step_post_hook(_after_step)
+    last.blocks = process.training_blocks
 
 
 def expect_blocks(model: nn.Module) -> None:
     """From now on, the model's training steps should open a block."""
-    _hook_optimizers()
-    _blocks_at_conversion[model] = tally.training_blocks
+    after_each_optimizer_step(_after_step)
+    _blocks_at_conversion[model] = process.training_blocks

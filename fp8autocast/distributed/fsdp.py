@@ -12,8 +12,8 @@ from ..errors import ConversionError, StateError
 from ..nn.grouped import ExpertWeight, GroupedLayer
 from ..nn.layers import scaled_weights
 from ..tensor.weights import ShardedWeight
-from ..torch_private import bookkeeping
-from .fsdp_private import is_managed
+from ..torch_private import bookkeeping, local_tensor
+from ..torch_private.fsdp import is_managed
 from .gatherer import Gatherer
 from .weight_scale import WeightScale, measure
 
@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _with_local(tensor: Any, wrapped: bool, name: str = "weight") -> Tensor:
     """An alias of a tensor or a DTensor, whose local tensor is a ShardedWeight or is plain."""
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = local_tensor(tensor)
     plain = (local.plain if isinstance(local, ShardedWeight) else local).detach()
     new = ShardedWeight(plain, None, name if plain.dim() == 3 else None) if wrapped else plain
     if local is tensor:

@@ -18,8 +18,8 @@ from ..process import process
 from ..quantizers.per_tensor import PerTensorQuantizer
 from ..scaling.weight_cache import watch_optimizers
 from ..tensor.weights import GatheredWeight
-from ..torch_private import bookkeeping, in_backward
-from .fsdp_private import Managed
+from ..torch_private import bookkeeping, in_backward, local_tensor
+from ..torch_private.fsdp import Managed
 from .weight_scale import WeightScale
 
 FP8, HIGH_PRECISION = "fp8", "precise"
@@ -138,7 +138,7 @@ class Gatherer:
                         self._cast(self.whole[HIGH_PRECISION], self.whole[HIGH_PRECISION].dtype, self.stats)
                     )
         if parameter is not None:
-            getattr(parameter, "_local_tensor", parameter).in_fp8 = in_fp8
+            local_tensor(parameter).in_fp8 = in_fp8
             return None
         precise = self.whole[HIGH_PRECISION]
         forms = {"fp8_data": self.fp8_data, "stats": self.whole_stats, "precise": precise, "in_fp8": in_fp8}
@@ -146,7 +146,7 @@ class Gatherer:
         return GatheredWeight(precise.dtype, **forms, **settings), []
 
     def fetch(self) -> None:
-        """Gathers the precise weight if FSDP2 has kept the FP8 one from an earlier forward, as it does for the root."""
+        """Gathers the weight in high precision if FSDP2 has kept an earlier FP8 one, as it does for the root."""
         if _is_allocated(self.buffers[HIGH_PRECISION]):
             return
         if not _is_allocated(self.buffers[FP8]):

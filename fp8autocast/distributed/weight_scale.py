@@ -16,7 +16,7 @@ from ..nn.layer_state import LayerState
 from ..process import process
 from ..quantizers.per_tensor import PerTensorQuantizer
 from ..torch_private import version
-from .fsdp_private import Managed
+from ..torch_private.fsdp import Managed
 
 # No rank holds a whole weight, so the guard judges a few numbers in its place: the weight's amax, and a value small
 # enough to underflow if any shard's values do. They lie in columns that the guard samples.
@@ -71,7 +71,7 @@ class WeightScale:
         return self._stats
 
     def finish_precomputing(self) -> None:
-        """The host has time to spare during the optimizer's step, and none in forward."""
+        """Done ahead, because forward is CPU-bound and the optimizer's step is not."""
         self.precomputed_for = self.contents()
         if self.quantizer is not None:
             self._judge(self.quantizer)

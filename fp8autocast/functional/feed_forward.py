@@ -2,7 +2,7 @@
 
     pre = up(x)        hidden = activation(pre)        y = down(hidden)
 
-`up` is one layer, or gate and up stacked. Only `pre` waits for backward: the kernel that differentiates the
+`up` is one layer, or gate and up stacked. Only `pre` is saved for backward: the kernel that differentiates the
 activation also rebuilds `hidden`.
 """
 
@@ -33,7 +33,7 @@ class FeedForwardCall(NamedTuple):
     up: LinearCall
     down: LinearCall
     activation: Activation
-    low_memory: bool  # `pre` waits in FP8
+    low_memory: bool  # `pre` is saved in FP8
 
 
 def _saved_pre(pre: Tensor, call: FeedForwardCall) -> Saved:

@@ -54,6 +54,9 @@ class HeadPass(NamedTuple):
     want_weight: bool
     want_bias: bool
 
+    def wanted(self) -> tuple[bool, bool, bool]:
+        return self.want_hidden, self.want_weight, self.want_bias
+
 
 def fetch_labels(labels: object) -> HostCopy | None:
     """For `local.given_labels`, before the model's first layer. A count at the head would wait for its last."""
@@ -71,7 +74,7 @@ def _most_tokens(call: HeadPass) -> int | None:
 
 
 def _count_tokens(call: HeadPass, kept: Tensor) -> Callable[[], int]:
-    """At least as many as are not ignored. The device can work on other things until the host asks."""
+    """An upper bound on the tokens that have a label. The GPU goes on working until the CPU asks for it."""
     labels, classes = call.labels, len(call.weight)
     if (known := len(labels) if is_capturing() or labels.is_meta else _most_tokens(call)) is not None:
         return lambda: known
@@ -118,9 +121,9 @@ class _HeadGemms:
         hidden8 = self.quantizer.quantize(Producer([hidden]), CastOutputs()).matrix
         return gemm(hidden8, self.weight8, self.call.dtype, False, self.bias)
 
-    def backward(self, softmax: list[Any], hidden: Tensor, total_dtype: torch.dtype) -> Tensor | None:
+    def backward(self, softmax: list[Any], hidden: Tensor, labels: Tensor, total_dtype: torch.dtype) -> Tensor | None:
         """Adds to the parameters' gradients, and returns that of `hidden`. It empties `softmax`, to free the logits."""
-        call, wanted = self.call, self.call[-3:]
+        call, wanted = self.call, self.call.wanted()
         if not call.backward_in_fp8:
             grad = softmax_grad(*softmax)
             sums, grad = grad.sum(0), grad.to(self.grad_dtype)
@@ -129,7 +132,7 @@ class _HeadGemms:
                 self.d_weight = term if self.d_weight is None else self.d_weight.add_(term)
             d_hidden = grad @ self.weight.to(grad.dtype) if call.want_hidden else None
         else:
-            labels, (data, data_t, sums, residuals) = softmax[1], softmax_grad_op(*softmax, *wanted)
+            data, data_t, sums, residuals = softmax_grad_op(*softmax, *wanted)
             softmax.clear()
             grad8, grad_t = (Quantized(one, self.grad_stats, Granularity.TENSOR) for one in (data, data_t))
             d_hidden = gemm(grad8, self.weight_t, self.grad_dtype) if call.want_hidden else None
@@ -177,7 +180,7 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         order = kept.argsort(descending=True, stable=True)[:count]
         hidden, labels, weights = (one.index_select(0, order) for one in (hidden, labels, weights))
 
-    size = _chunk_size(count, classes, extension.serves(hidden.device) and call.backward_in_fp8 == any(call[-3:]))
+    size = _chunk_size(count, classes, extension.serves(hidden.device) and call.backward_in_fp8 == any(call.wanted()))
     total_dtype = gemms.grad_dtype if ceil_div(count, size) <= MAX_BFLOAT16_TERMS else torch.float32
     log_probs, d_hidden = list[Any](), list[Any]()
     for start in range(0, count, size):
@@ -185,9 +188,9 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         softmax = [gemms.logits(hidden[part]), labels[part], classes, call.inner, call.outer]
         found, normalizers = log_probs_op(*softmax)
         log_probs.append(found)
-        if any(call[-3:]):
+        if any(call.wanted()):
             softmax += normalizers, weights[part]
-            d_hidden.append(gemms.backward(softmax, hidden[part], total_dtype))
+            d_hidden.append(gemms.backward(softmax, hidden[part], labels[part], total_dtype))
         del softmax
 
     def for_all_tokens(parts: list[Any], empty: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def linear_forward(
     low_rank = adapters.forward(x8, parameters[2 * count :], plan) if plan.adapters else NOT_SAVED
     if ctx is not None:
         save_for_backward(ctx, input_t, weight_t, low_rank, early=plan.checkpointed and plan.differentiable)
-    # A GEMM for each output, since slices of a shared one could not be changed in place, nor freed one by one.
+    # One GEMM for each output, since slices of a shared one could not be changed in place, nor freed one by one.
     outputs, start = [], 0
     for width, bias in zip(plan.widths, biases, strict=True):
         part = weight8 if len(biases) == 1 else quantizers.weight.slice_rows(weight8, start, start + width)

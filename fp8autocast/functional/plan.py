@@ -40,7 +40,9 @@ class LinearPlan(NamedTuple):
     checkpointed: bool
     can_accumulate: bool  # the weight gradient's GEMM can add to `.grad`
     wgrad_in_fp8: bool  # so one cast of dy serves both gradients
-    adapters: tuple[tuple[int, float], ...] = ()  # each one's layer in the stack, and its factor; see adapters.py
+    adapters: tuple[
+        tuple[int, float], ...
+    ] = ()  # each one's layer in the stack, and its factor; see functional/adapters.py
 
     @property
     def reads_norm(self) -> bool:

@@ -45,7 +45,7 @@ def quantize_and_save(
     in_one_cast = save and recipe.symmetric and not recast
     dropped = in_one_cast and quantizer.per_tensor and saved_tensors_are_dropped()
     x8 = quantizer.quantize(x, CastOutputs(data_t=in_one_cast and not dropped), scales, role).matrix
-    if dropped:  # a checkpoint's first pass notes only the shape
+    if dropped:  # a checkpoint's first pass drops saved tensors, and keeps only their shapes
         return x8, Saved((x8.scale, empty_data(x8.data, True, *x.shape()[::-1], quantizer.encoding)))
     if not save:
         return x8, NOT_SAVED

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from ..frames import local
 from ..nn.base import TakesOutput, weight_of
 from ..nn.forwards import takes_norm
+from ..torch_private import COMPILED_CALL
 from . import decoder_steps as steps
 from .base import Fusion, ModuleCall, Proof, dotted, holders_of
 from .decoder_merging import Merged, merge
@@ -122,7 +123,7 @@ class _LayerTranscriber(Transcriber):
         """Whether a call of the child would run one of our forwards, and nothing else."""
         if not isinstance(child.value, (Fused, TakesOutput)) or child.path is None or self.around_forward(child):
             return False
-        _, compiled = self._guard(child.place, child.value, ATTRIBUTE, "_compiled_call_impl")
+        _, compiled = self._guard(child.place, child.value, ATTRIBUTE, COMPILED_CALL)
         return compiled is None and takes_norm(type(child.value))
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

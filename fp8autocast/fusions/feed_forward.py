@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,33 +11,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ..functional.feed_forward import FeedForwardCall, feed_forward
-from ..kernels.enums import ActivationKind
 from ..kernels.producers import Activation
 from ..nn.base import for_function, local_operands, parameters_of, weight_of
 from ..nn.lora_layer import Fusable, fusable
 from ..nn.lora_params import with_adapters
-from ..nn.parallel_hooks import ROWWISE, redistribute_input, redistribute_output
 from ..torch_private import shaped_like
+from ..torch_private.parallel_hooks import ROWWISE, redistribute_input, redistribute_output
+from .activations import ACTIVATIONS
 from .base import Fusion, ModuleCall, dotted, holders_of
 from .shared_input import has_hooks_as_proved, is_column_parallel
-from .tracing import algebra
 from .tracing.algebra import Algebra, Formula
 from .tracing.graph import LAYER, Node, NotFusable, Path, Trace
 from .tracing.torch_ops import COLUMNS
-
-
-class _Known(NamedTuple):
-    name: str
-    gated_name: str
-    formula: Callable[[Formula], Formula]
-
-
-ACTIVATIONS = {
-    ActivationKind.SILU: _Known("SiLU", "SwiGLU", algebra.silu),
-    ActivationKind.GELU: _Known("GELU", "GeGLU", algebra.gelu),
-    ActivationKind.GELU_TANH: _Known("tanh GELU", "tanh GeGLU", lambda x: algebra.gelu(x, "tanh")),
-    ActivationKind.RELU: _Known("ReLU", "ReGLU", lambda x: x.through("relu")),
-}
 
 
 class FeedForwardMatch(NamedTuple):

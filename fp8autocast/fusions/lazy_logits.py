@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import ConversionError
+from ..torch_private import tree_map_only
 from .logits import Logits
 
 _METADATA = "shape", "dtype", "device", "ndim", "dim", "size"

@@ -20,8 +20,8 @@ from ..nn.handover import SiblingOutputs
 from ..nn.linear import FP8Layer
 from ..nn.lora_layer import Fusable, fusable
 from ..nn.lora_params import base_of
-from ..nn.parallel_hooks import COLWISE, redistribute_input, redistribute_output
 from ..torch_private import forward_hooks, has_hooks
+from ..torch_private.parallel_hooks import COLWISE, redistribute_input, redistribute_output
 from .base import Fusion, ModuleCall, child_at, dotted, holders_of, layers_of
 from .tracing.graph import CALL, LAYER, Node, NotFusable, Path, Trace, nodes_in
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..frames import local
 from ..fusions.tracing.guards import is_constant
+from ..torch_private import tree_flatten, tree_unflatten
 from .capturable import NotCapturable
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..torch_private import tensors_in
+from ..torch_private import TorchDispatchMode, tensors_in
 
 aten = torch.ops.aten
 _COPIES = aten._to_copy.default, aten.copy_.default

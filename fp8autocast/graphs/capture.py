@@ -92,7 +92,7 @@ class Capturer:
 
     @contextlib.contextmanager
     def _own_block(self, update: PendingUpdate) -> Iterator[None]:
-        """The open block's settings, with an update that only takes notes. Backward runs on this thread."""
+        """The open block's settings, with an update that is never applied. Backward runs on this thread."""
         frame = dataclasses.replace(local.frame, update=update, refreshed=set())
         if frame.caches_weights:
             frame.first_microbatch = self.refresh

@@ -20,9 +20,9 @@ from ..conversion.selection import (
     select_layers,
 )
 from ..errors import ConversionError
+from ..fusions.experts import Experts
 from ..nn.base import weight_of
 from ..nn.expert_forms import is_llama_4s, weight_names
-from ..nn.experts import Experts
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..text import some

@@ -12,11 +12,11 @@ from ..errors import ConversionError
 from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
 from ..functional.weights import FrozenWeight
+from ..fusions.experts import Experts
 from ..kernels.enums import TILE
 from ..kernels.stored import stored_granularity
 from ..nn.class_swap import mix_in, original_class, set_class
 from ..nn.expert_forms import is_llama_4s
-from ..nn.experts import Experts
 from ..nn.grouped import Projection
 from ..nn.layer_state import prepare_process
 from ..quantizers.frozen import frozen_quantizers

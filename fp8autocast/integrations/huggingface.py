@@ -11,13 +11,14 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..autocast import fp8_autocast, tally
+from ..autocast import fp8_autocast
 from ..conversion.summary import summary
 from ..conversion.unused import no_block_since, warn_of_high_precision
 from ..diagnostics.records import repair_counts
 from ..errors import RecipeError, StateError
 from ..fusions.loss import language_model_in
 from ..nn.layers import scaled_weights
+from ..process import process
 from ..recipe import RowwiseScaling, recipe_or_default
 from ..runner.runner import ALWAYS, IF_NEEDED
 from ..runner.setup import check_options, configure, features, release_graphs
@@ -173,7 +174,7 @@ class FP8Callback(TrainerCallback):
         self._overlap = None
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._blocks_at_start = tally.training_blocks
+        self._blocks_at_start = process.training_blocks
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         # Needed where the optimizer holds copies of the weights, as DeepSpeed's does, and so says nothing of the model.

@@ -14,6 +14,7 @@ from ..errors import ConversionError, MetaError
 from ..formats import HIGH_PRECISION
 from ..scaling.archive import DIRECTIONS
 from ..scaling.meta import Arrays, validated
+from ..torch_private import has_hooks
 from .te_modules import ACTIVATIONS, FeedForward, Norm
 
 __all__ = ["take_over"]
@@ -49,7 +50,7 @@ def _obstacle(module: Any, kind: Any) -> str | None:
         return f"it is a {kind.__name__}, and only {', '.join(_RENAMED)} can be; rebuild it from those"
     if type(module).forward is not kind.forward or "forward" in module.__dict__ or module._modules or module._buffers:
         return "it has its own forward or members; use the plain class"
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if has_hooks(module):
         return "it has hooks, which would be lost; add them afterwards"
     for option, neutral in _NEUTRAL.items():
         if getattr(module, option, neutral) != neutral:

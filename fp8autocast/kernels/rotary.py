@@ -17,7 +17,7 @@ class RotaryCall(NamedTuple):
     given: list[Tensor]  # queries and keys, or backward their gradients
     cos: Tensor  # `rotary_dim` columns, or half as many if both columns of a pair read the same entry
     sin: Tensor
-    rotary_dim: int  # of the first so many columns, column j turns with column j + rotary_dim / 2
+    rotary_dim: int  # how many columns rotate; column j pairs with column j + rotary_dim / 2
     swapped: bool  # the results lie in memory with their two middle dimensions swapped
     dtype: torch.dtype  # of the results
     normed: list[Tensor]  # backward: the inputs of the norms

@@ -1,18 +1,14 @@
-"""Recognises Hugging Face's stacked experts and their activations, without importing transformers."""
+"""Recognises Hugging Face's stacked experts, without importing transformers."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from ..kernels.enums import ActivationKind
-from ..torch_private import has_global_hooks, has_hooks
 from .base import parameter_of
 from .class_swap import hides_forward, original_class
 from .forwards import written_at
@@ -22,19 +18,6 @@ _KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has
 _STOCK_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "sonicmoe", "deepgemm")
 _INTERFACE, _LLAMA_4 = "transformers.integrations.moe", "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 _PARALLEL = "transformers.distributed."
-_ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU.forward": ActivationKind.SILU,
-    "torch.nn.modules.activation.ReLU.forward": ActivationKind.RELU,
-    "transformers.activations.SiLUActivation.forward": ActivationKind.SILU,
-    "transformers.activations.GELUActivation.forward": ActivationKind.GELU,
-    "transformers.activations.GELUTanh.forward": ActivationKind.GELU_TANH,
-    "transformers.activations.NewGELUActivation.forward": ActivationKind.GELU_TANH,
-}
-# These call their attribute `act`, which should be F.gelu with such options.
-_DELEGATING = {
-    "transformers.activations.GELUActivation.forward": {},
-    "transformers.activations.GELUTanh.forward": {"approximate": "tanh"},
-}
 
 
 def _decorated(module: nn.Module) -> type | None:
@@ -70,7 +53,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def has_gate(module: nn.Module) -> bool:
-    """Before transformers 5.3 all experts had one, and no flag for it."""
+    """Llama 4's experts have one, and no flag for it."""
     return getattr(module, "has_gate", True)
 
 
@@ -109,17 +92,3 @@ def post_expert_norm(module: Any, rows: Tensor, experts: Tensor) -> Tensor:
     if hasattr(module, "_apply_post_expert_norm"):
         return module._apply_post_expert_norm(rows, experts)
     return module.post_expert_norm(rows)
-
-
-def _is_gelu(function: Any, options: dict[str, str]) -> bool:
-    if isinstance(function, functools.partial):
-        return function.func is F.gelu and not function.args and function.keywords == options
-    return function is F.gelu and not options
-
-
-def activation_kind(act: object) -> int | None:
-    """If a kernel may compute it in place of calling it."""
-    if not isinstance(act, nn.Module) or has_hooks(act) or has_global_hooks():
-        return None
-    name = written_at(type(act).forward)
-    return _ACTIVATIONS.get(name) if name not in _DELEGATING or _is_gelu(act.act, _DELEGATING[name]) else None

@@ -94,7 +94,7 @@ class LayerState:
         return local.frame.quantizers if self.scales.quantizers is None else self.scales.quantizers
 
     def recasts(self, module: nn.Module, weight: Tensor) -> bool:
-        """Whether backward casts the operands again, where it could have kept them."""
+        """Whether backward casts the operands again, instead of saving FP8 copies."""
         if not torch.compiler.is_dynamo_compiling() and local.keeps_copies and not self.scales.low_memory:
             return False
         return self.scales.recast_in_backward or (self.scales.recast_if_sharded and is_sharded(module, weight))

@@ -10,8 +10,8 @@ from torch import nn
 from ..errors import InputError
 from ..scaling.tables import LayerScales, ModelScales, SharedCast
 from .base import LinearLayer, weight_shape
-from .class_swap import mix_in, set_class
-from .experts import Experts
+from .class_swap import Mixin, mix_in, set_class
+from .expert_forms import is_experts
 from .grouped import GroupedLayer
 from .layer_state import LayerState
 from .linear import FP8Layer, Linear
@@ -47,7 +47,8 @@ def is_pretrained(model: nn.Module) -> bool:
 
 def has_fp8_layers(model: nn.Module) -> bool:
     """Converted or frozen ones."""
-    return any(isinstance(module, (LinearLayer, GroupedLayer, Experts)) for _, module in named_modules(model))
+    ours = (module for _, module in named_modules(model) if isinstance(module, Mixin))
+    return any(isinstance(module, LinearLayer) or is_experts(module) for module in ours)
 
 
 def fp8_layers(model: nn.Module) -> dict[str, FP8Layer]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..torch_private import local_tensor
 from ..torch_private.dynamo import run_while_tracing
 
 
@@ -27,4 +28,4 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """To look at, not to differentiate."""
-    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
+    return local_tensor(tensor) if is_distributed(tensor) else tensor

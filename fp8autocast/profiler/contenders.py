@@ -15,6 +15,8 @@ from torch import nn
 from ..autocast import fp8_autocast
 from ..conversion.convert import convert
 from ..recipe import as_recipe
+from ..torch_private.checkpoints import in_checkpoint
+from ..torch_private.dynamo import room_to_compile
 from . import peers
 from .options import CAST_MODES, FORWARD, ProfileError
 from .steps import Block, Case, CastStep, FloorStep, GraphedStep, ModelStep, Step
@@ -23,13 +25,6 @@ from .workloads import LlamaStack
 BF16, OURS, TORCHAO, TE_SWAP, TE_FUSED, FLOOR = "bf16", "ours", "torchao", "te_swap", "te_fused", "floor"
 _PACKAGES = {TORCHAO: "torchao", TE_SWAP: "transformer_engine", TE_FUSED: "transformer_engine"}
 WARM_UP_STEPS = 3
-
-
-def _room_to_compile() -> contextlib.AbstractContextManager[Any]:
-    """Contenders compile the same functions, and past its limit the compiler would quietly run them in eager mode."""
-    from torch._dynamo import config
-
-    return config.patch(recompile_limit=max(config.recompile_limit, 128))
 
 
 def _outermost_lists(module: nn.Module) -> list[nn.ModuleList]:
@@ -48,10 +43,9 @@ def _compiled(model: nn.Module) -> nn.Module:
 
 def _checkpointed(model: nn.Module, compile: bool) -> nn.Module:
     """Each block of a stack, or else the whole model. A block is compiled inside its checkpoint."""
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     def wrapped(block: nn.Module) -> nn.Module:
-        return checkpoint_wrapper(_compiled(block) if compile else block, preserve_rng_state=False)
+        return in_checkpoint(_compiled(block) if compile else block)
 
     stacks = _outermost_lists(model)
     for stack in stacks:
@@ -110,7 +104,7 @@ class Contender:
 
     def warmed_up(self, case: Case) -> Step:
         """Compiled and past its first steps, but not yet captured."""
-        with _room_to_compile() if self.compile else contextlib.nullcontext():
+        with room_to_compile() if self.compile else contextlib.nullcontext():
             step = self._step(case)
             for _ in range(WARM_UP_STEPS):
                 step()

@@ -20,7 +20,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def time_steps(step: Step, device: torch.device, count: int) -> float:
-    """Milliseconds per step, back to back, so that a step takes the longer of its host's and its device's time."""
+    """Milliseconds per step, back to back, so that a step takes the longer of its CPU time and its GPU time."""
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(count):

@@ -14,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from ..files import PathLike, writing
+from ..torch_private.dynamo import inductor_cache_dir
 from .options import ProfileError
 from .timing import synchronize
 
@@ -40,12 +41,10 @@ def record(
 
 
 def _generated_file(event: Event) -> Path | None:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
     if event.get("args", {}).get("kernel_file"):
         return Path(event["args"]["kernel_file"])
     if event.get("cat") == "python_function" and (call := _GENERATED_CALL.search(event["name"])):
-        return Path(cache_dir(), call[1][1:3], call[1])
+        return Path(inductor_cache_dir(), call[1][1:3], call[1])
     return None
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..autocast import fp8_autocast
 from ..errors import InputError, StateError
@@ -16,7 +15,7 @@ from ..graphs.pool import GraphPool
 from ..nn.layers import has_fp8_layers
 from ..recipe import Recipe, recipe_or_default
 from ..scaling.weight_cache import invalidate_all
-from ..torch_private import tensors_in
+from ..torch_private import tensors_in, tree_map_only
 from .runner import device_of
 from .setup import configure
 

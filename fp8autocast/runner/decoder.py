@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
 from ..errors import StateError
 from ..frames import local
@@ -22,6 +21,7 @@ from ..kernels.enums import TILE
 from ..nn.class_swap import Mixin, original_class
 from ..runtime.host_copies import fetch
 from ..runtime.memory import Size
+from ..torch_private import tree_map_only
 from ..unpadding.attention import Sequences
 from ..unpadding.families import is_known_decoder, why_keeps_padding
 from ..unpadding.packing import KeepsPadding, Packing, bucket, plan_packing

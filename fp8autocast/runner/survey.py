@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..nn.forwards import written_at
 from ..nn.tensors import is_plain
-from ..torch_private import forward_hooks, has_backward_hooks, has_global_readers, has_hooks, is_sharded
+from ..torch_private import COMPILED_CALL, forward_hooks, has_backward_hooks, has_global_readers, has_hooks, is_sharded
 
 # Code that keeps no hidden state and calls no collective of its own.
 _KNOWN = "torch.", "transformers.", "peft.", "kernels.", "liger_kernel.", "fp8autocast."
@@ -83,7 +83,7 @@ def take_survey(root: nn.Module, ignored: Collection[nn.Module] = ()) -> Survey:
         if module is not root and has_hooks(module):
             _note_code(survey, [vars(module).get("forward")], name)
             survey.hooked = survey.hooked or (f"a {name} has a hook" if _has_foreign_hooks(module) else None)
-        if module._compiled_call_impl is not None or "_orig_mod" in module._modules:
+        if getattr(module, COMPILED_CALL) is not None or "_orig_mod" in module._modules:
             survey.compiled = f"a {name} is compiled"
         if vars(module).get("is_causal") is False:
             survey.mixes_tokens = f"a {name} is not causal"

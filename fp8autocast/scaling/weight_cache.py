@@ -1,24 +1,22 @@
-"""FP8 weights that `is_first_microbatch` keeps from one micro-batch to the next.
+"""FP8 weights that `is_first_microbatch` caches from one micro-batch to the next.
 
 Whether they are valid is a number on the device, so that one CUDA graph can serve every micro-batch.
 """
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..formats import E4M3
 from ..hardware import is_capturing
 from ..kernels.enums import Stat
 from ..kernels.quantized import round_up
-from ..process import is_pinned, process, require_not_capturing
+from ..process import after_each_optimizer_step, is_pinned, process, require_not_capturing
 from ..torch_private import bookkeeping, version
 from ..torch_private.dynamo import static_address
 
@@ -112,12 +110,11 @@ def invalidate_all() -> None:
         WeightCache.filled.clear()  # or an optimizer for each layer would take quadratic time
 
 
-def _after_step(*_: object) -> None:
+def _after_step(_: object) -> None:
     # All caches, since an optimizer may hold shards or master copies, and not the parameters that were cast.
     process.optimizer_steps += 1
     invalidate_all()
 
 
-@functools.cache
 def watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_after_step)
+    after_each_optimizer_step(_after_step)

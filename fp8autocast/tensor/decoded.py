@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import StateError
-from ..torch_private import forbid_data_pointer, written_by
+from ..torch_private import NO_TORCH_FUNCTION, forbid_data_pointer, tree_map_only, written_by
 
 
 class DecodedWeight(Tensor):
@@ -22,7 +21,7 @@ class DecodedWeight(Tensor):
     read: Callable[[], Tensor]
     write: Callable[[Tensor], None] | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, dtype: torch.dtype, read: Any, write: Any) -> DecodedWeight:

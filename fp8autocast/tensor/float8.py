@@ -15,6 +15,7 @@ from ..kernels.enums import Granularity, Policy, Stat
 from ..kernels.line_cast import cast_lines
 from ..kernels.producers import Producer
 from ..kernels.quantized import CastOutputs
+from ..torch_private import NO_TORCH_FUNCTION
 from .table import HANDLERS, unsupported
 
 
@@ -105,7 +106,7 @@ class Float8Tensor(Tensor):
     _read_only: bool  # its scales also serve values that it does not hold
     _agreed_in: str  # the name of a process group whose ranks all have this scale
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(

@@ -8,10 +8,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import StateError
-from ..torch_private import written_by
+from ..torch_private import NO_TORCH_FUNCTION, tree_map_only, written_by
 from .float8 import Float8Tensor, wrapper_like
 
 aten = torch.ops.aten
@@ -35,7 +34,7 @@ class ShardedWeight(Tensor):
     name_in_module: str | None = None  # of a stack of experts, since their module has several
     writes: list[int]  # one number, shared with its views; fused optimizers do not bump `_version`
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: Any, plain: Tensor, writes: list[int] | None = None, name: str | None = None) -> ShardedWeight:
@@ -95,7 +94,7 @@ class GatheredWeight(Tensor):
     stack_agrees: bool  # its siblings have the same scale
     fetch: Callable[[], None] | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: Any, dtype: torch.dtype, **fields: Any) -> GatheredWeight:

@@ -10,9 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.module_tracker import ModuleTracker
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # for a subclass that works in dispatch alone
 
 
 def in_backward() -> bool:
@@ -129,6 +135,14 @@ def has_global_readers() -> bool:
 def as_plain_tensors() -> Any:
     """A context in which torch's functions pass by the `__torch_function__` of subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def local_tensor(tensor: Any) -> Any:
+    """A DTensor's part on this rank, outside autograd. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

@@ -132,3 +132,10 @@ def wrap_checkpoints(new_call: Callable[[], Checkpointed], instead: Callable[[],
 
     reentrant.apply = classmethod(apply_reentrant)
     hook.__init__, hook.__enter__, hook.__exit__ = init_hook, enter_hook, leave_hook
+
+
+def in_checkpoint(module: torch.nn.Module) -> torch.nn.Module:
+    """For a module that draws no random numbers."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    return checkpoint_wrapper(module, preserve_rng_state=False)

@@ -138,3 +138,16 @@ def never_traced(function: F) -> F:
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = "it changes FP8 state on the host"  # type: ignore[attr-defined]
     return function
+
+
+def room_to_compile() -> contextlib.AbstractContextManager[Any]:
+    """For compiling the same functions many times. Past its limit the compiler would quietly run them in eager mode."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=max(config.recompile_limit, 128))
+
+
+def inductor_cache_dir() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()

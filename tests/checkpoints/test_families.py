@@ -3,9 +3,7 @@
 import copy
 import json
 import re
-import sys
 import time
-import warnings
 
 import pytest
 import torch
@@ -241,22 +239,3 @@ def test_the_docs_show_the_committed_sweep():
 
     report = json.loads((ROOT / "benchmarks/results/families.json").read_text())
     assert families.markdown(report) in (ROOT / "docs/models.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    ("release", "scheme", "skip", "warns"),
-    [
-        ("5.14.1", "rowwise", [], True),
-        ("5.15.0.dev0", "rowwise", [], False),
-        ("5.14.1", "rowwise", ["experts"], False),
-        ("5.7.0", "blockwise", [], True),
-        ("5.9.0", "blockwise", [], False),
-    ],
-)
-def test_export_warns_if_this_transformers_would_misread_experts(release, scheme, skip, warns, monkeypatch, tmp_path):
-    model = mixture("Qwen3Moe")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", release)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        fp8.export(model, tmp_path, scheme, skip=skip)
-    assert any(f"transformers {release} would misread" in str(one.message) for one in seen) == warns

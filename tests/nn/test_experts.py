@@ -370,3 +370,19 @@ def test_real_configs_are_nearly_all_in_fp8(family):
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(getattr(transformers, f"{family}Config")(**REAL[family]))
     assert fp8.summary(fp8.convert(model, fuse=False)).coverage > 0.99
+
+
+class WrittenOut(torch.nn.Module):
+    gain = 1
+
+    def forward(self, x):
+        return self.gain * x * torch.sigmoid(x)
+
+
+def test_an_activation_is_known_by_its_formula(device):
+    module, inputs = fp8.convert(experts(device=device)), routed(device=device)
+    same = copy.deepcopy(module)
+    same.act_fn = WrittenOut()
+    assert_equal(outcome(same, inputs), outcome(module, inputs))
+    same.act_fn.gain = 2
+    assert error(outcome(same, inputs)["y"], 2 * outcome(module, inputs)["y"]) < 0.1

@@ -16,7 +16,7 @@ from ...nn.base import LinearLayer, weight_of
 from ...nn.class_swap import original_class
 from ...nn.forwards import is_ours
 from ...nn.lora_params import base_of
-from ...nn.parallel_hooks import parallel_style
+from ...torch_private.parallel_hooks import parallel_style
 from . import objects, sandbox, torch_ops
 from .graph import ARGUMENT, CALL, INPUT, LAYER, Node, Trace
 from .guards import (
@@ -80,7 +80,7 @@ class Signature(NamedTuple):
 
 class Settings(NamedTuple):
     is_layer: Callable[[nn.Module], bool]  # calls of these are LAYER steps
-    inlines: bool = True  # follows calls of other children, as opposed to noting them
+    inlines: bool = True  # follows calls of other children, as opposed to recording each as one step
     evaluating: bool = False  # as if `eval()` had been called
 
 

@@ -17,9 +17,8 @@ from ..functional.grouped import has_one_scale
 from ..functional.plan import GradsNeeded
 from ..kernels.producers import Activation
 from ..kernels.routing import Routing, route_op
-from .class_swap import Mixin, mix_in
-from .expert_forms import (
-    activation_kind,
+from ..nn.class_swap import Mixin, mix_in
+from ..nn.expert_forms import (
     has_default_gate,
     has_gate,
     holders_of_forward,
@@ -28,8 +27,9 @@ from .expert_forms import (
     post_expert_norm,
     weight_names,
 )
-from .grouped import GroupedLayer, GroupedState, route_sorted, with_bias
-from .tensors import is_distributed
+from ..nn.grouped import GroupedLayer, GroupedState, route_sorted, with_bias
+from ..nn.tensors import is_distributed
+from .activations import activation_kind
 
 
 def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
@@ -61,7 +61,7 @@ class Experts(Mixin):
 
     def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, gated: bool) -> Any:
         """None where the activation, the recipe or the widths rule it out."""
-        kind = activation_kind(getattr(self, "act_fn", None)) if self._fp8.fuse else None
+        kind = activation_kind(getattr(self, "act_fn", None), x) if self._fp8.fuse else None
         if kind is None:
             return None
         first, last = self._fp8.weights.values()

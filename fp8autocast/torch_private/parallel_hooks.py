@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..torch_private import forward_hooks, has_backward_hooks, has_own_forward
+from . import forward_hooks, has_backward_hooks, has_own_forward
 
 COLWISE, ROWWISE = "ColwiseParallel", "RowwiseParallel"
 _STYLE_MODULES = ("torch.distributed.tensor.parallel.style", "fp8autocast.distributed.styles")
