@@ -7,6 +7,7 @@ import pytest
 
 import fp8autocast as fp8
 from tests.support.paths import ROOT
+from tests.support.ranks import fresh_processes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,7 +26,11 @@ def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "sample.py"
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    runpy.run_path(str(script))
+    # In a process where no earlier test has made an FP8 layer, which installs the checkpoint wrappers and more.
+    process = fresh_processes().Process(target=runpy.run_path, args=(str(script),))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -15,13 +16,26 @@ from tests.support.paths import FIXTURES
 from tests.support.zoo import error
 
 
+class Lenient:
+    """In pickle's place. An empty module stands in for a class that this release of another library lacks."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError):
+                if module.startswith("fp8autocast"):
+                    raise
+                return type(name, (torch.nn.Module,), {})
+
+
 class Release:
     def __init__(self, version):
         self.version, self.folder = version, FIXTURES / f"stored_{version}"
         self.expected = torch.load(self.folder / "expected.pt")
 
-    def unpickled(self, name):
-        return torch.load(self.folder / f"{name}.pt", weights_only=False)
+    def unpickled(self, name, **options):
+        return torch.load(self.folder / f"{name}.pt", weights_only=False, **options)
 
     def assert_computes(self, model, name):
         torch.testing.assert_close(stored.step(model), self.expected[name], rtol=1e-4, atol=1e-6)
@@ -99,10 +113,16 @@ def test_the_scaling_state_of_a_mixture_of_experts(release):
 
 
 @pytest.mark.parametrize("name", stored_mixtures.MODELS)
-def test_a_pickled_language_model(name, with_experts):
-    if stored_mixtures.versions() != with_experts.expected["versions"]:
-        pytest.skip("transformers and peft open only the pickles of their own release")
-    with_experts.assert_trains(with_experts.unpickled(name), name)
+def test_a_pickled_language_model(name, with_experts, tmp_path):
+    """transformers and peft can run only their own release's objects. What is ours in them serves under any."""
+    old, new = with_experts.unpickled(name, pickle_module=Lenient), stored_mixtures.MODELS[name]()
+    new.load_state_dict(old.state_dict())
+    if name == "experts":
+        fp8.save_meta(old, tmp_path / "meta.npz")
+        fp8.load_meta(new, tmp_path / "meta.npz")
+    with_experts.assert_trains(new, name)
+    if stored_mixtures.versions() == with_experts.expected["versions"]:
+        with_experts.assert_trains(old, name)
 
 
 def test_the_scaling_state_of_experts(with_experts):

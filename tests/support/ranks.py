@@ -27,6 +27,13 @@ SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.checkpoint.state_d
 TIMEOUT = 240  # seconds for one case, the start of the processes included
 
 
+def fresh_processes():
+    """A multiprocessing context whose processes start with the slow imports done, but nothing of ours."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(SLOW_IMPORTS)
+    return context
+
+
 def _serve(rank, size, backend, device, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -60,8 +67,7 @@ class Ranks:
         self.settings, self.size, self.processes = (size, backend, device), size, []
 
     def _start(self):
-        context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-        context.set_forkserver_preload(SLOW_IMPORTS)
+        context, self.folder = fresh_processes(), tempfile.TemporaryDirectory()
         self.pipes = []
         for rank in range(self.size):
             ours, theirs = context.Pipe()
