@@ -87,7 +87,8 @@ def norm(site: Site, module: nn.Module, terms: tuple[Any, ...], passes_on: bool)
     if parameters is None:
         x = x if addend is None else x + addend
         return module(x), None, x
-    if passes_on or addend is not None:
+    # Without gradients here, later readers that have them would get a detached tensor.
+    if (passes_on and torch.is_grad_enabled()) or addend is not None:
         y, stats, x = add_and_normalize(x, addend, *parameters)
     else:
         y, stats = normalize(x, *parameters)

@@ -111,6 +111,7 @@ TRANSCRIBED = {
     "a class": "both = self.helper(h)\nh = both[0] if isinstance(both, tuple) else both",
     "random numbers": "h = F.dropout(h, 0.5) + torch.rand_like(h)",
     "results of other kinds": "more = (None, 3, h.shape[-1], {'h': h}['h'])",
+    "a norm without gradients": "turn = torch.set_grad_enabled\nturn(False)\nn = self.second(x)\nturn(True)\nh = h + n",
     "a check that passes": "if x.shape[-1] != 128:\n    raise ValueError(f'{x.shape} is wrong')",
 }
 LEFT = {
@@ -140,11 +141,18 @@ def test_the_forwards_own_exception_is_raised():
             model(-torch.ones(4, WIDTH))
 
 
-@pytest.mark.parametrize("middle", ["self.helper(h)\nh = -h if self.flag else h", "self.helper(h, {'h': h})"])
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "self.helper(h)\nh = -h if self.flag else h",
+        "self.helper(h)\nh = -h if hasattr(self, 'new') else h",
+        "self.helper(h, {'h': h})",
+    ],
+)
 def test_a_change_that_no_guard_can_foresee_is_an_error(middle):
     model = block_with(middle)
-    model.helper.register_forward_hook(lambda *_: setattr(model, "flag", True))
-    with fp8.fp8_autocast(), pytest.raises(fp8.StateError, match=r"changed (flag|a dictionary).*fuse=False"):
+    model.helper.register_forward_hook(lambda *_: vars(model).update(flag=True, new=1))
+    with fp8.fp8_autocast(), pytest.raises(fp8.StateError, match=r"changed (flag|new|a dictionary).*fuse=False"):
         model(torch.ones(4, WIDTH))
 
 

@@ -71,11 +71,12 @@ def contained_frames() -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if type(frame.f_globals) is _Globals]
 
 
-def identity_tests_under_way(frame: FrameType) -> list[IdentityTest]:
-    """Those whose operand the frame may be computing right now."""
-    tests = [test for on_line in _identity_tests(frame.f_code).values() for test in on_line]
-    # The running instruction's offset may be that of the caches after it.
-    running = max(one.offset for one in _instructions(frame.f_code) if one.offset <= frame.f_lasti)
+@functools.lru_cache(4096)
+def identity_tests_at(code: CodeType, offset: int) -> list[IdentityTest]:
+    """Those whose operand the instruction there may be computing."""
+    tests = [test for on_line in _identity_tests(code).values() for test in on_line]
+    # A running instruction's offset may be that of the caches after it.
+    running = max(one.offset for one in _instructions(code) if one.offset <= offset)
     return [test for test in tests if any(step.offset == running for step in test.steps)]
 
 

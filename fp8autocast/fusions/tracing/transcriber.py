@@ -62,7 +62,7 @@ def _require_unchanged(name: str, found: Any, expected: Any) -> None:
     if type(expected) is dict:
         same = found.keys() == expected.keys() and all(map(operator.is_, found.values(), expected.values()))
     else:
-        same = found is expected or found == expected
+        same = found is expected or (type(found) is type(expected) and found == expected)
     if not same:
         raise StateError(f"A call within a fused forward changed {name}, which that reads; convert with fuse=False.")
 
@@ -181,7 +181,7 @@ class Transcriber(Tracer):
         """No stand-in can answer `is None`. So where the code will ask that, the statements ask it right away."""
         frames = sandbox.contained_frames()
         origin = (frames[0].f_code, frames[0].f_lasti, index) if frames else None
-        tests = [test for frame in frames for test in sandbox.identity_tests_under_way(frame)]
+        tests = [test for frame in frames for test in sandbox.identity_tests_at(frame.f_code, frame.f_lasti)]
         if not all(test.against_none for test in tests):
             raise Stop("uses `is` on something that is only known when it runs")
         if not tests and origin not in self.may_be_none:
@@ -217,7 +217,8 @@ class Transcriber(Tracer):
     def read(self, owner: Real, reader: Reader, key: Any, path: Path | None = None) -> Any:
         """Guards are checked before the call. So after an effect, numbers are read again and flags checked again."""
         is_data = reader in (GLOBAL, ITEM, KEYS) or (reader is ATTRIBUTE and not objects.is_function(owner.value))
-        if not (self.has_effects and is_data and is_constant(value := reader.read(owner.value, key))):
+        value = reader.read(owner.value, key)
+        if not (self.has_effects and is_data and (value is ABSENT or is_constant(value))):
             return super().read(owner, reader, key, path)
         (now,) = self.emit(reader, (self._variable_at(owner.place), key), Kind.READ).targets
         if type(value) in (int, float):
