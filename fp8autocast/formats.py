@@ -54,3 +54,15 @@ def inverse_for(amax: Tensor, scale: Tensor) -> Tensor:
 def encode(values: Tensor, scale: Tensor, encoding: Encoding) -> Tensor:
     """`saturate(values * scale)` for float32 values. An infinity becomes NaN, not a plausible number."""
     return (values * scale).clamp_(-encoding.max, encoding.max).add_(values * 0).to(encoding.dtype)
+
+
+def widened(data: Tensor) -> Tensor:
+    """FP8 data in float32. torch converts it value by value on the CPU, but float16 by vectors."""
+    if not data.is_cpu or data.numel() < 2**14:
+        return data.float()
+    bits = data.view(torch.int8).to(torch.int16)
+    if data.dtype == E5M2.dtype:  # float16's upper byte
+        return (bits << 8).view(torch.float16).float()
+    # One exponent bit fewer, and so 2**8 times too small. The largest pattern, NaN, would read as 480.
+    values = ((bits << 7) & ~0x4000).view(torch.float16).float().mul_(256)
+    return values if values.max() < 480 and values.min() > -480 else data.float()

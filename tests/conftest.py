@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import fp8autocast as fp8
 from fp8autocast.process import process
 from tests.support.graphs import pretend_graphs
+from tests.support.processes import tune_process
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -16,6 +18,8 @@ hypothesis.settings.load_profile("seeded")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+tune_process()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,6 +36,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not available and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a million imported objects, which every full collection would visit
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,13 +1,12 @@
 """Runs each page's ```python blocks in order. A block fenced as ```py needs a GPU, ranks or a download."""
 
 import re
-import runpy
 
 import pytest
 
 import fp8autocast as fp8
 from tests.support.paths import ROOT
-from tests.support.ranks import fresh_processes
+from tests.support.processes import run_fresh
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,11 +25,7 @@ def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "sample.py"
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    # In a process where no earlier test has made an FP8 layer, which installs the checkpoint wrappers and more.
-    process = fresh_processes().Process(target=runpy.run_path, args=(str(script),))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+    run_fresh("import runpy, sys; runpy.run_path(sys.argv[1])", script)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

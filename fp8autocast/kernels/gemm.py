@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..errors import FP8Warning, InputError
-from ..formats import E5M2
+from ..formats import E5M2, widened
 from ..torch_private.dynamo import run_while_tracing
 from . import extension
 from .enums import Granularity
@@ -68,7 +68,7 @@ def _gemm(*args: Any) -> Tensor:
     elif on_fp8_gpu and granularity == b.granularity == Granularity.MX:
         out = torch.mm(mx_in_bfloat16(a), mx_in_bfloat16(b).t(), torch.float32)
     else:
-        out = (a.data.float() * inverse_scales(a)) @ (b.data.float() * inverse_scales(b)).t()
+        out = widened(a.data).mul_(inverse_scales(a)) @ widened(b.data).mul_(inverse_scales(b)).t()
     return (out if bias is None else out + bias.float()).to(dtype)
 
 

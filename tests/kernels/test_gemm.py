@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fp8autocast as fp8
+from fp8autocast.formats import widened
 from fp8autocast.kernels import cast
 from fp8autocast.kernels.enums import Granularity, Policy
 from fp8autocast.kernels.gemm import gemm, mx_in_bfloat16
@@ -92,3 +93,11 @@ def test_one_kernel_serves_every_token_count_of_its_range(granularities):
             a, a64 = quantized(heavy_tailed(m, k, DTYPES[0]).cuda(), granularities[0], 1)
             b, b64 = quantized(heavy_tailed(n, k, DTYPES[0]).cuda(), granularities[1], 0)
             assert (gemm(a, b, torch.float32) - a64 @ b64.t()).norm() < 1e-3 * (a64 @ b64.t()).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("with_nan", [False, True])
+def test_every_byte_widens_as_in_torch(dtype, with_nan):
+    data = torch.arange(256, dtype=torch.uint8).repeat(128)
+    data = (data if with_nan else data[~data.view(dtype).float().isnan()]).view(dtype)
+    torch.testing.assert_close(widened(data), data.float(), rtol=0, atol=0, equal_nan=True)

@@ -1,7 +1,5 @@
 import functools
 import gc
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -14,7 +12,7 @@ from torch.utils.checkpoint import (
 )
 
 import fp8autocast as fp8
-from tests.support.paths import ROOT
+from tests.support.processes import run_fresh
 from tests.support.zoo import RECIPES, assert_same, batches, llama_config, loss_of, net, saved_bytes, train
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
@@ -272,4 +270,4 @@ assert x.grad.any()
 
 def test_a_frozen_model_is_recomputed_in_a_process_that_has_no_other_fp8_layer(tmp_path):
     for how in ("freeze", "unpickle"):
-        subprocess.run([sys.executable, "-c", FROZEN_BASE, how, tmp_path / "model.pt"], cwd=ROOT, check=True)
+        run_fresh(FROZEN_BASE, how, tmp_path / "model.pt")

@@ -22,21 +22,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fp8autocast as fp8
 from fp8autocast.process import process as process_state
+from tests.support.processes import fresh_processes, tune_process
 
-SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"]
 TIMEOUT = 240  # seconds for one case, the start of the processes included
-
-
-def fresh_processes():
-    """A multiprocessing context whose processes start with the slow imports done, but nothing of ours."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
-    return context
 
 
 def _serve(rank, size, backend, device, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    gc.freeze()
+    tune_process()
     if device == "cuda":
         torch.cuda.set_device(0)
         # NCCL refuses two ranks on one GPU, unless each passes for another host.
