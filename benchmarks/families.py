@@ -29,8 +29,8 @@ from tqdm import tqdm
 
 import fp8autocast as fp8
 from fp8autocast.conversion.selection import is_linear
-from fp8autocast.inference.encoding import SCHEMES
 from fp8autocast.nn.expert_forms import is_experts
+from fp8autocast.tensor.encoding import SCHEMES
 
 AGREES, REFUSED, UNCLEAR, WRONG = "agrees", "refused", "unclear", "wrong"
 TRAINING = "training"

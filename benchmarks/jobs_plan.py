@@ -50,7 +50,9 @@ CONTENDERS = {
     "packed_te": Contender("Transformer Engine's Linear, packed", packed=True, library="transformer_engine"),
     "unsloth": Contender("Unsloth in bf16, padded", library="unsloth"),
     "ours": Contender("the stock script with `FP8Callback()`", callback={}),
-    "ours_always": Contender('the same with `recompute="always"`', callback={"recompute": "always"}),
+    "ours_frozen": Contender("the same on a frozen FP8 base", library="frozen", callback={}),
+    "ours_packed_eager": Contender("`cuda_graphs=False`, on packed batches", True, callback={"cuda_graphs": False}),
+    "ours_always": Contender('`FP8Callback(recompute="always")`', callback={"recompute": "always"}),
     "ours_capped": Contender("`FP8Callback()` within 1.1 times the stock script's memory", callback={}, cap=1.1),
 }
 

@@ -16,7 +16,7 @@ from jobs_plan import Contender, Workload
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fp8autocast import summary
+from fp8autocast import quantize_model_fp8, summary
 from fp8autocast.integrations.huggingface import FP8Callback
 from fp8autocast.profiler import ProfileError, jobs, peers, run
 from fp8autocast.unpadding.attention import Sequences, packed_attention
@@ -97,7 +97,17 @@ def with_unsloth(config: Any, job: jobs.Job, device: torch.device) -> Any:
     return FastLanguageModel.get_peft_model(model, job.lora_rank) if job.lora_rank else model
 
 
-PREPARE = {"compile": compiled, "torchao": with_torchao, "transformer_engine": with_transformer_engine}
+def frozen(model: Any) -> Any:
+    quantize_model_fp8(model)
+    return model
+
+
+PREPARE = {
+    "compile": compiled,
+    "torchao": with_torchao,
+    "transformer_engine": with_transformer_engine,
+    "frozen": frozen,
+}
 
 
 class Entrant:

@@ -6,11 +6,14 @@ Worker processes prepare side by side, and then take the GPU in turn, one worklo
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,13 +24,35 @@ from harness import Worker, WorkerError, command_line, header, share_cores
 from tables import Report, Rows, parser_for, read
 
 from fp8autocast import FP8Error
-from fp8autocast.profiler import options
+from fp8autocast.profiler import options, timing, tracing
+from fp8autocast.profiler.breakdown import breakdown
 from fp8autocast.profiler.results import kernel_table
 from fp8autocast.profiler.tracing import write_file
 
 MOST_PROCESSES, MOST_KERNELS = 19, 12
 Pair = tuple[str, str]  # a workload and a contender
 Crew = dict[Worker, list[str]]  # a workload's processes, each with the names of its contenders
+
+
+def median_time(step: Any, device: torch.device, rounds: int, seconds: float) -> dict[str, Any]:
+    """After two steps to warm up. `gib` is all allocated memory at its peak."""
+    timer = functools.partial(timing.time_steps, step, device)
+    timer(2)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    count = max(1, int(seconds * 1e3 / timer(1)))
+    times = [timer(count) for _ in range(rounds)]
+    row = {"ms": statistics.median(times), "spread": max(times) / min(times) - 1}
+    return row | ({"gib": torch.cuda.max_memory_allocated() / 2**30} if device.type == "cuda" else {})
+
+
+def kernel_times(step: Any, device: torch.device) -> dict[str, Any]:
+    """The milliseconds of all kernels in one more step, and of the longest."""
+    kernels: collections.Counter[str] = collections.Counter()
+    trace = tracing.record(step, device, 1, of_device_only=True)
+    for kernel in breakdown(trace, 1, device.type == "cuda", None)["kernels"]:
+        kernels[kernel["name"][:80]] += kernel["us"] / 1e3
+    return {"busy_ms": kernels.total(), "kernels": {name: round(ms, 2) for name, ms in kernels.most_common(24)}}
 
 
 def one_by_one(
@@ -63,6 +88,12 @@ def parser_of(description: str | None, workloads: Collection[str], contenders: C
     parser.add_argument("--at-once", type=int, default=4, help="large models that compile at a time (default: 4)")
     parser.add_argument("--patience", type=float, default=600, help="seconds allowed for compiling (default: 600)")
     return parser
+
+
+def add_timing_options(parser: argparse.ArgumentParser, rounds: int, seconds: float) -> None:
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--seconds", type=float, default=seconds, help=f"of one round (default: {seconds})")
+    parser.add_argument("--kernels", action="store_true", help="print the longest kernels, which the JSON always has")
 
 
 def chosen_pairs(runs: list[str], usual: Mapping[str, Sequence[str]], contenders: Collection[str]) -> list[Pair]:

@@ -23,9 +23,7 @@ from fp8autocast.profiler import options
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = turns.parser_of(__doc__, WORKLOADS, CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=0.5, help="of one round (default: 0.5)")
-    parser.add_argument("--kernels", action="store_true", help="print the longest kernels, which the JSON always has")
+    turns.add_timing_options(parser, rounds=4, seconds=0.5)
     args = parser.parse_args(argv)
     options.require_timing(args.rounds, args.seconds)
     args.pairs = turns.chosen_pairs(args.runs, {name: one.contenders for name, one in WORKLOADS.items()}, CONTENDERS)

@@ -64,6 +64,7 @@ CONTENDERS = {
     "ours_kept_eager": Contender("fp8autocast, eager, cached weights", "fp8autocast", False, keeps_weights=True),
     "ours_kept": Contender("fp8autocast, compiled, cached weights", "fp8autocast", keeps_weights=True),
     "ours_bf16_gather": Contender("fp8autocast, compiled, bf16 all-gather", "fp8autocast", fp8_all_gather=False),
+    "ours_fp8_base_eager": Contender("fp8autocast, eager, FP8 base", "fp8autocast", compile=False, fp8_base=True),
     "ours_fp8_base": Contender("fp8autocast, compiled, FP8 base", "fp8autocast", fp8_base=True),
 }
 
@@ -74,6 +75,7 @@ _BOTH_WAYS = "bf16_eager", "bf16", "ours_eager", "ours"
 _1B = Workload(2048, 8192, 32, 8, 128256, 16, 8, 2048, config=_TIED, contenders=_EVERYONE)
 # A quarter of the layers and of the vocabulary, so that each part has its share of the whole model's time.
 _QUARTER_8B = Workload(4096, 14336, 32, 8, 32064, 8, 4, 4096)
+_TWELFTH_30B = Workload(2048, 6144, 32, 4, 12672, 4, 4, 4096, "qwen3_moe", _MOE, contenders=_BOTH_WAYS)  # Qwen3-30B-A3B
 WORKLOADS = {
     "llama_1b": _1B,
     "llama_1b_short": dataclasses.replace(
@@ -88,8 +90,8 @@ WORKLOADS = {
     "llama_8b_short": dataclasses.replace(
         _QUARTER_8B, sequences=1, micro_batches=4, contenders=("bf16", "ours_eager", "ours_kept_eager")
     ),
-    # A twelfth of Qwen3-30B-A3B.
-    "moe_30b_twelfth": Workload(2048, 6144, 32, 4, 12672, 4, 4, 4096, "qwen3_moe", _MOE, contenders=_BOTH_WAYS),
+    "moe_30b_twelfth": _TWELFTH_30B,
+    "moe_lora": dataclasses.replace(_TWELFTH_30B, lora=True, contenders=("bf16_eager", "bf16", "ours_fp8_base_eager")),
     "float32_weights": dataclasses.replace(_QUARTER_8B, sequences=2, float32_weights=True),
     "fsdp": dataclasses.replace(
         _QUARTER_8B, sequences=2, float32_weights=True, fsdp=True, contenders=("bf16", "ours", "ours_bf16_gather")

@@ -13,6 +13,8 @@ SPEED_UPS = {
     "compiled, over torchao": ("ours", "torchao"),
     "compiled, over Transformer Engine": ("ours", "te"),
     "compiled on an FP8 base, over compiled bf16": ("ours_fp8_base", "bf16"),
+    "eager on an FP8 base, over compiled bf16": ("ours_fp8_base_eager", "bf16"),
+    "eager on an FP8 base, over eager bf16": ("ours_fp8_base_eager", "bf16_eager"),
     "`cuda_graphs`, over compiled bf16": ("ours_graphed", "bf16"),
     "eager, over compiled bf16": ("ours_eager", "bf16"),
     "eager, over eager bf16": ("ours_eager", "bf16_eager"),

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import gc
-import statistics
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from turns import kernel_times, median_time
 from whole_step_plan import Contender, Workload
 
 import fp8autocast as fp8
-from fp8autocast.profiler import peers, run, timing, tracing
-from fp8autocast.profiler.breakdown import breakdown
+from fp8autocast.profiler import peers, run
 
 
 def shifted_loss(logits: Tensor, labels: Tensor, *_: object, **__: object) -> Tensor:
@@ -171,16 +169,5 @@ class Entrant:
     def measure(self, args: Any, _: object) -> tuple[str, dict[str, Any]]:
         """Runs alone. Gives the device's name, and the figures."""
         device, step = self.device, Trainer(*self.case)
-        timing.time_steps(step, device, 2)  # type: ignore[arg-type]
-        on_gpu, timer = device.type == "cuda", functools.partial(timing.time_steps, step, device)
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        count = max(1, int(args.seconds * 1e3 / timer(1)))
-        times = [timer(count) for _ in range(args.rounds)]
-        row: dict[str, Any] = {"ms": statistics.median(times), "spread": max(times) / min(times) - 1}
-        row |= {"loss": step.loss.item()} | ({"gib": torch.cuda.max_memory_allocated() / 2**30} if on_gpu else {})
-        kernels: collections.Counter[str] = collections.Counter()
-        for kernel in breakdown(tracing.record(step, device, 1, of_device_only=True), 1, on_gpu, None)["kernels"]:
-            kernels[kernel["name"][:80]] += kernel["us"] / 1e3
-        row |= {"busy_ms": kernels.total(), "kernels": {name: round(ms, 2) for name, ms in kernels.most_common(24)}}
-        return run.device_name(device), row
+        row = median_time(step, device, args.rounds, args.seconds) | {"loss": step.loss.item()}
+        return run.device_name(device), row | kernel_times(step, device)

@@ -3,7 +3,7 @@
 from . import _legacy_pickles  # noqa: F401  (lets pickle find what earlier releases wrote)
 from .autocast import autocast, fp8_autocast  # the class takes its module's place as an attribute
 from .calibration import calibrate, rank_sensitivity, round_weights
-from .checkpoints import export, load
+from .checkpoints import export, export_tensors, load
 from .checkpoints.layout import CheckpointError
 from .conversion.convert import convert, set_recipe
 from .conversion.summary import summary
@@ -72,6 +72,7 @@ __all__ = [
     "calibrate",
     "convert",
     "export",
+    "export_tensors",
     "fp8_autocast",
     "get_global_fp8_state",
     "health",

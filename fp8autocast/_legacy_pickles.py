@@ -6,6 +6,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import graphs, inference  # noqa: F401  (they get old names back)
@@ -21,7 +22,7 @@ from .inference.frozen import FrozenModule
 from .integrations.weight_caching import WeightCaching
 from .kernels.enums import Granularity, Policy
 from .nn import class_swap
-from .nn.base import weight_of
+from .nn.base import LinearLayer, weight_of
 from .nn.layer_state import LayerState
 from .nn.lora_layer import Adapted
 from .quantizers.base import FastAccum, LinearQuantizers, Quantizer
@@ -81,7 +82,7 @@ def _feed_forward_state(names: tuple[str, ...], _variant: int, _dropout: Any, lo
 
 
 def _nothing(*_: object) -> None:
-    """The hook that kept a frozen nn.TransformerEncoderLayer off its fast path."""
+    """Stands for functions that frozen models held, and no longer need."""
 
 
 def _same(forward: Any) -> Any:
@@ -102,6 +103,15 @@ def _upgrade_fused(module: Any, plan: Any) -> None:
     fused.join_stacks(module)
 
 
+def _upgrade_frozen(module: Any) -> None:
+    """Up to 0.2.0 the FP8 bytes were buffers."""
+    dtype = vars(module).pop("weight_dtype", torch.float32)
+    for name in [name for name in module._frozen_names() if name in module._buffers]:
+        module._install(name, module._buffers.pop(name), module._buffers[f"{name}_scale"], dtype)
+    if isinstance(module, LinearLayer):
+        vars(module)["_fp8"] = None
+
+
 def _upgrade(module: nn.Module) -> None:
     fields = vars(module)
     for obsolete in ("_fp8_stack", "_fp8_stacked"):
@@ -112,6 +122,10 @@ def _upgrade(module: nn.Module) -> None:
         fields["activation_relu_or_gelu"] = fields.pop("_fp8_activation")
     if isinstance(module, FrozenModule) and "fast_accum" in fields:  # True was the default, and so nobody's choice
         fields["fast_accumulation"] = None if fields.pop("fast_accum") else False
+    if isinstance(module, FrozenModule):
+        _upgrade_frozen(module)
+    if fields.get("save_pretrained") is _nothing:
+        del fields["save_pretrained"]
     if "_fp8_plan" in fields:
         _upgrade_fused(module, fields.pop("_fp8_plan"))
 
@@ -135,7 +149,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     },
     "inference.fused": {"FrozenFeedForward": Fused, "FrozenSharedInput": Fused, "_restack": fused.join_stacks},
     "inference.stack": {"Stack": SimpleNamespace},
-    "inference.quantize": {"_nothing": _nothing},
+    "inference.quantize": dict.fromkeys(("_nothing", "_refuse_save_pretrained"), _nothing),
     "recipe": {"Rule": _made_by(_quantizer), "Scheme": _made_by(_quantizers)},
     "scaling.storage": {
         "Table": _renamed(ScaleTable, "last_snapshot"),

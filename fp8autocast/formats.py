@@ -58,7 +58,7 @@ def encode(values: Tensor, scale: Tensor, encoding: Encoding) -> Tensor:
 
 def widened(data: Tensor) -> Tensor:
     """FP8 data in float32. torch converts it value by value on the CPU, but float16 by vectors."""
-    if not data.is_cpu or data.numel() < 2**14:
+    if not data.is_cpu or torch.compiler.is_compiling() or data.numel() < 2**14:
         return data.float()
     bits = data.view(torch.int8).to(torch.int16)
     if data.dtype == E5M2.dtype:  # float16's upper byte

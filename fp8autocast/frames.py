@@ -67,6 +67,9 @@ class _Local(threading.local):
         self.keep_activations: Callable[[], AbstractContextManager[None] | None] | None = None  # see memory.py
         self.keeps_copies = False  # there is room for FP8 copies that backward would otherwise cast again
         self.on_capture_stream = False  # both passes run on this thread, on stand-ins; see graphs/capture.py
+        # Within `generate`: the weights that it has cast, and its replayed steps. See runner/generation.py.
+        self.generation: Any = None
+        self.decoding: Any = None
         self.labels: Any = None  # of the language model whose decoder is about to run
         # What a language model tells its head; see fusions/loss.py.
         self.deferring_head = False

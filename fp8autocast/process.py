@@ -15,6 +15,7 @@ class Process:
     def __init__(self) -> None:
         self.compiled_inputs: list[dict[str, object]] = []
         self.training_blocks = 0  # outermost ones that were entered with gradients on, and have ended
+        self.weight_changes = 0  # optimizer steps and merges, which may leave a weight's version as it is
         self.step_listeners: list[Callable[[Optimizer], None]] = []
         self.reset()
 

@@ -133,29 +133,35 @@ class TensorwiseScaling(_Accumulating):
 
 @dataclass(frozen=True)
 class RowwiseScaling(_Accumulating):
-    """A power-of-two scale for each row of each operand. The weight gradient can stay in high precision."""
+    """A scale for each row of each operand. The weight gradient can stay in high precision.
+
+    `power_of_two=False` gives the float32 scales that serving engines and `export_tensors` use.
+    """
 
     fp8_format: Format = Format.E4M3
     high_precision_weight_grad: bool = False
+    power_of_two: bool = True
 
     @cached_property
     def quantizers(self) -> LinearQuantizers:
-        row, grad = RowwiseQuantizer(), RowwiseQuantizer(self.fp8_format.gradients.code)
+        row, grad = (RowwiseQuantizer(one.code, self.power_of_two) for one in (E4M3, self.fp8_format.gradients))
         if not self.high_precision_weight_grad:
             return symmetric(row, row, grad, self._fast_accum)
-        exact, weight_t = HighPrecision(), CurrentQuantizer(pow2=True)
+        exact, weight_t = HighPrecision(), CurrentQuantizer(pow2=self.power_of_two)
         return LinearQuantizers(row, row, grad, exact, weight_t, exact, self._fast_accum, symmetric=False)
 
 
 @dataclass(frozen=True)
 class BlockwiseScaling(Recipe):
-    """Power-of-two scales for 1 x 128 blocks of activations and gradients, and 128 x 128 blocks of weights."""
+    """Scales for 1 x 128 blocks of activations and gradients, and for 128 x 128 blocks of weights."""
 
     fp8_format: Format = Format.E4M3
+    power_of_two: bool = True
 
     @cached_property
     def quantizers(self) -> LinearQuantizers:
-        return symmetric(BlockQuantizer(), TileQuantizer(), BlockQuantizer(self.fp8_format.gradients.code), FastAccum())
+        x, grad = (BlockQuantizer(one.code, self.power_of_two) for one in (E4M3, self.fp8_format.gradients))
+        return symmetric(x, TileQuantizer(pow2=self.power_of_two), grad, FastAccum())
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,10 @@ def pytest_collection_finish():
     gc.freeze()  # a million imported objects, which every full collection would visit
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their frozen objects as leaks
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)

@@ -67,6 +67,8 @@ def test_a_pickled_model_goes_on_where_it_stopped(name, release):
         release.assert_computes(one, name)
     old, new = fp8.summary(model), fp8.summary(stored.MODELS[name]())
     known_then = [name for name, how in new.fused.items() if release.version != "0.1.1" or "residual" not in how]
+    if name in ("frozen_rowwise", "frozen_encoder"):  # only their layers were fused then
+        known_then = [name for name in known_then if "feed-forward" in new.fused[name] or "one cast" in new.fused[name]]
     assert old.layers == new.layers and list(old.fused) == known_then
 
 

@@ -43,6 +43,27 @@ Tensor gemm_op(Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_da
   return a.cols ? out : torch::stable::zero_(out);
 }
 
+Tensor gemm_few_tokens_op(Tensor a_data, Tensor a_scale, int64_t, Tensor b_data, Tensor b_scale, int64_t,
+                          OptionalTensor bias, ScalarType dtype, bool fast_accum) {
+  Call call(a_data);
+  const Matrix a = matrix_of(call, a_data, a_scale, Granularity::Row);
+  const Matrix b = matrix_of(call, b_data, b_scale, Granularity::Row);
+  STD_TORCH_CHECK(a.cols && b.rows && a.rows <= kTile, "fp8autocast: expected at most ", kTile, " tokens and a weight");
+  STD_TORCH_CHECK(!bias || (bias->numel() == b.rows && bias->scalar_type() == dtype),
+                  "fp8autocast: a GEMM's bias needs ", b.rows, " values of the output's type");
+  const Tensor product = call.empty({a.rows, b.rows}, Element::FP32),
+               out = call.empty({a.rows, b.rows}, element_of(dtype));
+  const auto unscaled = [](Matrix x) {
+    x.operand.scale = nullptr, x.operand.granularity = Granularity::Tensor;
+    return x;
+  };
+  launch(call, unscaled(a), unscaled(b), product, nullptr, fast_accum, false);
+  const Gemm p{a.operand,          b.operand,        a.rows, b.rows, a.cols, bias ? call.read(*bias) : nullptr,
+               pointer<void>(out), element_of(dtype)};
+  if (a.rows) scale_product(p, pointer<float>(product), call.stream);
+  return out;
+}
+
 void add_gemm_op(Tensor total, Tensor a_data, Tensor a_scale, int64_t a_granularity, Tensor b_data, Tensor b_scale,
                  int64_t b_granularity, bool fast_accum) {
   Call call(a_data);
@@ -66,6 +87,7 @@ Matrix matrix_of(Call& call, const Tensor& data, const Tensor& scale, Granularit
 
 STABLE_TORCH_LIBRARY_IMPL(fp8autocast, CUDA, m) {
   m.impl("gemm", TORCH_BOX(&gemm_op));
+  m.impl("gemm_few_tokens", TORCH_BOX(&gemm_few_tokens_op));
   m.impl("add_gemm", TORCH_BOX(&add_gemm_op));
 }
 

@@ -295,6 +295,8 @@ void update_scales(const Update&, cudaStream_t);
 
 // `workspace` is asked for that many bytes of scratch memory.
 void gemm(const Gemm&, int device, const std::function<void*(size_t)>& workspace, cudaStream_t);
+// out = product[m, n] * a's row scales * b's + bias, for a float32 product that was made without them.
+void scale_product(const Gemm&, const float* product, cudaStream_t);
 void grouped_gemm(const GroupedGemm&, bool in_blocks, const std::function<float*(int64_t)>& scratch, cudaStream_t);
 void thin_gemm(ThinGemm, const std::function<float*(int64_t)>& scratch, cudaStream_t);
 

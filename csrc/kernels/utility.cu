@@ -40,6 +40,15 @@ __global__ void fp8_sum_rows(const float* partials, int64_t rows, int64_t cols, 
   out[col] = static_cast<T>(sum);
 }
 
+template <class T>
+__global__ void fp8_scale_product(Gemm p, const float* product) {
+  const int64_t row = blockIdx.y, col = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (col >= p.n) return;
+  const float scale = static_cast<const float*>(p.a.scale)[row] * static_cast<const float*>(p.b.scale)[col];
+  const float bias = p.bias ? static_cast<float>(static_cast<const T*>(p.bias)[col]) : 0.f;
+  static_cast<T*>(p.out)[row * p.n + col] = static_cast<T>(fmaf(product[row * p.n + col], scale, bias));
+}
+
 }  // namespace
 
 void check(cudaError_t status) {
@@ -60,6 +69,14 @@ bool has_dependent_launch() { return device_attribute(cudaDevAttrComputeCapabili
 void transpose_bytes(const uint8_t* data, int64_t rows, int64_t stride, const Target& target, cudaStream_t stream) {
   const int tiles = static_cast<int>(tile_count(rows, target.cols));
   if (tiles) fp8_transpose<<<tiles, kTileThreads, 0, stream>>>(data, rows, stride, target);
+  check(cudaGetLastError());
+}
+
+void scale_product(const Gemm& p, const float* product, cudaStream_t stream) {
+  with_element(p.element, [&](auto zero) {
+    const dim3 blocks(ceil_div(p.n, kTileThreads), p.m);
+    fp8_scale_product<decltype(zero)><<<blocks, kTileThreads, 0, stream>>>(p, product);
+  });
   check(cudaGetLastError());
 }
 

@@ -16,12 +16,12 @@ from torch.nn import functional as F
 from ..autocast import fp8_autocast
 from ..formats import E4M3, encode
 from ..inference.choice import unwrapped
-from ..inference.encoding import ROWWISE
 from ..inference.plan import CalibrationError, Plan, plan_for_linear_layers
 from ..kernels import stored
 from ..kernels.enums import TILE
 from ..kernels.quantized import as_matrix
 from ..nn.base import weight_of
+from ..tensor.encoding import ROWWISE
 from ..text import some
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 from .padding import Padding

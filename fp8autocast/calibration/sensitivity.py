@@ -20,11 +20,11 @@ from ..errors import RecipeError
 from ..functional.autograd import linear
 from ..functional.weights import FrozenWeight
 from ..inference.choice import LayerName, unwrapped
-from ..inference.encoding import ROWWISE, stats_for
 from ..inference.linear import frozen_call
 from ..inference.plan import CalibrationError, Plan, plan_for_linear_layers
 from ..kernels.quantized import as_matrix
 from ..nn.base import weight_of
+from ..tensor.encoding import ROWWISE, stats_for
 from ..text import some, table
 from .batches import NO_BATCHES, Forward, call, check_arguments, evaluating, input_of, with_progress
 from .padding import Padding
@@ -79,7 +79,7 @@ class _Tap(torch.autograd.Function):
 def _squared_change(plan: Plan, name: str, x: Tensor, dy: Tensor) -> float:
     weight, scale, input_scale = plan.encode(name)
     with torch.autocast(x.device.type, enabled=False):
-        call = frozen_call(FrozenWeight(weight, scale), stats_for(input_scale), x.float(), (weight, None))
+        call = frozen_call(FrozenWeight([weight], scale), stats_for(input_scale), x.float(), (weight, None))
         (rounded,) = linear(x, (weight, None), call, None)
         exact = x.float() @ weight_of(plan.modules[name]).float().t()
     return float(((rounded - exact) * dy).sum(1).double().square().sum())

@@ -10,11 +10,11 @@ from torch import nn
 
 from ..conversion.selection import is_linear, select_layers
 from ..inference.choice import Choice, is_transposed, matrices_of
-from ..inference.encoding import BLOCKWISE, ROWWISE, STATIC
 from ..inference.frozen import FrozenModule
 from ..inference.plan import scheme_for
 from ..kernels.enums import TILE
 from ..nn.layers import is_pretrained
+from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC
 from ..text import some
 from . import engines, huggingface, layout, links
 from .dialects import dialect_for
@@ -24,8 +24,6 @@ from .rows import keeps_blocks, trace_rows
 
 
 def _require_exportable(model: Any) -> None:
-    if any("lora_" in name for name, _ in model.named_modules()) and hasattr(model, "peft_config"):
-        raise CheckpointError("The layout cannot express LoRA adapters; export model.merge_and_unload() instead.")
     is_rescaled = is_pretrained(model) and getattr(model.base_model, "layers_are_rescaled", False)
     if is_rescaled and model.config.rescale_every:
         raise CheckpointError(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..inference.encoding import BLOCKWISE, ROWWISE, STATIC
 from ..kernels.enums import TILE
+from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC
 from .layout import CONFIG, CheckpointError
 
 COMPRESSED_TENSORS, FP8_METHOD = "compressed-tensors", "fp8"

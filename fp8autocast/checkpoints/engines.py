@@ -10,10 +10,10 @@ from torch import nn
 
 from ..conversion.selection import is_linear
 from ..inference.choice import matrices_of
-from ..inference.encoding import BLOCKWISE, STATIC
 from ..inference.plan import engine_groups
 from ..kernels.enums import TILE
 from ..nn.class_swap import original_class
+from ..tensor.encoding import BLOCKWISE, STATIC
 
 EXPERT_LAYERS = r"re:.*\.experts\.\d+\..*"
 _EXPERT_LAYER = re.compile(r"(.*\.experts)\.\d+\.")

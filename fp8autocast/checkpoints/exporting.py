@@ -1,8 +1,8 @@
-"""`export`."""
+"""`export` and `export_tensors`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,23 @@ from ..calibration.kv_cache import attention_layers
 from ..conversion.selection import FilterFn, is_linear
 from ..files import PathLike
 from ..inference.choice import choose, unwrapped
-from ..inference.encoding import BLOCKWISE, STATIC, Encoded, stored_scale
 from ..inference.frozen import FrozenModule
 from ..inference.plan import CalibrationError, check_scheme, make_plan, should_fuse
 from ..inference.quantize import LayerCount
 from ..kernels.enums import Role
 from ..nn.layers import fp8_layers
 from ..nn.tensors import is_plain
-from ..tensor.decoded import DecodedWeight
+from ..tensor.decoded import Decoded
+from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC, Encoded, stored_scale
 from . import huggingface
+from .adapters import Merged
 from .contents import Contents
 from .folder import require_vacant
 from .layout import CheckpointError
 from .links import LastLink, Link, Tensors
 from .rows import Rows
 from .shards import require_safetensors
-from .writing import write
+from .writing import entries_of, write
 
 MAX_SHARD_BYTES = 5_000_000_000
 
@@ -55,41 +56,54 @@ def cache_scales(contents: Contents) -> dict[str, Tensor]:
 
 
 def _require_storable(name: str, tensor: Tensor) -> None:
-    is_whole = is_plain(tensor) or isinstance(tensor, DecodedWeight)
+    is_whole = is_plain(tensor) or isinstance(tensor, Decoded)
     if tensor.is_meta or not is_whole or tensor.layout != torch.strided:
         raise CheckpointError(f"{name!r} is not a whole, dense tensor in memory; load or gather the weights first.")
     # Buffers may hold an infinity on purpose, as masks do.
-    is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.itemsize > 1
+    is_weight = type(tensor) is nn.Parameter and tensor.is_floating_point() and tensor.itemsize > 1
     if is_weight and tensor.numel() and not torch.stack(torch.aminmax(tensor.detach())).isfinite().all():
         raise CheckpointError(f"The weight {name!r} is not finite; start from sound weights.")
 
 
 class ModelWeights:
-    """From a model in memory."""
+    """From a model in memory. Without `search`, row scales are those of the training recipes."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, merged: Merged, search: bool = True) -> None:
         fuse = None if contents.scheme == STATIC else False  # only static scales depend on it, and tracing takes time
-        self._contents, self._plan = contents, make_plan(contents.model, contents.scheme, contents.choice, fuse)
+        self._contents, self._merged = contents, merged
+        self._plan = make_plan(contents.model, contents.scheme, contents.choice, fuse, merged.values, search)
         self._converted, self._gathered = LastLink(self._convert), LastLink(self._gather)
         for name in [name for link in contents.links for name in link.sources]:
-            if name not in contents.owners or isinstance(contents.places[name].tensor, DecodedWeight):
+            if name not in contents.owners or isinstance(contents.places[name].tensor, Decoded):
                 _require_storable(name, contents.places[name].tensor)
 
-    def _convert(self, link: Link) -> Tensors:
-        tensors = {name: self._contents.places[name].tensor for name in link.sources}
-        return link.convert(
-            {name: one.read() if isinstance(one, DecodedWeight) else one.detach() for name, one in tensors.items()}
+    def _values(self, name: str) -> Tensor:
+        """Adapters on one of two tied modules change both, as they do when PEFT merges them."""
+        places = self._contents.places[name].places
+        return self._merged.values(
+            *next((one for one in places.values() if self._merged.is_adapted(one[0])), places[name])
         )
 
+    def _convert(self, link: Link) -> Tensors:
+        return link.convert({name: self._values(name) for name in link.sources})
+
+    def _encode(self, name: str) -> Encoded:
+        module, attribute = self._contents.places[name].places[name]
+        encoded = self._plan.encode(*self._contents.owners[name])
+        if isinstance(module, FrozenModule) and self._merged.is_adapted(module):
+            data, scale = module._frozen(attribute).encoding_of(self._values(name))
+            return Encoded(data, scale, encoded.input_scale)
+        return encoded
+
     def _gather(self, link: Link) -> Rows:
-        return Rows([self._plan.encode(*self._contents.owners[name]) for name in link.sources])
+        return Rows([self._encode(name) for name in link.sources])
 
     def plain(self, link: Link, target: str) -> Tensor:
         return self._converted(link)[target]
 
     def encoded(self, link: Link, target: str) -> Encoded:
         if link.conversion is None:
-            return self._plan.encode(*self._contents.owners[next(iter(link.sources))])
+            return self._encode(next(iter(link.sources)))
         return self._gathered(link).take(self._contents.rows(link)[target])  # type: ignore[index]
 
 
@@ -121,19 +135,19 @@ def export(
 ) -> LayerCount:
     """Writes an FP8 checkpoint for transformers, vLLM and SGLang to a new or empty folder. The model is unchanged.
 
-    A frozen model keeps its scheme and its choice of layers. For any other the default is "static", which needs
-    `calibrate` or FP8 training first; "rowwise" and "blockwise" need nothing. `kv_cache` adds the scales that
-    `calibrate(kv_cache=True)` measured. `tokenizer` may be a processor. The folder appears whole and checked, or not at
-    all. `skip`, `filter_fn`, `blocks_only` and the result are as for `quantize_model_fp8`.
+    Active adapters are merged. A frozen model keeps its scheme and its choice of layers. For any other the default is
+    "static", which needs `calibrate` or FP8 training first; "rowwise" and "blockwise" need nothing. `kv_cache` adds the
+    scales that `calibrate(kv_cache=True)` measured. `tokenizer` may be a processor. The folder appears whole and
+    checked, or not at all. `skip`, `filter_fn`, `blocks_only` and the result are as for `quantize_model_fp8`.
     """
     require_safetensors()
     if isinstance(max_shard_bytes, bool) or not isinstance(max_shard_bytes, int) or max_shard_bytes < 1:
         raise CheckpointError(f"max_shard_bytes={max_shard_bytes!r} is not valid; pass a positive integer.")
     if tokenizer is not None and not callable(getattr(tokenizer, "save_pretrained", None)):
         raise CheckpointError(f"tokenizer is a {type(tokenizer).__name__}; pass an object with save_pretrained.")
-    target, model = require_vacant(folder), unwrapped(model)
-    contents = contents_of(model, scheme, skip, filter_fn, blocks_only)
-    weights = ModelWeights(contents)
+    target, merged = require_vacant(folder), Merged(unwrapped(model))
+    contents = contents_of(model := merged.model, scheme, skip, filter_fn, blocks_only)
+    weights = ModelWeights(contents, merged)
 
     def write_files(staging: Path) -> None:
         if tokenizer is not None:
@@ -149,3 +163,16 @@ def export(
         fuse=should_fuse(model, None),
         cache_scales=cache_scales(contents) if kv_cache else {},
     )
+
+
+def export_tensors(model: nn.Module, scheme: str = ROWWISE) -> Iterator[tuple[str, Tensor]]:
+    """Each name and tensor that `export` would write, one layer at a time, as for updating a serving engine.
+
+    Active adapters are merged, and the model is unchanged. Weights are rounded as `RowwiseScaling` and
+    `BlockwiseScaling` round them with `power_of_two=False`. The tensors stay on their device, and those in high
+    precision may be the model's own.
+    """
+    merged = Merged(unwrapped(model))
+    contents = contents_of(merged.model, scheme, (), None, False)
+    entries = entries_of(contents, ModelWeights(contents, merged, search=False))
+    return (pair for entry in entries for pair in entry.tensors().items())

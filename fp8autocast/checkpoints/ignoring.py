@@ -8,7 +8,7 @@ from collections.abc import Collection
 from torch import nn
 
 from ..conversion.selection import select_layers
-from ..inference.encoding import BLOCKWISE
+from ..tensor.encoding import BLOCKWISE
 from .contents import Contents
 from .engines import EXPERT_LAYERS, expert_stack
 from .links import Tensors

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ..errors import FP8Error
 from ..formats import E4M3
-from ..inference.encoding import BLOCKWISE, STATIC, Encoded
 from ..inference.frozen import FrozenModule
 from ..kernels.enums import TILE
 from ..nn.layers import named_modules
+from ..tensor.encoding import BLOCKWISE, STATIC, Encoded
 
 FORMAT_VERSION = 1
 CONFIG, MANIFEST = "config.json", "fp8autocast.json"
@@ -123,7 +123,7 @@ def tensors_of(model: nn.Module) -> list[Tied]:
             if tensor is None or name in module._non_persistent_buffers_set:
                 continue
             is_frozen = isinstance(module, FrozenModule) and module._is_frozen_buffer(name)
-            if not is_frozen or name in module._frozen_names():  # type: ignore[operator]
+            if not is_frozen or name in module._parameters:
                 tied = found.setdefault(id(tensor), Tied(getattr(module, name) if is_frozen else tensor, {}))
                 tied.places[dotted(path, name)] = module, name
     return list(found.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +12,16 @@ from ..conversion.selection import is_linear
 from ..errors import HardwareError
 from ..files import PathLike
 from ..fusions.planning import plan_fusions
-from ..inference.choice import matrices_of, unwrapped
-from ..inference.encoding import Encoded
+from ..inference.choice import is_transposed, matrices_of, unwrapped
 from ..inference.plan import should_fuse
 from ..inference.quantize import check_fast_accum, install
+from ..inference.refusals import has_frozen
 from ..kernels import extension
+from ..tensor.encoding import Encoded, decode
 from ..text import some
 from ..torch_private import bookkeeping
 from . import huggingface, layout
+from .hub import fetch
 from .layout import CheckpointError
 from .matching import Match
 from .reader import Checkpoint
@@ -68,12 +69,23 @@ def _fill_all(match: Match, model: nn.Module, as_stored: bool, device: torch.dev
             _fill(match, name, dtype, device, name in again)
 
 
+def _fill_decoded(module: nn.Module, attribute: str, encoded: Encoded) -> None:
+    old, values = getattr(module, attribute), decode(encoded)
+    is_turned = not isinstance(module, nn.Linear) if is_linear(module) else is_transposed(module)
+    values = (values.mT if is_turned else values).to(old.dtype, memory_format=torch.contiguous_format)
+    if old.is_meta:
+        setattr(module, attribute, nn.Parameter(values.contiguous(), old.requires_grad))
+    else:
+        old.copy_(values)
+
+
 def _load(
     checkpoint: Checkpoint,
     given: nn.Module | None,
     device: torch.device | None,
     fuse: bool | None,
     fast_accum: bool | None,
+    trainable: bool,
 ) -> nn.Module:
     model = given
     if model is None:
@@ -82,7 +94,9 @@ def _load(
     if given is not None and (again := _tied_twice(match)) and checkpoint.manifest:
         raise CheckpointError(f"the checkpoint has {some(again)}, which the model ties to another tensor.")
     homes = {name: _home(next(iter(matrices_of(one).values())), device) for name, one in match.frozen.items()}
-    for home in set(homes.values()):
+    if trainable and has_frozen(model):
+        raise CheckpointError("the model is frozen already, so it cannot train; pass an unquantised one.")
+    for home in () if trainable else set(homes.values()):
         extension.backend(home)  # raises for a device without FP8
     if given is None:
         huggingface.compute_buffers(model)
@@ -96,10 +110,14 @@ def _load(
 
     fuse = should_fuse(model, False if fuse is None and checkpoint.manifest.get("fuse") is False else fuse)
     layers = {one for one in match.frozen.values() if is_linear(one)}
-    fusions = plan_fusions(model, layers, frozen=True) if fuse else None
+    fusions = plan_fusions(model, layers, frozen=True) if fuse and not trainable else None
     with bookkeeping():
         _fill_all(match, unwrapped(model), bool(checkpoint.manifest), device)
-    install(model, match.frozen, read, fusions, fast_accum)
+        for name, module in match.frozen.items() if trainable else ():
+            for attribute in matrices_of(module):
+                _fill_decoded(module, attribute, read(name, attribute))
+    if not trainable:
+        install(model, match.frozen, read, fusions, fast_accum)
     checkpoint.shards.close()
     return model if device is None else model.to(device)
 
@@ -111,20 +129,24 @@ def load(
     device: torch.device | str | int | None = None,
     fuse: bool | None = None,
     fast_accum: bool | None = None,
+    trainable: bool = False,
 ) -> Any:
-    """Loads an FP8 checkpoint onto frozen FP8 layers, and returns the model.
+    """Loads an FP8 checkpoint, from a folder or by its name on the hub, onto frozen FP8 layers. Returns the model.
 
     It reads what `export` wrote, and other tools' compressed-tensors and block `fp8` checkpoints. A model of
     transformers or diffusers is built from its config, in eval mode. For any other, pass the unquantised `model`, which
     may be on the meta device; it is filled in place, after every check has passed. Nothing is unpickled and no remote
     code runs. `fuse` defaults to what the exported model was converted with. `fast_accum` is as for freezing.
+    With `trainable=True` the model is an ordinary one, with the decoded weights.
     """
     check_fast_accum(fast_accum)
     if not isinstance(folder, (str, os.PathLike)):
         raise CheckpointError(f"folder is a {type(folder).__name__}; call load(folder) or load(folder, model).")
+    if not isinstance(trainable, bool):
+        raise CheckpointError(f"trainable={trainable!r} is not valid; pass True or False.")
     where = _as_device(device)
     try:
-        return _load(Checkpoint(Path(folder)), model, where, fuse, fast_accum)
+        return _load(Checkpoint(fetch(folder)), model, where, fuse, fast_accum, trainable)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {folder}: {error}") from error.__cause__
     except OSError as error:

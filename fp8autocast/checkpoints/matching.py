@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..conversion.selection import is_linear, select_layers
 from ..inference.choice import is_transposed, matrices_of, unfit_form
-from ..inference.encoding import BLOCKWISE, Encoded
 from ..inference.frozen import FrozenModule
 from ..nn.layers import is_pretrained
+from ..tensor.encoding import BLOCKWISE, Encoded
 from ..text import some
 from . import huggingface, layout, links
 from .layout import CheckpointError, Spec, Tied
@@ -164,11 +164,7 @@ class Match:
             parts = self._encoded_source(*link.sources)
             if parts.weight.dim() == 3 and parts.input_scale is not None:
                 parts = Encoded(parts.weight, parts.weight_scale.expand(*parts.weight.shape[:2], 1), None)
-        copies = [
-            one if one is None else one.to(device, copy=target not in self._rows, memory_format=torch.contiguous_format)
-            for one in parts
-        ]
-        return Encoded(*copies)  # type: ignore[arg-type]
+        return parts.to(device, copy=target not in self._rows, memory_format=torch.contiguous_format)
 
     def _convert(self, link: Link) -> Tensors:
         return link.convert({name: self._checkpoint.shards.view(name) for name in link.sources})

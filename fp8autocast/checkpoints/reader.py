@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import FP8Warning
 from ..formats import E4M3
-from ..inference.encoding import SCHEMES, STATIC, Encoded
+from ..tensor.encoding import SCHEMES, STATIC, Encoded
 from ..text import some
 from . import dialects, layout
 from .layout import CheckpointError
@@ -43,9 +43,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
-            raise CheckpointError(
-                "it is not a folder. Fetch a model from the hub with huggingface_hub.snapshot_download."
-            )
+            raise CheckpointError("it is not a folder; pass a checkpoint's folder, or its name on the hub.")
         self.manifest = _read_manifest(folder / layout.MANIFEST) if (folder / layout.MANIFEST).exists() else {}
         self.folder, self.config = folder, read_json(folder / layout.CONFIG)
         if self.manifest:

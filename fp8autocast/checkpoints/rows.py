@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..formats import E4M3
-from ..inference.encoding import BLOCKWISE, STATIC, Encoded, scheme_of
 from ..kernels.enums import TILE
+from ..kernels.stored import scales_by_row
+from ..tensor.encoding import BLOCKWISE, STATIC, Encoded, scheme_of
 from .links import Link, Tensors
 
 _COLUMNS = 4  # enough to show that they keep their order
@@ -48,10 +49,6 @@ def trace_rows(link: Link, transposed_sources: Collection[str], transposed_targe
     return rows
 
 
-def _for_each_row(blocks: Tensor, rows: int) -> Tensor:
-    return blocks.repeat_interleave(TILE, -2)[..., :rows, :]
-
-
 def keeps_blocks(shapes: Sequence[Sequence[int]], rows: Tensors) -> bool:
     """Whether each block of 128 rows comes from one block of the sources, which have these shapes of [..., out, in]."""
     heights = [shape[-2] for shape in shapes for _ in range(math.prod(shape[:-2]))]
@@ -60,7 +57,7 @@ def keeps_blocks(shapes: Sequence[Sequence[int]], rows: Tensors) -> bool:
         [start + torch.arange(one, device="cpu") // TILE for start, one in zip(starts, heights, strict=False)]
     )
     taken = [blocks[one][..., None] for one in rows.values()]
-    return all(torch.equal(one, _for_each_row(one[..., ::TILE, :], one.shape[-2])) for one in taken)
+    return all(torch.equal(one, scales_by_row(one, one[..., ::TILE, :])) for one in taken)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -73,10 +70,7 @@ class Rows:
     def __init__(self, parts: Sequence[Encoded]) -> None:
         self._scheme, self._only = scheme_of(parts[0]), parts[0] if len(parts) == 1 else None
         self._data = _joined([one.weight.view(torch.uint8) for one in parts])
-        if self._scheme == BLOCKWISE:
-            self._scales = _joined([_for_each_row(scale, weight.shape[-2]) for weight, scale, _ in parts])
-        else:
-            self._scales = _joined([scale.expand(*weight.shape[:-1], 1) for weight, scale, _ in parts])
+        self._scales = _joined([scales_by_row(weight, scale) for weight, scale, _ in parts])
 
     def take(self, rows: Tensor) -> Encoded:
         """No value is rounded again. Static matrices that are joined become row-wise, since their scales differ."""

@@ -36,6 +36,9 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs.values())
 
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(zip(self.specs, [one.contiguous() for one in self.make() if one is not None], strict=True))
+
 
 def require_safetensors() -> Any:
     try:
@@ -146,7 +149,7 @@ def _header(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
 
 
 def _write_entry(file: BinaryIO, entry: Entry, offsets: dict[str, int]) -> dict[str, int]:
-    tensors = dict(zip(entry.specs, [one.cpu() for one in entry.make() if one is not None], strict=True))
+    tensors = {name: one.cpu() for name, one in entry.tensors().items()}
     for name, tensor in tensors.items():
         file.seek(offsets[name])
         file.write(as_bytes(tensor))

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inference.encoding import Encoded, encode_as
 from ..inference.plan import finite_amax
 from ..nn.layers import is_pretrained
+from ..tensor.encoding import Encoded, encode_as
 from ..text import some
-from . import dialects, huggingface, layout
+from . import dialects, hub, huggingface, layout
 from .contents import Contents
 from .layout import CheckpointError
 from .links import LastLink, Link, Tensors
@@ -31,21 +31,8 @@ _CHAT_TEMPLATES = "additional_chat_templates"
 
 def fetch(name: str, weights: bool) -> Path:
     """A local folder, or the hub's copy of a model's own files. Without `weights`, only the small ones."""
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        from huggingface_hub import snapshot_download
-
-        wanted = (
-            ["model*.safetensors*", "diffusion_pytorch_model*.safetensors*"] if weights else [f"{_CHAT_TEMPLATES}/*"]
-        )
-        folder = snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*.fp16*"])
-        if not weights:
-            snapshot_download(name, ignore_patterns=["*/*", *(one for one in _NOT_COPIED if one != layout.CONFIG)])
-        return Path(folder)
-    except Exception as error:  # the hub's client has many
-        reason = " ".join(str(error).split())[:300]
-        raise CheckpointError(f"{name} is no folder, and the hub does not give it ({reason}).") from error
+    hub.fetch(name, hub.FOR_LOADING if weights else [f"{_CHAT_TEMPLATES}/*"])
+    return hub.fetch(name, None, ["*/*", *(one for one in _NOT_COPIED if one != layout.CONFIG)])
 
 
 def read_config(folder: Path) -> dict[str, Any]:

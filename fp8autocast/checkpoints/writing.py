@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import FP8Error, FP8Warning
-from ..inference.encoding import Encoded
 from ..inference.quantize import LayerCount, report
+from ..tensor.encoding import Encoded
 from . import dialects, engines, huggingface, layout
 from .contents import Contents
 from .folder import appearing_whole
@@ -37,6 +37,14 @@ def _make(contents: Contents, weights: Weights, link: Link, target: str) -> Sequ
     if contents.in_fp8(link):
         return layout.flipped(weights.encoded(link, target), contents.is_stored_transposed(link))
     return [weights.plain(link, target).to(link.targets[target].dtype)]
+
+
+def entries_of(contents: Contents, weights: Weights) -> list[Entry]:
+    return [
+        Entry(contents.specs(link, name), functools.partial(_make, contents, weights, link, name))
+        for link in contents.links
+        for name in link.targets
+    ]
 
 
 def _validate(folder: Path, model: nn.Module) -> None:
@@ -73,11 +81,7 @@ def write(
 ) -> LayerCount:
     """`write_files` adds the tokenizer and the like. `unused` are stored tensors that the model lacks, to be copied."""
     model, scheme, config = contents.model, contents.scheme, contents.config
-    entries = [
-        Entry(contents.specs(link, name), functools.partial(_make, contents, weights, link, name))
-        for link in contents.links
-        for name in link.targets
-    ]
+    entries = entries_of(contents, weights)
     entries += [Entry({name: Spec.of(one)}, functools.partial(list, [one])) for name, one in cache_scales.items()]
     copied: dict[str, Spec] = {}
     if unused is not None:

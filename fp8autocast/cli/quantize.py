@@ -18,6 +18,7 @@ from ..calibration import calibrate, rank_sensitivity, round_weights
 from ..calibration.corpus import first_tokens, read_pieces
 from ..calibration.observers import MAX, OBSERVERS
 from ..checkpoints import huggingface, load
+from ..checkpoints.adapters import Merged
 from ..checkpoints.contents import Contents
 from ..checkpoints.exporting import MAX_SHARD_BYTES, ModelWeights, cache_scales, contents_of
 from ..checkpoints.folder import require_vacant
@@ -28,11 +29,11 @@ from ..checkpoints.writing import Weights, write
 from ..errors import HardwareError
 from ..hardware import is_fp8_available
 from ..inference.choice import LayerName
-from ..inference.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
 from ..inference.plan import CalibrationError
 from ..inference.quantize import LayerCount
 from ..kernels import extension
 from ..nn.layers import is_pretrained
+from ..tensor.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
 from ..text import printable, some, table
 from .arguments import between
 
@@ -185,7 +186,7 @@ def _from_memory(args: argparse.Namespace, source: Source, model: Any, sequences
             kept = contents_of(model, args.scheme, skip, None, args.blocks_only).choice.kept
             round_weights(model, batches, args.scheme, skip=[*map(LayerName, kept)])
     contents = contents_of(model, args.scheme, skip, None, args.blocks_only)
-    return _write(args, source, contents, ModelWeights(contents))
+    return _write(args, source, contents, ModelWeights(contents, Merged(model)))
 
 
 def _check_options(args: argparse.Namespace) -> None:

@@ -16,9 +16,10 @@ from ..nn.encoder import close_fast_paths
 from ..nn.grouped import ExpertWeight, GroupedLayer
 from ..nn.layers import assign_scale_rows, has_fp8_layers, named_modules, scaled_weights, stack
 from ..nn.linear import FP8Layer
-from ..nn.lora_layer import follow_merges
+from ..nn.lora_layer import follow_wrappers
 from ..process import require_movable
 from ..recipe import as_recipe
+from ..runner.generation import speed_up_generation
 from ..runner.runner import ALWAYS
 from ..runner.setup import check_options, configure
 from . import cost
@@ -90,6 +91,7 @@ def convert(
         _convert(model, skip, filter_fn, skip_small, fuse, low_memory, fuse_loss, blocks_only)
     if scaled_weights(model):
         expect_blocks(model)
+        speed_up_generation(model)
     wanted = dict(unpad=unpad, cuda_graphs=cuda_graphs, recompute=recompute)
     if has_fp8_layers(model):
         configure(model, **{name: one for name, one in wanted.items() if one not in (False, ALWAYS)})
@@ -165,9 +167,7 @@ def _convert(
             layer._fp8.fuse &= fuse or layer not in new
     if fuse:
         fuse_around_frozen(model, low_memory)
-    for module in model.modules():
-        if "base_layer" in module._modules and scaled_weights(module):
-            follow_merges(module)
+    follow_wrappers(model)
     close_fast_paths(model)
     if apply_fused_loss is not None:
         apply_fused_loss()

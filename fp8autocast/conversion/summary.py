@@ -23,7 +23,9 @@ from ..nn.expert_forms import experts_obstacle, holders_of_forward, is_experts, 
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
 from ..nn.linear import FP8Layer, is_frozen
+from ..nn.tensors import local_part
 from ..runner.setup import features
+from ..tensor.frozen import FrozenTensor
 from ..text import printable, table
 from . import cost
 from .selection import Candidate, select_layers
@@ -145,6 +147,8 @@ def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> Layer
     layer = candidate.module
     if isinstance(layer, LinearLayer) and _is_bypassed(layer):
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), False, "its forward was replaced", False)
+    if is_frozen(layer) and type(local_part(layer.weight)) is not FrozenTensor:  # type: ignore[arg-type]
+        return LayerSummary(candidate.name, tuple(weight_of(layer).shape), False, "its weight was decoded", False)
     if is_frozen(layer):
         return LayerSummary(candidate.name, tuple(weight_of(layer).shape), True, None, False)
     if isinstance(layer, FP8Layer):
@@ -156,16 +160,14 @@ def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> Layer
 
 
 def _matrices_of(layer: nn.Module) -> list[Tensor]:
-    """A frozen weight is a buffer, and a parametrized one is computed from parameters."""
+    """A parametrized weight is computed from parameters."""
     stored = [layer._buffers.get("weight"), *layer.parameters()]
     return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() >= 2]
 
 
 def _own_weights(module: nn.Module, path: str) -> list[tuple[str, Tensor]]:
-    """Embeddings multiply nothing. Frozen experts keep their weights in buffers, beside the scales."""
-    frozen = weight_names(module) if isinstance(module, Experts) else ()
-    buffers = [(name, one) for name, one in module.named_buffers(path, False) if name.rpartition(".")[2] in frozen]
-    return [] if isinstance(module, nn.Embedding) else [*buffers, *module.named_parameters(path, recurse=False)]
+    """Embeddings multiply nothing."""
+    return [] if isinstance(module, nn.Embedding) else list(module.named_parameters(path, recurse=False))
 
 
 class _Matrix(NamedTuple):

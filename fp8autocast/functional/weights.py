@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor
 from ..kernels.cast import ScaleAccess, fill_cache_op, record, transpose_op
 from ..kernels.enums import Granularity, ProducerKind, Role
 from ..kernels.producers import Producer
-from ..kernels.quantized import Quantized, to_layout
+from ..kernels.quantized import Quantized, joined_bytes, to_layout
 from ..kernels.stored import stored_granularity
+from ..process import process
 from ..quantizers.per_tensor import PerTensorQuantizer
-from ..scaling.weight_cache import CacheBuffers
+from ..runtime.memory import allocated_bytes, free_bytes
+from ..scaling.weight_cache import CacheBuffers, watch_optimizers
+from ..torch_private import version
 from .plan import LinearPlan
 from .saved import NOT_SAVED, Saved, quantize_and_save
 
@@ -49,6 +52,41 @@ class CachedWeight(NamedTuple):
         return Quantized(data, stats, Granularity.TENSOR), Saved((stats, data_t)) if plan.grads.input else NOT_SAVED
 
 
+class CastsForGeneration:
+    """The FP8 weights of one `generate`. They take at most half of the free memory, and go when that runs short."""
+
+    def __init__(self) -> None:
+        watch_optimizers()
+        self.casts: dict[Hashable, tuple[object, BothPasses]] = {}  # each with the state of its parameters
+        self.room: dict[torch.device, float] = {}  # the allocated bytes up to which they stay
+
+    def make_room(self) -> None:
+        """Before each step, since the KV cache grows."""
+        if self.casts and any(allocated_bytes(device) > limit for device, limit in self.room.items()):
+            self.casts, self.room = {}, dict.fromkeys(self.room, 0.0)
+
+    def has_room(self, weights: Sequence[Tensor]) -> bool:
+        device = weights[0].device
+        if device not in self.room:
+            self.room[device] = allocated_bytes(device) + free_bytes(device) / 2
+        return allocated_bytes(device) + sum(map(Tensor.numel, weights)) < self.room[device]
+
+
+class CastOnce(NamedTuple):
+    generation: CastsForGeneration
+    layers: Hashable
+
+    def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
+        key, casts = (self.layers, plan.quantizers, plan.grads.input), self.generation.casts
+        state = process.weight_changes, [(one.data_ptr(), one.is_inference() or version(one)) for one in weights]
+        if key in casts and casts[key][0] == state:
+            return casts[key][1]
+        cast = CAST_EACH_CALL.quantize(weights, plan._replace(recast_in_backward=False), scales)
+        if self.generation.has_room(weights):
+            casts[key] = state, cast
+        return cast
+
+
 class GatheredInFP8(NamedTuple):
     """As FSDP2's all-gather brings it. FSDP2 frees these tensors after forward, and fills them again for backward."""
 
@@ -60,7 +98,7 @@ class GatheredInFP8(NamedTuple):
         record(scales, Role.WEIGHT, self.stats)
         data, cols = self.parts[0], self.parts[0].shape[1]
         if len(self.parts) > 1 or cols % 16:
-            as_bytes = torch.cat([part.view(torch.uint8) for part in self.parts])
+            as_bytes = joined_bytes(self.parts).view(torch.uint8)
             data = (torch.constant_pad_nd(as_bytes, (0, -cols % 16)) if cols % 16 else as_bytes).view(data.dtype)
         weight_t = NOT_SAVED
         if plan.grads.input and (self.recast or (plan.checkpointed and plan.recast_in_backward)):
@@ -73,14 +111,17 @@ class GatheredInFP8(NamedTuple):
 class FrozenWeight(NamedTuple):
     """As kernels/stored.py describes it. Its scales do not suit the transpose, which backward therefore casts anew."""
 
-    data: Tensor
+    parts: list[Tensor]  # backward joins them again, since FSDP2 frees them in between
     scale: Tensor
 
+    def is_in_blocks(self) -> bool:
+        return self.scale.dim() > 1 and self.scale.shape[0] < self.parts[0].shape[0]
+
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        (data, scale), granularity = self, stored_granularity(*self)
-        weight_t = Saved((None, data, scale), ProducerKind.STORED, granularity) if plan.grads.input else NOT_SAVED
-        if granularity != Granularity.BLOCK_128X128:
-            scale = scale.flatten()
-        elif scale.shape[1] % 4:
+        data, scale = joined_bytes(self.parts), self.scale
+        granularity, weight_t = stored_granularity(data, scale), NOT_SAVED
+        if plan.grads.input:
+            weight_t = Saved((None, *self.parts, scale), ProducerKind.STORED, granularity)
+        if granularity == Granularity.BLOCK_128X128 and scale.shape[1] % 4:
             scale = to_layout(scale, granularity, len(data))
         return Quantized(data, scale, granularity), weight_t

@@ -63,7 +63,6 @@ class Fusion:
     name = ""
     named: ClassVar[dict[str, Fusion]] = {}  # pickles hold only the name
     replaces_forward = True  # as opposed to preparing something, and then calling it
-    serves_frozen = True
     is_norm = False
 
     def __init_subclass__(cls) -> None:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..frames import local
 from ..nn.base import TakesOutput, weight_of
 from ..nn.forwards import takes_norm
 from ..torch_private import COMPILED_CALL
@@ -143,7 +142,6 @@ def _description(found: Merged) -> str:
 
 class DecoderLayer(Fusion):
     name = "decoder layer"
-    serves_frozen = False
 
     def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
         """Of attention, for when its layer calls it as a module. planning.py adds the layers, beside their norms."""
@@ -165,8 +163,8 @@ class DecoderLayer(Fusion):
         forward = as_function("fused_forward", transcriber.parameters, block)
         return Proof(DecoderLayerMatch(forward, _description(found)), None, Guards(transcriber.guards))
 
-    def can_run(self, module: nn.Module, match: Any, x: Tensor) -> bool:
-        return not is_dynamo_compiling() and local.frame.enabled and not local.frame.calibrating
+    def can_run(self, module: Any, match: Any, x: Tensor) -> bool:
+        return not is_dynamo_compiling() and module._fp8.is_on()
 
     def forward(self, module: nn.Module, match: DecoderLayerMatch, call: ModuleCall) -> Any:
         return match.forward(module, call.unfused, *call.args, *call.kwargs.values())

@@ -6,12 +6,14 @@ flags on the module. This is one more, which is chosen by the open block and not
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..functional.expert_adapters import Factors, with_first_terms, with_last_terms
 from ..functional.experts import ExpertsCall, experts, project_and_combine
 from ..functional.grouped import has_one_scale
 from ..functional.plan import GradsNeeded
@@ -31,6 +33,8 @@ from ..nn.grouped import GroupedLayer, GroupedState, route_sorted, with_bias
 from ..nn.tensors import is_distributed
 from .activations import activation_kind
 
+Adapters = Mapping[str, Sequence[Factors]]  # by weight
+
 
 def convert_experts(module: nn.Module, fuse: bool, low_memory: bool) -> None:
     """Its weights still need their rows in a table of scales."""
@@ -46,18 +50,26 @@ class Experts(Mixin):
 
     _fp8: Any
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self._runs_in_fp8() and self._fp8_has_stock_forward()):
+    def forward(self: Any, *args: Any, fp8_adapters: Adapters = {}, **kwargs: Any) -> Any:  # noqa: B006
+        if not (fp8_adapters or self._fp8_takes_factors()):
             return super().forward(*args, **kwargs)
+        first, last = (fp8_adapters.get(name, ()) for name in self._fp8.weights)
         if self._fp8.takes_sorted_rows:
-            return self._sorted(*args, **kwargs)
-        return self._routed(*_arguments(*args, **kwargs))
+            return self._sorted(first, last, *args, **kwargs)
+        return self._routed(first, last, *_arguments(*args, **kwargs))
+
+    def _fp8_takes_factors(self: Any) -> bool:
+        return self._runs_in_fp8() and self._fp8_has_stock_forward()
+
+    def _fp8_lies_transposed(self: Any) -> bool:
+        """Whether its parameters are [experts, in, out]."""
+        return self._fp8.takes_sorted_rows or self.is_transposed
 
     def _fp8_has_stock_forward(self: Any) -> bool:
         return is_stock_for_experts(type(self)._fp8_original.forward)
 
-    def _multiplies_transposed(self: Any) -> bool:
-        return self._fp8.takes_sorted_rows or self.is_transposed
+    def _multiplies_transposed(self) -> bool:
+        return self._fp8_lies_transposed()
 
     def _fused(self, x: Tensor, weights: Tensor, routing: Routing, transposed: bool, gated: bool) -> Any:
         """None where the activation, the recipe or the widths rule it out."""
@@ -81,41 +93,48 @@ class Experts(Mixin):
         call = ExpertsCall(up_call, down_call, Activation(kind, gated), self._fp8.low_memory)
         return experts(x, weights, up, down, routing, call)
 
-    def _last(self, hidden: Tensor, weights: Tensor, routing: Routing, transposed: bool) -> Tensor:
-        last = self._fp8.weights["down_proj"]
-        hidden, down, width, padded = last.padded(hidden, last.operand(self, hidden), transposed)
-        call = last.call(self, hidden, down, transposed, padded)
-        call = _with_input_grad(call) if weights.requires_grad and torch.is_grad_enabled() else call
-        y = project_and_combine(hidden, weights, down, routing, call)
-        return y[:, :width].contiguous() if padded else y
+    def _first(self, x: Tensor, routing: Routing, adapters: Sequence[Factors]) -> Tensor:
+        first, _ = self._fp8.weights.values()
+        pre = first.project(self, x, routing, self._multiplies_transposed(), False)
+        return with_first_terms(pre, x, adapters, routing) if adapters else pre
 
-    def _routed(self: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _last(self, hidden: Tensor, weights: Tensor, routing: Routing, adapters: Sequence[Factors]) -> Tensor:
+        last, transposed = self._fp8.weights["down_proj"], self._multiplies_transposed()
+        rows, down, width, padded = last.padded(hidden, last.operand(self, hidden), transposed)
+        call = last.call(self, rows, down, transposed, padded)
+        call = _with_input_grad(call) if weights.requires_grad and torch.is_grad_enabled() else call
+        y = project_and_combine(rows, weights, down, routing, call)
+        y = y[:, :width].contiguous() if padded else y
+        return with_last_terms(y, hidden, weights, adapters, routing) if adapters else y
+
+    def _routed(self: Any, on_first: Any, on_last: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """`on_first` and `on_last` are the adapters of the two projections."""
         first, _ = self._fp8.weights.values()
         gated = has_gate(self)
         count, transposed = first.operand(self, x).shape[0], self._multiplies_transposed()
         routing, weights = Routing(*route_op(choices, count)), weights.float()
         has_norm = getattr(self, "has_post_expert_norm", False)
-        is_plain_form = not (self.has_bias or has_norm) and (not gated or has_default_gate(self))
+        is_plain_form = not (self.has_bias or has_norm or on_first or on_last) and (not gated or has_default_gate(self))
         if is_plain_form and (y := self._fused(x, weights, routing, transposed, gated)) is not None:
             return y.to(x.dtype)
 
-        pre = first.project(self, x, routing, transposed, False)
+        pre = self._first(x, routing, on_first)
         if self.has_bias:
             pre = with_bias(pre, _local(getattr(self, f"{first.name}_bias")), routing)
         hidden = self._apply_gate(pre) if gated else self.act_fn(pre)
         if not (has_norm or self.has_bias):
-            return self._last(hidden, weights, routing, transposed).to(x.dtype)
+            return self._last(hidden, weights, routing, on_last).to(x.dtype)
         ids, weights = choices.clamp(0, count - 1), weights.where(routing.rows >= 0, 0)
         if not has_norm:
-            y, bias = self._last(hidden, weights, routing, transposed), _local(self.down_proj_bias)
+            y, bias = self._last(hidden, weights, routing, on_last), _local(self.down_proj_bias)
             shares = weights.new_zeros(len(x), count).scatter_add(1, ids, weights)
             return (y + shares.to(bias.dtype) @ bias).to(x.dtype)
-        ys = self._last(hidden, weights.new_ones(weights.numel(), 1), routing.per_slot(), transposed)
+        ys = self._last(hidden, weights.new_ones(weights.numel(), 1), routing.per_slot(), on_last)
         ys = ys + _local(self.down_proj_bias)[ids.flatten()].to(ys.dtype) if self.has_bias else ys
         ys = post_expert_norm(self, ys, ids.flatten())
         return (ys.view(*weights.shape, ys.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
 
-    def _sorted(self: Any, hidden_states: Tensor) -> Tensor:
+    def _sorted(self: Any, on_first: Any, on_last: Any, hidden_states: Tensor) -> Tensor:
         """Llama 4's, each of which gets as many rows as the others."""
         first, x = self._fp8.weights["gate_up_proj"], hidden_states.reshape(-1, self.hidden_size)
         count, transposed = len(first.operand(self, x)), self._multiplies_transposed()
@@ -123,10 +142,10 @@ class Experts(Mixin):
             raise InputError(f"{len(x)} rows do not divide among {count} experts; pass as many for each.")
         routing = route_sorted(len(x), torch.arange(1, count + 1, device=x.device) * (len(x) // count))
         ones = x.new_ones(len(x), 1, dtype=torch.float32)
-        if (y := self._fused(x, ones, routing, transposed, gated=True)) is not None:
+        if not (on_first or on_last) and (y := self._fused(x, ones, routing, transposed, gated=True)) is not None:
             return y
-        gate, up = first.project(self, x, routing, transposed, False).chunk(2, -1)
-        return self._last(up * self.act_fn(gate), ones, routing, transposed)
+        gate, up = self._first(x, routing, on_first).chunk(2, -1)
+        return self._last(up * self.act_fn(gate), ones, routing, on_last)
 
 
 class ConvertedExperts(Experts, GroupedLayer):

@@ -61,6 +61,12 @@ class FusedState:
     feeds_fp8: bool = False  # a norm whose output goes straight to a cast
     proofs: dict[tuple[Any, ...], list[Proof]] = field(default_factory=dict)  # by candidate and signature
     tracings: int = 0
+    among_frozen: bool = False  # frozen layers need no block, and nor do the norms and the RoPE around them
+
+    def is_on(self) -> bool:
+        """For a fusion without layers of its own. Outside a block, a compiler folds norms into the casts by itself."""
+        frame = local.frame
+        return not frame.calibrating and (frame.enabled or (self.among_frozen and not is_dynamo_compiling()))
 
     @property
     def is_norm(self) -> bool:
@@ -192,6 +198,11 @@ class Fused(Mixin):
         result = super()._apply(*args, **kwargs)
         join_stacks(self)
         return result
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if all("_modules" in vars(child) for child in self._modules.values() if child is not None):  # or in a cycle
+            join_stacks(self)
 
 
 def join_stacks(module: Any, *_: object) -> None:

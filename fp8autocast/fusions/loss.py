@@ -26,7 +26,7 @@ from ..nn.forwards import is_ours, is_stock, written_at
 from ..nn.layers import is_pretrained, named_modules
 from ..nn.linear import FP8Layer
 from ..nn.tensors import is_plain
-from ..tensor.decoded import DecodedWeight
+from ..tensor.decoded import plain
 from ..torch_private import forward_hooks, has_backward_hooks, has_global_readers, is_sharded
 from .lazy_logits import LazyLogits, Reads, with_lazy_logits
 from .logits import RESHAPINGS, SCALINGS, Logits, refuse
@@ -72,7 +72,7 @@ class Head(Mixin):
         return True
 
     def _fp8_operands(self: Any) -> tuple[Tensor, Tensor | None]:
-        return self.weight.read() if isinstance(self.weight, DecodedWeight) else self.weight, self.bias
+        return plain(self.weight), self.bias
 
     def forward(self: Any, *args: Any, fp8_loss: Any = None, **kwargs: Any) -> Tensor:
         if fp8_loss is None:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..formats import HIGH_PRECISION
-from ..frames import local
 from ..functional.norm import normalize, producer_of
 from ..kernels.enums import MAX_NORM_WIDTH
 from ..kernels.norm import NormKind
@@ -62,7 +61,6 @@ def plain_parameters(module: nn.Module, match: NormMatch, x: Tensor) -> tuple[An
 
 class Norm(Fusion):
     name = "norm"
-    serves_frozen = False
     is_norm = True
 
     def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
@@ -99,7 +97,7 @@ class Norm(Fusion):
 
     def can_run(self, module: Any, match: NormMatch, x: Tensor) -> bool:
         state = module._fp8
-        if not local.frame.enabled or local.frame.calibrating or x.dtype not in HIGH_PRECISION or x.is_meta:
+        if not state.is_on() or x.dtype not in HIGH_PRECISION or x.is_meta:
             return False
         # Inductor does better on short rows, such as an attention head's, which it fuses with their neighbours.
         return not (is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)

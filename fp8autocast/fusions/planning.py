@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,10 +94,10 @@ class FusionPlan:
             mix_in(module, Fused)
 
 
-def _plan_module(module: nn.Module, layers: set[nn.Module], fusions: Sequence[Fusion]) -> FusedState | None:
+def _plan_module(module: nn.Module, layers: set[nn.Module]) -> FusedState | None:
     candidates: list[Candidate] = []
     below, width = layers_below(module, layers), None
-    for fusion in fusions:
+    for fusion in FUSIONS:
         if (wanted := fusion.input_width(module, below)) is None or width not in (None, wanted):
             continue
         # Dropout can stand in the way in training and not in evaluation.
@@ -157,25 +157,33 @@ def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPl
 
 def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool = False) -> FusionPlan:
     """The fusions around `layers`, which are about to be converted or frozen, or are frozen and about to train."""
-    plan, fusions = FusionPlan(), [one for one in FUSIONS if one.serves_frozen or not frozen]
+    plan = FusionPlan()
     free = {layer for layer in layers if not hasattr(type(layer), "_fp8_call") or has_stock_forward(layer)}
     every, modules = set(free), [one for one in model.modules() if can_be_traced(one) and base_of(one) not in layers]
     plan.wrappers = [one for one in model.modules() if one not in layers and base_of(one) in free]
     for module in reversed(modules) if layers else ():  # the innermost first
         claimed = layers_of(module, module._fp8.candidates[0]) if isinstance(module, Fused) else None
         is_open = frozen or claimed is None or any(one in layers and is_frozen(one) for one in claimed)
-        if is_open and (state := _plan_module(module, free, fusions)):
+        if is_open and (state := _plan_module(module, free)):
             plan.states[module] = state
             free -= {layer for one in state.candidates for layer in layers_of(module, one)}
-    for module in modules if layers and not frozen else ():
+    for module in modules if layers else ():
         _link_norms(module, every, plan)
     return plan
 
 
+def fuse_outside_blocks(model: nn.Module) -> None:
+    """Where the parent of a norm or of a decoder layer has frozen layers anywhere below it."""
+    for parent in [one for one in model.modules() if any(map(is_frozen, one.modules()))]:
+        for module in [one for one in (parent, *parent.children()) if isinstance(one, Fused)]:
+            module._fp8.among_frozen = True
+
+
 def fuse_around_frozen(model: nn.Module, low_memory: bool = False) -> None:
-    """Adds the fusions that only training has, for adapters on a frozen base."""
+    """Plans again, for training adapters on a frozen base."""
     layers: set[Any] = {one for one in model.modules() if is_frozen(one) and one.fuse}
     plan_fusions(model, layers).apply(low_memory, recasts=True)
+    fuse_outside_blocks(model)
 
 
 def fusion_now(module: Fused) -> tuple[str | None, str | None]:

@@ -61,11 +61,6 @@ def restoring(tensors: Collection[Tensor]) -> Iterator[None]:
             one.data.copy_(copy)
 
 
-def changing_buffers(module: nn.Module) -> list[Tensor]:
-    """Those that a forward pass may write to, such as a batch norm's. Frozen FP8 weights are too large to copy."""
-    return [one for one in module.buffers() if not (one.is_floating_point() and one.itemsize == 1)]
-
-
 @contextlib.contextmanager
 def without_trace(module: nn.Module, pool: GraphPool) -> Iterator[None]:
     tables = [one for scales in model_scales_of(module) for one in scales.devices]
@@ -74,7 +69,7 @@ def without_trace(module: nn.Module, pool: GraphPool) -> Iterator[None]:
         cast.cache: cast.cache.buffers for one in scaled_weights(module).values() for cast in one._fp8.scales.casts()
     }
     try:
-        with restoring(slots + [one.stats for one in caches.values() if one] + changing_buffers(module)):
+        with restoring(slots + [one.stats for one in caches.values() if one] + list(module.buffers())):
             yield
     finally:
         pool.set_random_state(state)

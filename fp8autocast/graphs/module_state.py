@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..fusions.tracing.guards import is_constant
 from ..nn.layers import scaled_weights
+from ..tensor.frozen import FrozenTensor
 from ..torch_private import version
 
 MAX_DEPTH = 8  # of plain objects and functions below a module
@@ -57,6 +58,7 @@ class ModuleState:
         self._cells: list[Any] = []
         self._modules: list[nn.Module] = []
         self._tensors: list[Tensor] = []
+        self._frozen: list[Tensor] = []
         self._arrays: list[Any] = []  # on the host, where a graph reads them only once
         self._description: list[object] = []
         self._ignored, self._seen = ignored, dict[int, object]({id(one): one for one in ignored})
@@ -72,8 +74,15 @@ class ModuleState:
         if any(self._empty):
             return False
         values = self._read_values()
-        same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return same and self._read_facts() == self._facts
+        if len(values) != len(self._values):
+            return False
+        if not all(map(operator.is_, values, self._values)):  # a number may have been assigned again
+            pairs = itertools.compress(
+                zip(values, self._values, strict=True), map(operator.is_not, values, self._values)
+            )
+            if not all(type(new) is type(old) is int and new == old for new, old in pairs):
+                return False
+        return self._read_facts() == self._facts
 
     def still_describes(self, module: nn.Module) -> bool:
         return self.is_untouched() or self == ModuleState(module, self._device, self._ignored)
@@ -88,7 +97,7 @@ class ModuleState:
 
     def _read_facts(self) -> list[object]:
         on_host = [version(one) if isinstance(one, Tensor) else one.tobytes() for one in self._arrays]
-        return [*map(Tensor.data_ptr, self._tensors), *map(_REQUIRES_GRAD, self._tensors), *on_host]
+        return [*map(Tensor.data_ptr, self._tensors), *map(_REQUIRES_GRAD, self._tensors + self._frozen), *on_host]
 
     def _watch(self, container: Any, depth: int) -> None:
         view = container.values() if hasattr(container, "values") else container
@@ -134,6 +143,9 @@ class ModuleState:
             self._arrays += (
                 [value] if value.is_cpu and value.device != self._device and not value.is_inference() else []
             )
+        elif kind is FrozenTensor:
+            self._frozen.append(value)
+            self._watch(vars(value), 0)
         elif isinstance(value, np.ndarray):
             self._arrays += [value] if value.size <= LARGE else []
         elif isinstance(value, type):
@@ -142,7 +154,7 @@ class ModuleState:
             self._visit_function(value, depth)
         elif isinstance(value, (ModuleType, Tensor)) or not hasattr(value, "__dict__"):
             return
-        elif not _is_library(kind.__module__) or kind.__name__.endswith("Config"):
+        elif not _is_library(kind.__module__) or kind.__name__.endswith(("Config", "FrozenStack")):
             self._watch(vars(value), depth)
 
     def _visit_class(self, kind: type, depth: int) -> None:

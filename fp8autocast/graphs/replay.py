@@ -17,7 +17,7 @@ from ..runtime.checkpointing import CheckpointCall
 from ..runtime.usage import note_recording, note_run
 from ..torch_private import backward_retains_graph, inputs_awaited, node_has_hooks, only_accumulates
 from .call import Call, autocast_state, split
-from .capture import Capturer, Graph, changing_buffers, restoring
+from .capture import Capturer, Graph, restoring
 from .gradients import stand_ins
 
 
@@ -107,7 +107,7 @@ class Replay:
                 "recompute it. Run backward first, or pass cuda_graphs=False."
             )
         inputs, device = [one.detach().requires_grad_(one.requires_grad) for one in saved], self.capturer.device
-        with restoring(changing_buffers(self.module)), stand_ins(self.module) as leaves:
+        with restoring(list(self.module.buffers())), stand_ins(self.module) as leaves:
             autocast = torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False)
             with torch.enable_grad(), autocast, self.first_pass.recomputation():
                 _, outputs = split(self.call.run(inputs), device, "returns")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +21,14 @@ from ..conversion.selection import (
 )
 from ..errors import ConversionError
 from ..fusions.experts import Experts
-from ..nn.base import weight_of
 from ..nn.expert_forms import is_llama_4s, weight_names
 from ..nn.grouped import GroupedLayer
 from ..nn.layers import named_modules
+from ..nn.lora_params import is_trained_in_full, is_tuner
 from ..text import some
 from .frozen import FrozenModule
 
+Values = Callable[[nn.Module, str], Tensor]
 _OTHER_MODALITY = re.compile(r"vision|visual|image|audio|speech|video|vq")
 
 
@@ -60,13 +61,13 @@ def is_transposed(module: Any) -> bool:
     return not is_linear(module) and (is_llama_4s(module) or getattr(module, "is_transposed", False))
 
 
-def matrices_of(module: nn.Module) -> dict[str, Tensor]:
+def matrices_of(module: nn.Module, values: Values = getattr) -> dict[str, Tensor]:
     """The weights that freezing replaces, by attribute, as [out, in] or [experts, out, in]."""
-    if is_linear(module):
-        return {"weight": weight_of(module)}
     if isinstance(module, FrozenModule):
         return {name: module._stored(name)[0] for name in module._frozen_names()}
-    weights = {name: getattr(module, name) for name in weight_names(module)}
+    if is_linear(module):
+        return {"weight": values(module, "weight") if isinstance(module, nn.Linear) else values(module, "weight").t()}
+    weights = {name: values(module, name) for name in weight_names(module)}
     return {name: one.mT if is_transposed(module) else one for name, one in weights.items()}
 
 
@@ -143,3 +144,13 @@ def choose(
         if has_matrices and "Expert" in type(module).__name__ and module not in known:
             choice.unknown_experts.append(name)
     return choice
+
+
+def keep_what_peft_trains(model: nn.Module, choice: Choice) -> None:
+    """PEFT leaves `requires_grad` on only where it is meant. A copy that is not active now may be later."""
+    if not any(is_tuner(one) for one in model.modules()):
+        return
+    in_full = {one for wrapper in model.modules() if is_trained_in_full(wrapper) for one in wrapper.modules()}
+    for name, module in list(choice.modules.items()):
+        if module in in_full or any(one.requires_grad for one in matrices_of(module).values()):
+            choice.keep(name, "PEFT trains it in full")

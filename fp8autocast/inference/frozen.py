@@ -2,117 +2,174 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..errors import InputError, StateError
-from ..formats import E4M3
-from ..kernels.stored import decode
 from ..nn.class_swap import Mixin
 from ..nn.layer_state import prepare_process
-from ..tensor.decoded import DecodedWeight
-from .rewriting import rewritten
+from ..nn.tensors import is_distributed, local_part
+from ..tensor.frozen import FrozenTensor, as_parameter
+from . import state_dicts
 
 
-def _decoded(name: str) -> Any:
-    def get(self: FrozenModule) -> Tensor:
-        if name not in self._buffers:
-            raise AttributeError(name)
-        if torch.compiler.is_dynamo_compiling():  # the compiler drops it, if only its type or shape is read
-            return self._values(name)
-        read, write = functools.partial(self._values, name), functools.partial(self._rewrite, name)
-        return DecodedWeight(self._as_unfrozen(self._buffers[name]), self.weight_dtype, read, write)
+class _Weight:
+    """Reads a parameter, and first gives it its scales if it came without them."""
 
-    return property(get)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        if self.name not in module._parameters:
+            raise AttributeError(self.name)
+        if (weight := module._frozen(self.name)) is None:
+            return module._parameters[self.name]
+        return weight.read() if is_dynamo_compiling() else weight  # dropped, if only its type or shape is read
+
+
+@contextlib.contextmanager
+def _hiding(tensors: dict[str, Any], names: Collection[str]) -> Iterator[None]:
+    """From nn.Module's own methods, which pass over None."""
+    hidden = {name: tensors[name] for name in names}
+    tensors.update(dict.fromkeys(names))
+    try:
+        yield
+    finally:
+        tensors.update(hidden)
 
 
 class FrozenModule(Mixin):
-    """The buffer of a weight's name holds E4M3, and has its scales beside it. The attribute has the real values."""
+    """Each weight is a FrozenTensor. Its scales are also the buffer `NAME_scale`, which stays whole under FSDP2.
 
-    weight_dtype = torch.float32  # that the weights had, or were last cast to
+    Where a tool has put other values in a weight's place, the module's own forward computes with those.
+    """
+
     fuse = True  # as it was frozen, for an export to pass on
     fast_accumulation: bool | None = None
-    weight, gate_up_proj, up_proj, down_proj = map(_decoded, ("weight", "gate_up_proj", "up_proj", "down_proj"))
+    weight, gate_up_proj, up_proj, down_proj = _Weight(), _Weight(), _Weight(), _Weight()
 
     def _frozen_names(self) -> Collection[str]:
         """Of its weights."""
         raise NotImplementedError
 
+    def _is_transposed(self) -> bool:
+        """Whether its weights stand for [experts, in, out]."""
+        return False
+
+    def _weights_replaced(self) -> None:
+        """Or moved, or loaded."""
+
     def _is_frozen_buffer(self, name: str) -> bool:
         weight = name.removesuffix("_scale").removesuffix("_input")
         return weight in self._frozen_names() or name in ("input_scale", "input_info")
 
-    def _as_unfrozen(self, matrices: Any) -> Tensor:
-        """From [..., out, in] to the order that the module had, and back."""
-        return matrices
+    def _frozen(self, name: str) -> Any:
+        """The weight with its scales, or None if it is not whole and in FP8 now."""
+        weight: Any = self._parameters.get(name)
+        if type(weight) is not FrozenTensor:
+            return None
+        if not is_dynamo_compiling() and weight.scale is None:
+            weight.scale = self._buffers[f"{name}_scale"].to(weight.device)  # type: ignore[union-attr]
+            weight.transposed = self._is_transposed()
+        return weight
 
     def _stored(self, name: str) -> tuple[Tensor, Tensor]:
-        data: Any = self._buffers[name]
-        if data.itemsize > 1:
-            if "_hf_hook" not in self.__dict__:
-                raise StateError(f"The buffer {name!r} is {data.dtype}, but it is frozen in FP8; give it FP8 values.")
-            data = data.to(E4M3.dtype)  # Accelerate's offloading casts what it brings back to the attribute's type
-        return data, self._buffers[f"{name}_scale"]  # type: ignore[return-value]
+        if (weight := self._frozen(name)) is None:
+            found = type(self._parameters.get(name)).__name__
+            raise StateError(f"The frozen {name} is a {found} now; load or gather the whole weights first.")
+        return weight.fp8_data, weight.scale
 
-    def _values(self, name: str) -> Tensor:
-        return self._as_unfrozen(decode(*self._stored(name)).to(self.weight_dtype))
+    def _to_multiply(self, name: str) -> Any:
+        """`_frozen`, for a call."""
+        weight = self._frozen(name)
+        if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+            raise StateError(
+                f"A {name} that is frozen in FP8 has requires_grad=True, but cannot train. Set it to False, "
+                "skip its layer when freezing, or open the checkpoint with fp8autocast.load(..., trainable=True)."
+            )
+        return weight
 
-    def _rewrite(self, name: str, values: Tensor) -> None:
-        data, _ = self._stored(name)
-        if values.shape != (shape := self._as_unfrozen(data).shape):
-            raise InputError(f"The frozen {name} has the shape {tuple(shape)}, and cannot take {tuple(values.shape)}.")
-        values = self._as_unfrozen(values.detach().to(data.device, copy=True))
-        if not data.is_meta and not values.isfinite().all():
-            raise InputError(f"The frozen {name} was given values that are not finite; it is unchanged.")
-        if not data.is_meta:
-            with torch.inference_mode(data.is_inference()), torch.no_grad():
-                self._store(name, values)
-
-    def _store(self, name: str, values: Tensor) -> None:
-        """In place, since a stack or a CUDA graph may hold the buffers."""
-        stored = self._stored(name)
-        for buffer, new in zip(stored, rewritten(*stored, values), strict=True):
-            buffer.copy_(new)
+    def _install(self, name: str, data: Tensor, scale: Tensor, dtype: torch.dtype) -> None:
+        self._parameters[name] = as_parameter(FrozenTensor(data, scale, dtype, self._is_transposed()))
+        self._buffers[f"{name}_scale"] = scale
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        prepare_process()
+        prepare_frozen()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._frozen_names() or name not in self._buffers:
+        weight = self._frozen(name.removesuffix("_scale")) if "_parameters" in vars(self) else None
+        if type(value) is FrozenTensor and value.is_part and name in self._frozen_names():  # from FSDP2's all-gather
+            self._parameters[name], value.scale = value, self._buffers[f"{name}_scale"]  # type: ignore[assignment]
+        elif weight is None or value is weight or (isinstance(value, Tensor) and is_distributed(value)):
             super().__setattr__(name, value)
+            if weight is not None and not weight.is_part and value is not weight:  # FSDP2 has sharded it
+                self._buffers[f"{name}_scale"] = weight.scale
+                self._weights_replaced()
         elif not isinstance(value, Tensor):
             raise InputError(f"The frozen {name} cannot become {value!r}; give it a tensor.")
-        elif value.itemsize == 1:
-            self._buffers[name] = value
+        elif name.endswith("_scale") or value.itemsize == 1:
+            raise InputError(f"FP8 bytes and their scales change together; load them as a state_dict, not as {name}.")
         else:
-            self._rewrite(name, value)
+            weight.write(value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        own = [one for name, one in self._buffers.items() if self._is_frozen_buffer(name)]
-
-        def keeping_types(tensor: Tensor) -> Tensor:
-            if not any(tensor is one for one in own):
-                return fn(tensor)
+        def keeping_type(tensor: Tensor) -> Tensor:
             as_bytes = tensor.view(torch.uint8)
             result = fn(as_bytes)
             if result.dtype != torch.uint8:  # Module.type() casts integers too
                 return tensor.to(result.device)
             return tensor if result is as_bytes else result.view(tensor.dtype)
 
-        device = next(one.device for one in own if one is not None)
-        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype, device=device)).dtype
-        return super()._apply(keeping_types, recurse)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        *_, errors = args
+        moved = {}
         for name in self._frozen_names():
-            given = state.get(prefix + name)
-            if isinstance(given, Tensor) and given.dtype != E4M3.dtype:
-                errors.append(f"{prefix}{name} is {given.dtype}, but it is frozen in FP8; load before quantising.")
-                return
-        super()._load_from_state_dict(state, prefix, *args)
+            weight: Any = getattr(self, name, None)
+            if type(old := local_part(weight) if name in self._parameters else None) is FrozenTensor:
+                dtype = fn(torch.empty(0, dtype=old.dtype, device=old.device)).dtype
+                new = old.mapped(keeping_type).replaced(dtype=dtype)
+                is_same = new.fp8_data is old.fp8_data and dtype == old.dtype
+                moved[name] = weight if is_same else as_parameter(state_dicts.placed_like(new, weight))
+        own = [one for name, one in self._buffers.items() if self._is_frozen_buffer(name)]
+        with _hiding(self._parameters, moved):  # or torch would decode them to change their type
+            super()._apply(lambda one: keeping_type(one) if any(one is it for it in own) else fn(one), recurse)
+        self._parameters.update(moved)
+        self._buffers.update({f"{name}_scale": one.scale for name, one in moved.items() if state_dicts.is_whole(one)})
+        self._weights_replaced()
+        return self
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name in self._frozen_names():
+            state_dicts.save_weight(self, name, state, prefix + name)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        _, missing, _, errors = args
+        names = [name for name in self._frozen_names() if state_dicts.is_in_fp8(self, name)]
+        if problems := [one for name in names if (one := state_dicts.why_unfit(self, name, state, prefix + name))]:
+            return errors.extend(problems)
+        for name in names:
+            if prefix + name in state:
+                state_dicts.load_weight(
+                    self, name, state, prefix + name, metadata.get("assign_to_params_buffers", False)
+                )
+            else:
+                missing += [prefix + name, f"{prefix}{name}_scale"]
+        with _hiding(self._parameters, names), _hiding(self._buffers, [f"{one}_scale" for one in self._frozen_names()]):
+            super()._load_from_state_dict(state, prefix, metadata, *args)
+        self._weights_replaced()
+
+
+PREPARATIONS: list[Callable[[], None]] = [prepare_process]
+
+
+def prepare_frozen() -> None:
+    """Call whenever a frozen module is made or unpickled. The files that watch other libraries add their part."""
+    for prepare in PREPARATIONS:
+        prepare()

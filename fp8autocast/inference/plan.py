@@ -18,9 +18,7 @@ from ..nn.layers import fp8_layers
 from ..nn.tensors import is_plain
 from ..saving import meta_of
 from ..scaling.meta import Arrays
-from ..text import some
-from .choice import Choice, choose, matrices_of
-from .encoding import (
+from ..tensor.encoding import (
     ROWWISE,
     SCHEMES,
     STATIC,
@@ -31,6 +29,8 @@ from .encoding import (
     stored_scale,
     tensor_scale,
 )
+from ..text import some
+from .choice import Choice, Values, choose, matrices_of
 from .experts import FrozenExperts
 from .frozen import FrozenModule
 from .linear import FrozenLinear
@@ -62,6 +62,8 @@ class Plan:
     modules: dict[str, nn.Module]  # to be frozen, or frozen already
     groups: list[list[str]]  # every linear layer once, with those that share its scales
     fusions: FusionPlan | None  # None for fuse=False
+    values: Values
+    search: bool  # for the best row scales
     amaxes: dict[str, tuple[float, float]] = field(default_factory=dict)  # static: of the weight and of the input
     _scales: dict[str, Tensor] = field(default_factory=dict)  # costly, and ranking encodes for every batch
 
@@ -71,15 +73,15 @@ class Plan:
             return module.encoded()
         if isinstance(module, FrozenExperts):
             return module.encoded()[attribute]
-        weight = matrices_of(module)[attribute]
+        weight = matrices_of(module, self.values)[attribute]
         if not is_linear(module):
-            return encode_as(weight, scheme_for(module, self.scheme))
+            return encode_as(weight, scheme_for(module, self.scheme), self.search)
         if name in self.amaxes:
             weight_amax, input_amax = self.amaxes[name]
             input_scale = stored_scale(input_amax, weight.device)
             return encode_weight(weight, tensor_scale(weight_amax, weight.device), input_scale)
         if name not in self._scales:
-            self._scales[name] = scales_for(weight, self.scheme)
+            self._scales[name] = scales_for(weight, self.scheme, self.search)
         return encode_weight(weight, self._scales[name], None)
 
 
@@ -144,8 +146,15 @@ def check_scheme(scheme: object) -> None:
         raise RecipeError(f"scheme={scheme!r} is not valid; pass 'static', 'rowwise' or 'blockwise'.")
 
 
-def make_plan(model: nn.Module, scheme: str, choice: Choice, fuse: bool | None = None) -> Plan:
-    """Checks everything, and changes nothing."""
+def make_plan(
+    model: nn.Module,
+    scheme: str,
+    choice: Choice,
+    fuse: bool | None = None,
+    values: Values = getattr,
+    search: bool = True,
+) -> Plan:
+    """Checks everything, and changes nothing. `values` reads a module's weight."""
     check_scheme(scheme)
     frozen = {name: one for name, one in choice.modules.items() if isinstance(one, (FrozenLinear, FrozenExperts))}
     if other := [name for name, one in frozen.items() if one.scheme != scheme_for(one, scheme)]:
@@ -154,14 +163,14 @@ def make_plan(model: nn.Module, scheme: str, choice: Choice, fuse: bool | None =
             "Pass that scheme, or start from the original model."
         )
     weights = {
-        name: max(finite_amax(name, weight) for weight in matrices_of(one).values())
+        name: max(finite_amax(name, weight) for weight in matrices_of(one, values).values())
         for name, one in choice.modules.items()
         if name not in frozen
     }
     layers = {name: one for name, one in choice.modules.items() if is_linear(one)}
     inputs = _input_amaxes(model, [name for name in layers if name in weights]) if scheme == STATIC else {}
     fusions = plan_fusions(model, set(layers.values()), frozen=True) if should_fuse(model, fuse) else None
-    plan = Plan(scheme, choice.modules, _groups(layers, fusions or FusionPlan()), fusions)
+    plan = Plan(scheme, choice.modules, _groups(layers, fusions or FusionPlan()), fusions, values, search)
     for group in plan.groups:
         members = [name for name in group if name in inputs]
         for name in members:

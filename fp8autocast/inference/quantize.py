@@ -9,21 +9,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..conversion.selection import FilterFn, is_linear
-from ..errors import ConversionError, FP8Warning, StateError, log
+from ..errors import ConversionError, FP8Warning, log
 from ..formats import E4M3
 from ..fusions.fused import Fused, join_stacks
-from ..fusions.planning import FusionPlan, plan_fusions
+from ..fusions.planning import FusionPlan, fuse_outside_blocks, plan_fusions
 from ..kernels import extension
 from ..nn.encoder import close_fast_paths
 from ..nn.expert_forms import experts_obstacle, is_experts, weight_names
+from ..nn.lora_layer import follow_wrappers
+from ..runner.generation import speed_up_generation
+from ..runtime.memory import set_aside
+from ..tensor.encoding import ROWWISE, Encoded
 from ..text import printable
 from ..torch_private import bookkeeping
-from .choice import choose, matrices_of, unfit_form
-from .encoding import ROWWISE, Encoded
-from .experts import freeze_experts
+from .choice import choose, keep_what_peft_trains, matrices_of, unfit_form
+from .experts import freeze_experts, require_whole_blocks
 from .frozen import FrozenModule
 from .linear import freeze
 from .plan import make_plan, should_fuse
+from .refusals import watch_trainers
 from .thawing import thaw_on_load
 
 
@@ -39,12 +43,6 @@ def report(count: int, kept: dict[str, str]) -> LayerCount:
     result = LayerCount(count)
     result.kept = kept
     return result
-
-
-def _refuse_save_pretrained(*_: Any, **__: Any) -> None:
-    raise StateError(
-        "save_pretrained would write FP8 weights that load without their scales; use fp8autocast.export(model, folder)."
-    )
 
 
 def _frozen_in(state: Mapping[str, Any], start: str, module: nn.Module) -> dict[str, Encoded] | None:
@@ -73,13 +71,24 @@ def _freeze_what_was_frozen(model: nn.Module, state: Mapping[str, Any], prefix: 
 
     def copied(name: str, attribute: str) -> Encoded:
         device = matrices_of(modules[name])[attribute].device
-        return Encoded(*[one if one is None else one.to(device, copy=True) for one in stored[name][attribute]])  # type: ignore[arg-type]
+        return stored[name][attribute].to(device, copy=True)
 
     if modules:
         layers = {one for one in modules.values() if is_linear(one)}
         fusions = plan_fusions(model, layers, frozen=True) if should_fuse(model, None) else None
         settings = {one.fast_accumulation for one in model.modules() if isinstance(one, FrozenModule)}
         install(model, modules, copied, fusions, settings.pop() if len(settings) == 1 else None)
+
+
+def _encoded_beside(modules: Mapping[str, nn.Module], encode: Callable[[str, str], Encoded]) -> dict[str, Any]:
+    """All of them, before any module changes. What the GPU has no room for waits on the host."""
+    found = {}
+    for name, module in modules.items():
+        encoded = {attribute: encode(name, attribute) for attribute in matrices_of(module)}
+        if not is_linear(module):
+            require_whole_blocks(encoded)
+        found[name] = {key: (one.weight.device, Encoded(*set_aside(*one))) for key, one in encoded.items()}
+    return found
 
 
 def install(
@@ -89,16 +98,18 @@ def install(
     fusions: FusionPlan | None,
     fast_accum: bool | None,
 ) -> None:
-    """Freezes one module at a time, so that each frees its old weights before the next is cast."""
+    """After an error in `encode`, the model is unchanged."""
     with bookkeeping():
+        waiting = _encoded_beside(modules, encode)
         for name, module in modules.items():
-            encoded = {attribute: encode(name, attribute) for attribute in matrices_of(module)}
+            encoded = {key: one.to(device) for key, (device, one) in waiting.pop(name).items()}
             if is_linear(module):
                 freeze(module, encoded["weight"], fusions is not None, fast_accum)
             else:
                 freeze_experts(module, encoded, fusions is not None, fast_accum)
         if fusions is not None:
-            fusions.apply()
+            fusions.apply(recasts=True)
+            fuse_outside_blocks(model)
         for module in model.modules():
             # PEFT noted that a Conv1D's weight is transposed, which a frozen one's is not.
             if isinstance(module._modules.get("base_layer"), FrozenModule) and vars(module).get("fan_in_fan_out"):
@@ -107,16 +118,15 @@ def install(
                 join_stacks(module)
                 if join_stacks not in module._load_state_dict_post_hooks.values():
                     module.register_load_state_dict_post_hook(join_stacks)
+    follow_wrappers(model)
     close_fast_paths(model)
+    speed_up_generation(model)
+    watch_trainers(model)
     thaw_on_load(model)
     if all(
         getattr(one, "hook", None) is not _freeze_what_was_frozen for one in model._load_state_dict_pre_hooks.values()
     ):
         model.register_load_state_dict_pre_hook(_freeze_what_was_frozen)
-    for module in model.modules():
-        saves = hasattr(type(module), "save_pretrained") and not hasattr(module, "peft_config")
-        if saves and any(isinstance(below, FrozenModule) for below in module.modules()):
-            module.__dict__["save_pretrained"] = _refuse_save_pretrained
 
 
 def check_fast_accum(fast_accum: object) -> None:
@@ -145,6 +155,7 @@ def quantize_model_fp8(
     """
     check_fast_accum(fast_accum)
     choice = choose(model, skip, filter_fn, blocks_only)
+    keep_what_peft_trains(model, choice)
     plan = make_plan(model, scheme, choice, fuse)
     new = {name: module for name, module in plan.modules.items() if not isinstance(module, FrozenModule)}
     for device in {weight.device for module in new.values() for weight in matrices_of(module).values()}:

@@ -1,21 +1,24 @@
-"""Sibling layers whose weights lie end to end, so that one cast and one GEMM serve them all."""
+"""Frozen siblings that share one cast and one GEMM. Their weights lie end to end, or else are joined for each call."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..functional.weights import FrozenWeight
 from ..kernels.enums import TILE
-from ..kernels.stored import decode
-from ..nn.base import parameter_of
+from ..kernels.quantized import joined_bytes
+from ..kernels.stored import scales_by_row
+from ..tensor.encoding import BLOCKWISE
+from ..tensor.frozen import FrozenTensor
 from ..torch_private import bookkeeping
 from ..torch_private.dynamo import static_address
-from .encoding import BLOCKWISE
-from .rewriting import rewritten
+from .state_dicts import is_whole
 
 
 def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
@@ -27,63 +30,93 @@ def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
     return True
 
 
-def _joined(layers: Sequence[Any], name: str) -> Tensor:
-    """One tensor, of which each layer's buffer is then a view. Moves nothing if that is already so."""
-    parts = [parameter_of(layer, name) for layer in layers]
+def _joined(weights: Sequence[FrozenTensor], name: str) -> Tensor:
+    """One tensor, of which each weight's is then a view. Moves nothing if that is already so."""
+    parts = [getattr(one, name) for one in weights]
     sizes, width = [len(part) for part in parts], parts[0].shape[1]
     if _lie_end_to_end(parts):
         return static_address(parts[0].as_strided((sum(sizes), width), (width, 1)).detach())
-    whole = torch.cat([part.view(torch.uint8) for part in parts]).view(parts[0].dtype)
-    for layer, part in zip(layers, whole.split(sizes), strict=True):
-        setattr(layer, name, part.detach())
+    whole = joined_bytes(parts)
+    for one, part in zip(weights, whole.split(sizes), strict=True):
+        setattr(one, name, part.detach())
     return static_address(whole)
 
 
-def _can_stack(layers: Sequence[Any]) -> bool:
-    weights = [parameter_of(layer, "weight") for layer in layers]
-    if any(one.is_meta or one.itemsize > 1 for one in weights):  # offloaded
-        return False
-    kinds = {
-        (layer.scheme, one.device, layer.in_features, layer.fast_accumulation)
-        for layer, one in zip(layers, weights, strict=True)
-    }
-    if len(kinds) > 1 or (layers[0].scheme == BLOCKWISE and any(len(one) % TILE for one in weights[:-1])):
-        return False
-    static = [layer for layer in layers if layer.input_scale is not None]
-    return len({(layer.weight_scale.item(), layer.input_scale.item()) for layer in static}) <= 1
+def _scales_of(weights: Sequence[FrozenTensor]) -> Tensor:
+    """As one matrix has them. Static weights that may differ in their scale get one for each row."""
+    return torch.cat([scales_by_row(*one.stored()) if one.scale.dim() == 1 else one.scale for one in weights])
 
 
-class FrozenStack(NamedTuple):
-    weight: FrozenWeight
-    parts: list[Tensor]  # the layers' own weights, which are views of it
-    scales: Sequence[Tensor] = ()  # and their scales
+class FrozenStack:
+    """Its layers' inputs have the same scales, and their weights the same kind."""
+
+    data: Any
+    scale: Any
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self.size = len(layers)
+        self.release()
+        weights = [layer._frozen("weight") for layer in layers]
+        if not all([is_whole(one) and not one.is_meta for one in weights]):
+            return
+        self.weights, self.data = weights, _joined(weights, "fp8_data")
+        self.parts = [one.fp8_data for one in weights]
+        if weights[0].scale.dim() == 1:
+            self._follow_static_scales()
+            for one in weights:
+                one.on_write = weakref.WeakMethod(self._follow_static_scales)
+        else:
+            self.scale = _joined(weights, "scale")
+            for layer, one in zip(layers, weights, strict=True):
+                layer._buffers["weight_scale"] = one.scale
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a copy joins its own layers again
+
+    def release(self) -> None:
+        self.weights, self.parts = list[Any](), list[Tensor]()
+        self.data = self.scale = None
+
+    def _follow_static_scales(self) -> None:
+        """A merged adapter may change one of them."""
+        if self.weights:
+            with bookkeeping():
+                is_one = len({one.scale.item() for one in self.weights}) == 1
+                self.scale = static_address(self.weights[0].scale.detach() if is_one else _scales_of(self.weights))
+
+    def weight(self, weights: Sequence[Any], x: Tensor) -> FrozenWeight:
+        """Of its layers' present weights, which offloading or an all-gather may have replaced."""
+        is_joined = len(self.weights) > 0 and self.data.device == x.device
+        for position in range(len(self.weights)):
+            is_joined = is_joined and weights[position] is self.weights[position]
+            is_joined = is_joined and (is_dynamo_compiling() or weights[position].fp8_data is self.parts[position])
+        if is_joined:
+            return FrozenWeight([self.data], self.scale)
+        if not is_dynamo_compiling():
+            self.release()
+        return FrozenWeight([one.fp8_data for one in weights], _scales_of(weights))
+
+
+def _can_share(layers: Sequence[Any]) -> bool:
+    kinds = {(one.scheme, one.weight_scale.device, one.in_features, one.fast_accumulation) for one in layers}
+    if len(kinds) > 1 or (layers[0].scheme == BLOCKWISE and any(one.out_features % TILE for one in layers[:-1])):
+        return False
+    static = [one.input_scale for one in layers if one.input_scale is not None]
+    return not any(one.is_meta for one in static) and len({one.item() for one in static}) <= 1
 
 
 def join(layers: Sequence[Any]) -> None:
-    """Lays frozen layers' weights end to end, if their scales allow it."""
-    if _can_stack(layers):
-        with bookkeeping():
-            first, data = layers[0], _joined(layers, "weight")
-            scale = _joined(layers, "weight_scale") if first.input_scale is None else first.weight_scale
-        parts, scales = ([parameter_of(layer, name) for layer in layers] for name in ("weight", "weight_scale"))
-        stack = FrozenStack(FrozenWeight(data, scale), parts, scales)
-        for layer in layers:
-            layer._fp8 = stack
+    with bookkeeping():
+        stack = FrozenStack(layers) if _can_share(layers) else None
+    for layer in layers:
+        layer._fp8 = stack
 
 
 def stack_of(layers: Sequence[Any]) -> FrozenStack | None:
-    """The layers' stack, unless something has replaced a layer or its weight since."""
+    """Unless something has replaced a layer since."""
     stack = layers[0]._fp8
-    if stack is None or len(stack.parts) != len(layers):
-        return None
-    own = [parameter_of(one, "weight") is part for one, part in zip(layers, stack.parts, strict=True)]
-    return stack if all(own) else None
-
-
-def store_with_shared_scale(stack: FrozenStack, part: Tensor, values: Tensor) -> None:
-    """Writes one layer's values into a static stack. If they need another scale, its siblings take that too."""
-    parts = [values if one is part else decode(one, stack.weight.scale).to(values.dtype) for one in stack.parts]
-    data, scale = rewritten(*stack.weight, torch.cat(parts))
-    stack.weight.data.copy_(data)
-    for one in stack.scales:
-        one.copy_(scale)
+    return (
+        stack
+        if stack is not None and stack.size == len(layers) and all([one._fp8 is stack for one in layers])
+        else None
+    )

@@ -1,36 +1,48 @@
-"""Lets a frozen model load the `state_dict` of one that kept more of its modules in high precision.
-
-Version 0.1.1 kept all experts, and the layers whose weights a module above them reads.
-"""
+"""Gives a frozen module its weights back in high precision, where it has to train or a `state_dict` has it so."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..formats import E4M3, HIGH_PRECISION
 from ..nn.class_swap import original_class, set_class
-from .frozen import FrozenModule
+from ..nn.lora_params import is_trained_in_full
+from ..tensor.decoded import plain
+from .frozen import PREPARATIONS, FrozenModule
 from .linear import FrozenLinear
 
 
-def _thaw(module: FrozenModule) -> None:
-    weights = {name: module._values(name).contiguous() for name in module._frozen_names()}
+def thaw(module: Any, reason: str) -> None:
+    with torch.inference_mode(False):
+        weights = {name: plain(getattr(module, name)) for name in module._frozen_names()}
+    module._weights_replaced()
     for name in [name for name in module._buffers if module._is_frozen_buffer(name)]:
         delattr(module, name)
-    for name in ("_fp8", "weight_dtype", "fuse", "fast_accumulation", "input_scale", "input_info"):
+    for name in ("_fp8", "fuse", "fast_accumulation", "input_scale", "input_info"):
         vars(module).pop(name, None)
     set_class(module, nn.Linear if original_class(module) is FrozenLinear else original_class(module))
-    for name, values in weights.items():
-        module.register_parameter(name, nn.Parameter(values, requires_grad=False))
-    vars(module)["_fp8_reason"] = "the loaded state_dict has it in high precision"
+    module._parameters.update({name: nn.Parameter(values, requires_grad=False) for name, values in weights.items()})
+    vars(module)["_fp8_reason"] = reason
+
+
+def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
+    """PEFT is about to copy the child, for `modules_to_save` or trainable tokens."""
+    if name == "original_module" and child is not None and is_trained_in_full(parent):
+        for module in [one for one in child.modules() if isinstance(one, FrozenModule)]:
+            thaw(module, "PEFT trains it in full")
+
+
+PREPARATIONS.append(functools.cache(lambda: register_module_module_registration_hook(_on_new_child)))  # type: ignore[arg-type]
 
 
 def _thaw_what_was_kept(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-    """A `state_dict` with nothing in FP8 is a mistake, which each frozen module reports."""
+    """As 0.1.1 kept all experts. A `state_dict` with nothing in FP8 is a mistake, which each frozen module reports."""
     dtypes = {key: one.dtype for key, one in state.items() if isinstance(one, Tensor)}
     for path, module in model.named_modules() if E4M3.dtype in dtypes.values() else ():
         start = f"{prefix}{path}." if path else prefix
@@ -38,8 +50,7 @@ def _thaw_what_was_kept(model: nn.Module, state: Mapping[str, Any], prefix: str,
         if names and all(
             dtypes.get(start + one) in HIGH_PRECISION and f"{start}{one}_scale" not in state for one in names
         ):
-            with torch.inference_mode(False):
-                _thaw(module)  # type: ignore[arg-type]
+            thaw(module, "the loaded state_dict has it in high precision")
 
 
 def thaw_on_load(model: nn.Module) -> None:

@@ -17,6 +17,8 @@ from ..conversion.unused import no_block_since, warn_of_high_precision
 from ..diagnostics.records import repair_counts
 from ..errors import RecipeError, StateError
 from ..fusions.loss import language_model_in
+from ..inference.refusals import require_something_to_tune
+from ..nn.forwards import calling_trainer
 from ..nn.layers import scaled_weights
 from ..process import process
 from ..recipe import RowwiseScaling, recipe_or_default
@@ -27,7 +29,6 @@ from .always import open_blocks
 from .features import Features
 from .overlap import Overlap
 from .references import (
-    calling_trainer,
     compares_log_probs,
     convert_like,
     has_stock_loss_code,
@@ -97,7 +98,7 @@ class FP8Callback(TrainerCallback):
             )
         compares = compares_log_probs(args)
         if not self._recipe_was_given:
-            self._files.recipe = RowwiseScaling() if compares else recipe_or_default(None)
+            self._files.recipe = RowwiseScaling(power_of_two=False) if compares else recipe_or_default(None)
         if compares:
             require_batch_invariant(self._files.recipe)
         if compares and self._evaluate_in_fp8 is False:
@@ -153,6 +154,7 @@ class FP8Callback(TrainerCallback):
         self._enable(args, model, is_built=False)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        require_something_to_tune(model)
         # Again, for a callback that was added late or a model that `model_init` has rebuilt.
         self._enable(args, model, is_built=True)
         if state.global_step and has_state(model, self._files.recipe):

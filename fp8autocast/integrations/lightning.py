@@ -15,6 +15,7 @@ from torch import nn
 
 from ..conversion.convert import ensure_converted
 from ..errors import FP8Warning, MetaError, RecipeError
+from ..inference.refusals import require_something_to_tune
 from ..recipe import recipe_or_default
 from ..runner.runner import IF_NEEDED
 from ..runner.setup import release_graphs
@@ -131,6 +132,11 @@ class FP8Precision(_FP8Plugin, trainer_plugins.Precision):
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._modules.clear()  # a Trainer runs one model at a time
         return super().convert_module(module)
+
+    def connect(self, model: nn.Module, optimizers: list[Any], schedulers: list[Any]) -> Any:
+        if optimizers:
+            require_something_to_tune(model)
+        return super().connect(model, optimizers, schedulers)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if type(self).__qualname__ not in checkpoint:

@@ -13,7 +13,7 @@ from ..conversion.convert import convert
 from ..conversion.selection import is_linear, select_layers
 from ..conversion.unsharded import unsharded_shapes
 from ..errors import ConversionError, RecipeError, StateError
-from ..nn.forwards import written_at
+from ..nn.forwards import calling_trainer, written_at
 from ..nn.layers import has_fp8_layers, scaled_weights
 from ..recipe import Recipe, recipe_or_default
 from ..runner.setup import configure, runners_in
@@ -23,18 +23,6 @@ from ..torch_private.dynamo import never_traced
 def compares_log_probs(args: object) -> bool:
     """Whether these are the arguments of DPO, GRPO or one of their kin, all of which have a `beta`."""
     return hasattr(args, "beta") and any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
-
-
-def calling_trainer() -> Any:
-    """The innermost Trainer on the call stack, or None. Neither a callback nor a model is given its trainer."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if any(kind.__module__ == "transformers.trainer" for kind in type(owner).__mro__):
-                return owner
-        frame = frame.f_back
-    return None
 
 
 def has_stock_loss_code(trainer: Any) -> bool:
@@ -58,7 +46,7 @@ def require_batch_invariant(recipe: Recipe) -> None:
     if recipe.quantizers.input.per_tensor:
         raise RecipeError(
             f"Under {type(recipe).__name__} a token's log-probability depends on the rest of its batch, so this "
-            'trainer would learn from rounding error. Use the recipe "rowwise", which is FP8Callback\'s default here.'
+            'trainer would learn from rounding error. Use "rowwise", or leave the recipe to FP8Callback.'
         )
 
 

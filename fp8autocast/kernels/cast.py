@@ -15,7 +15,7 @@ from . import guard
 from .enums import Granularity, Policy, ProducerKind, Stat, Status
 from .library import define, in_place
 from .producers import Activation, Producer
-from .quantized import CastOutputs, CastResult, Quantized, empty_data, padded, round_up
+from .quantized import CastOutputs, CastResult, Quantized, empty_data, joined_bytes, padded, round_up
 
 PRODUCER = "Tensor[] inputs, int producer, int variant"
 OUTPUTS = "bool want_data, bool want_data_t, bool want_sums, bool want_hidden_t"
@@ -123,7 +123,7 @@ def _fill_cache(weights: list[Tensor], *rest: Any) -> None:
 
 
 def _transpose(parts: list[Tensor], cols: int, after: object) -> Tensor:
-    return padded(torch.cat([part.view(torch.uint8) for part in parts]).view(parts[0].dtype)[:, :cols].t())
+    return padded(joined_bytes(parts)[:, :cols].t())
 
 
 def _fake_transpose(parts: list[Tensor], cols: int, after: object) -> Tensor:

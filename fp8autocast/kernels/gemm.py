@@ -85,6 +85,8 @@ def gemm_flops(a: torch.Size, a_scale: torch.Size, a_granularity: int, b: torch.
 _OPERANDS = "Tensor a, Tensor a_scale, int a_granularity, Tensor b, Tensor b_scale, int b_granularity"
 GEMM_ARGUMENTS = f"{_OPERANDS}, Tensor? bias, ScalarType dtype, bool fast_accum"
 gemm_op = define(f"gemm({GEMM_ARGUMENTS}) -> Tensor", _gemm, _fake_gemm)
+# For row scales. cuBLASLt has narrow tiles only without them, so they are applied afterwards.
+gemm_few_tokens_op = define(f"gemm_few_tokens({GEMM_ARGUMENTS}) -> Tensor", _gemm, _fake_gemm)
 # Serves the granularities that cuBLASLt lacks on the device.
 portable_gemm_op = define(f"portable_gemm({GEMM_ARGUMENTS}) -> Tensor", _gemm, _fake_gemm, has_kernel=False)
 
@@ -129,14 +131,6 @@ def _per_row(matrix: Quantized) -> Quantized:
     return Quantized(matrix.data, matrix.scale.flatten()[:1].repeat(matrix.data.shape[0]), Granularity.ROW)
 
 
-def _for_few_tokens(a: Quantized, b: Quantized, dtype: torch.dtype, fast_accum: bool, bias: Tensor | None) -> Tensor:
-    """cuBLASLt has narrow tiles only for per-tensor scales, and Inductor folds the row scales into what follows."""
-    one = a.scale.new_ones(1)
-    a8, b8 = Quantized(a.data, one, Granularity.TENSOR), Quantized(b.data, one, Granularity.TENSOR)
-    y = gemm(a8, b8, torch.float32, fast_accum) * b.scale * a.scale[:, None]
-    return (y if bias is None else y + bias).to(dtype)
-
-
 def gemm(
     a: Quantized,
     b: Quantized,
@@ -151,9 +145,9 @@ def gemm(
     if granularity == Granularity.NONE:
         return (a.data @ b.data.t().to(a.data.dtype)).to(dtype)
     if granularity == Granularity.ROW or b.granularity == Granularity.ROW:
-        if decoding and torch.compiler.is_dynamo_compiling() and m <= FEW_TOKENS:
-            return _for_few_tokens(a, b, dtype, fast_accum, bias)
         a, b, granularity = _per_row(a), _per_row(b), Granularity.ROW
+        if decoding and m <= FEW_TOKENS:
+            return gemm_few_tokens_op(*a[:3], *b[:3], bias if bias is None else bias.to(dtype), dtype, fast_accum)
     in_blocks, ragged = granularity in _BLOCK_SCALED, _is_ragged(a, b)
     if ragged:
         a, b = _pad_rows(a, -m % 16) if in_blocks else a, _pad_rows(b, -n % 16)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,11 @@ def padded(data: Tensor) -> Tensor:
     out = data.new_zeros(data.shape[0], round_up(data.shape[1]), dtype=torch.uint8)
     out[:, : data.shape[1]] = data.view(torch.uint8)
     return out.view(data.dtype)
+
+
+def joined_bytes(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, which lacks FP8 on some devices. One part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat([part.view(torch.uint8) for part in parts]).view(parts[0].dtype)
 
 
 def empty_data(like: Tensor, wanted: bool, rows: int, cols: int, encoding: int = 0) -> Any:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ..formats import widened
 from .enums import TILE, Granularity
 
 
@@ -18,12 +19,19 @@ def stored_granularity(data: Tensor, scale: Tensor) -> int:
 
 def scale_of_each(data: Tensor, scale: Tensor) -> Tensor:
     """Broadcastable to the data."""
-    if stored_granularity(data, scale) != Granularity.BLOCK_128X128:
-        return scale
-    rows, cols = data.shape[-2:]
-    return scale.repeat_interleave(TILE, -2)[..., :rows, :].repeat_interleave(TILE, -1)[..., :cols]
+    for dim in (-2, -1) if scale.dim() > 1 else ():
+        if scale.shape[dim] not in (1, data.shape[dim]):
+            scale = scale.repeat_interleave(TILE, dim).narrow(dim, 0, data.shape[dim])
+    return scale
+
+
+def scales_by_row(data: Tensor, scale: Tensor) -> Tensor:
+    """With a row of scales for each row of the data, so that both can be cut or joined anywhere."""
+    if scale.dim() == 1:
+        return scale.expand(*data.shape[:-1], 1)
+    return scale if scale.shape[-2] == data.shape[-2] else scale.repeat_interleave(TILE, -2)[..., : data.shape[-2], :]
 
 
 def decode(data: Tensor, scale: Tensor) -> Tensor:
     """In float32."""
-    return data.float() * scale_of_each(data, scale)
+    return widened(data) * scale_of_each(data, scale)

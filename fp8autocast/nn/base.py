@@ -15,6 +15,7 @@ from ..functional.autograd import linear
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
+from ..tensor.frozen import FrozenTensor
 from ..torch_private import shaped_like
 from ..torch_private.dynamo import is_tracing_for_guards
 from .class_swap import Mixin
@@ -75,7 +76,8 @@ class LinearLayer(TakesOutput):
 def parameter_of(module: nn.Module, name: str) -> Any:
     """`getattr`, without the failed look-up that nn.Module begins with. A frozen weight comes as it is stored."""
     if name in module._parameters:
-        return module._parameters[name]
+        found = module._parameters[name]
+        return found.fp8_data if type(found) is FrozenTensor else found
     return module._buffers[name] if name in module._buffers else getattr(module, name, None)
 
 
@@ -96,7 +98,8 @@ def parameters_of(layers: Sequence[nn.Module]) -> list[Any]:
     weights, biases = [], []
     for layer in layers:
         own = layer._parameters
-        weights.append(own["weight"] if "weight" in own and isinstance(layer, nn.Linear) else weight_of(layer))
+        weight = own["weight"] if "weight" in own and isinstance(layer, nn.Linear) else weight_of(layer)
+        weights.append(weight.fp8_data if type(weight) is FrozenTensor else weight)
         biases.append(own["bias"] if "bias" in own else parameter_of(layer, "bias"))
     return weights + biases
 
@@ -114,7 +117,9 @@ def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any],
         raise InputError(f"The input has shape {tuple(x.shape)}; this layer needs a last dimension of {width}.")
     if x.device != weight.device:
         raise InputError(f"The input is on {x.device} and the weight on {weight.device}; move them to one device.")
-    if (type(x) is Tensor and type(weight) is nn.Parameter) or not (is_distributed(x) or is_distributed(weight)):
+    if (type(x) is Tensor and type(weight) in (nn.Parameter, Tensor)) or not (
+        is_distributed(x) or is_distributed(weight)
+    ):
         return x, parameters, None
     from .sharded import own_operands  # imports DTensor, which takes a second
 

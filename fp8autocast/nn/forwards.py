@@ -1,8 +1,9 @@
-"""Whether a class's forward is still its library's own. A patched one may do anything, and so has to run."""
+"""Whose code runs. A forward that is no longer its library's own may do anything, and so has to run."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 from ..torch_private.dynamo import run_while_tracing
@@ -13,6 +14,7 @@ _STOCK = {
     "torch.nn.modules.dropout.Dropout.forward",
     "transformers.pytorch_utils.Conv1D.forward",
     "peft.tuners.lora.layer.Linear.forward",
+    "peft.tuners.lora.layer.ParamWrapper.forward",
     "peft.tuners.trainable_tokens.layer.TrainableTokensLayer.forward",
 }
 
@@ -44,3 +46,15 @@ def takes_norm(kind: Any) -> bool:
         return False
     owner = next(one for one in kind.__mro__ if "forward" in vars(one) and "_fp8_bases" not in vars(one))
     return "_fp8_forward" in vars(owner)
+
+
+def calling_trainer() -> Any:
+    """The innermost Trainer on the call stack, or None. Neither a callback nor a model is given its trainer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if any(kind.__module__ == "transformers.trainer" for kind in type(owner).__mro__):
+                return owner
+        frame = frame.f_back
+    return None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..frames import local
 from ..functional.plan import WeightSource
-from ..functional.weights import CAST_EACH_CALL, CachedWeight, GatheredInFP8
+from ..functional.weights import CAST_EACH_CALL, CachedWeight, CastOnce, GatheredInFP8
 from ..kernels.quantized import as_matrix
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import watch_checkpoints
@@ -20,7 +20,7 @@ from ..runtime.flop_counting import register_flop_formulas
 from ..runtime.usage import CacheAccess, cache_access, note_run
 from ..scaling.tables import LayerScales, SharedCast
 from ..tensor.weights import GatheredWeight, WeightGatherer
-from ..torch_private import is_sharded
+from ..torch_private import has_hooks, is_sharded
 from .base import weight_shape
 from .lora_layer import watch_wrappers
 
@@ -99,8 +99,18 @@ class LayerState:
             return False
         return self.scales.recast_in_backward or (self.scales.recast_if_sharded and is_sharded(module, weight))
 
+    def _stays_put(self, layers: Sequence[Any]) -> bool:
+        """Whether nothing gathers, offloads or differentiates the weights."""
+        for module, name in [one._home() for one in layers]:
+            weight = module._parameters.get(name)
+            if type(weight) is not nn.Parameter or is_sharded(module, weight) or has_hooks(module):
+                return False
+        return self.quantizers().symmetric and not torch.is_grad_enabled()
+
     def weight_source(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
         first = parameters[0]
+        if not torch.compiler.is_dynamo_compiling() and local.generation is not None and self._stays_put(layers):
+            return CastOnce(local.generation, cast)
         if type(first) is nn.Parameter and not local.frame.caches_weights:
             return CAST_EACH_CALL
         quantizers: Any = self.quantizers()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,32 +12,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..kernels.producers import Producer
-from ..scaling.weight_cache import invalidate_all
 from ..torch_private import has_global_hooks
 from .base import LinearLayer, TakesOutput, parameters_of, project
 from .class_swap import Mixin, hides_forward, mix_in
+from .expert_adapters import AdaptedExperts, is_parameter_wrapper
 from .handover import take_norm
-from .lora_params import Adapter, adapters_of, is_lora
+from .lora_params import Adapter, adapters_of, is_lora, is_tuner
+from .merging import Merges
 from .tensors import is_distributed
-
-
-class Merges(Mixin):
-    """Any of PEFT's wrappers. They merge through `.data`, which leaves no sign for a cached weight to notice."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(*args, **kwargs)
-
-    def merge(self, *args: Any, **kwargs: Any) -> Any:
-        return self._changing_weights(super().merge, *args, **kwargs)  # type: ignore[misc]
-
-    def unmerge(self, *args: Any, **kwargs: Any) -> Any:
-        return self._changing_weights(super().unmerge, *args, **kwargs)  # type: ignore[misc]
-
-    def _changing_weights(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        finally:
-            invalidate_all()  # the weight may be tied to another layer's
 
 
 class Adapted(TakesOutput, Merges):
@@ -94,17 +76,23 @@ def adopt(wrapper: nn.Module) -> None:
         mix_in(wrapper, Adapted)
 
 
-def follow_merges(module: nn.Module) -> None:
-    """If it is one of PEFT's wrappers."""
-    if any(kind.__name__ == "BaseTunerLayer" and kind.__module__.startswith("peft.") for kind in type(module).__mro__):
-        mix_in(module, Merges)
+def _follow(module: nn.Module) -> None:
+    if is_tuner(module):
+        mix_in(module, AdaptedExperts if is_parameter_wrapper(module) else Merges)
+
+
+def follow_wrappers(model: nn.Module) -> None:
+    """Those of PEFT around FP8 modules. One for a parameter may wrap another."""
+    for module in reversed(list(model.modules())):
+        if isinstance(module._modules.get("base_layer"), Mixin):
+            _follow(module)
 
 
 def _on_new_child(parent: nn.Module, name: str, child: object) -> None:
     if name == "base_layer" and isinstance(child, LinearLayer) and is_lora(parent):
         adopt(parent)
     if name == "base_layer" and isinstance(child, Mixin):
-        follow_merges(parent)
+        _follow(parent)
 
 
 @functools.cache

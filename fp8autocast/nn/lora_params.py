@@ -35,6 +35,20 @@ def is_lora(module: nn.Module) -> bool:
     return _is_lora_class(type(module))
 
 
+def _is_of_peft(module: nn.Module, base_class: str) -> bool:
+    return any(kind.__name__ == base_class and kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+def is_tuner(module: nn.Module) -> bool:
+    """Whether it is a wrapper of PEFT's with adapters of any kind."""
+    return _is_of_peft(module, "BaseTunerLayer")
+
+
+def is_trained_in_full(module: nn.Module) -> bool:
+    """Whether it is PEFT's wrapper for `modules_to_save` or for trainable tokens."""
+    return _is_of_peft(module, "AuxiliaryTrainingWrapper")
+
+
 def base_of(holder: Any) -> Any:
     """The layer inside a LoRA wrapper. Anything else is its own base."""
     wraps = holder is not None and "base_layer" in holder._modules and is_lora(holder)

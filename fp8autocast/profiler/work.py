@@ -112,7 +112,7 @@ def _our_work(call: _Arguments, element: int | None) -> list[Work]:
         return [_cast(call, call.producer("inputs"), CastOutputs(not transposed, transposed), element)]
     if call.op == "fill_cache":
         return [_cast(call, call.producer("weights"), CastOutputs(data_t=True), element)]
-    if call.op in ("gemm", "portable_gemm", "add_gemm"):
+    if call.op in ("gemm", "gemm_few_tokens", "portable_gemm", "add_gemm"):
         (m, k), (n, _) = call.shapes["a"], call.shapes["b"]
         return [_gemm(m, k, n)]
     if call.op == "transpose":

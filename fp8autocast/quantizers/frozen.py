@@ -13,7 +13,7 @@ from ..kernels.cast import ScaleAccess, cast_fixed
 from ..kernels.enums import TILE, Granularity, ProducerKind, Stat
 from ..kernels.line_cast import cast_lines
 from ..kernels.producers import Producer
-from ..kernels.quantized import CastOutputs, CastResult, Quantized, ceil_div
+from ..kernels.quantized import CastOutputs, CastResult, Quantized, ceil_div, joined_bytes
 from .base import FastAccum, LinearQuantizers, Quantizer
 from .rowwise import RowwiseQuantizer
 
@@ -62,10 +62,18 @@ class FrozenQuantizer(Quantizer):
         return Quantized(matrix.data[start:stop], scale, matrix.granularity)
 
 
+@dataclass(frozen=True)
+class _FromStored(RowwiseQuantizer):
+    def recast_transposed(self, x: Producer, stats: Tensor | None, after: Tensor) -> Quantized:
+        *parts, scale = x.tensors
+        return super().recast_transposed(Producer([joined_bytes(parts), scale], x.kind, x.variant), stats, after)
+
+
 def _frozen(inline: bool, in_blocks: bool, fast_accum: bool | None) -> LinearQuantizers:
     """A frozen layer has no scaling state, so its backward pass is the row-wise recipe's."""
     forward, backward = FrozenQuantizer(inline=inline, in_blocks=in_blocks), RowwiseQuantizer(pow2=False)
-    return LinearQuantizers(forward, forward, backward, backward, backward, backward, FastAccum(fast_accum), True)
+    weight_t = _FromStored(pow2=False)
+    return LinearQuantizers(forward, forward, backward, backward, weight_t, backward, FastAccum(fast_accum), True)
 
 
 _FROZEN = {
@@ -73,5 +81,5 @@ _FROZEN = {
 }
 
 
-def frozen_quantizers(weight_granularity: int, fast_accum: bool | None, inline: bool = False) -> LinearQuantizers:
-    return _FROZEN[inline, weight_granularity == Granularity.BLOCK_128X128, fast_accum]
+def frozen_quantizers(in_blocks: bool, fast_accum: bool | None, inline: bool = False) -> LinearQuantizers:
+    return _FROZEN[inline, in_blocks, fast_accum]

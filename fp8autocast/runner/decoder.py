@@ -22,13 +22,13 @@ from ..nn.class_swap import Mixin, original_class
 from ..runtime.host_copies import fetch
 from ..runtime.memory import Size
 from ..torch_private import tree_map_only
-from ..unpadding.attention import Sequences
+from ..unpadding.attention import Sequences, as_mask
 from ..unpadding.families import is_known_decoder, why_keeps_padding
 from ..unpadding.packing import KeepsPadding, Packing, bucket, plan_packing
 from .runner import UNPAD, Runner, in_training_call, size_of
 from .survey import take_survey
 
-_CACHES = "past_key_values", "cache"  # as transformers has named it
+CACHES = "past_key_values", "cache"  # as transformers has named it
 _FOR_THE_LOSS = "num_items_in_batch", "shift_labels", "ignore_index"  # the language model passes these down as well
 _FOR_FLASH_ATTENTION = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
 _FLAGS = "output_hidden_states", "output_router_logits", "use_cache", "return_dict"
@@ -102,7 +102,7 @@ def _size_in_tokens(given: dict[str, Any]) -> Size:
 
 
 def _on_sequences(forward: Callable[..., Any], embeddings: Tensor, positions: Any, *layout: Any, **flags: Any) -> Any:
-    mask = Sequences(*layout).as_mask(embeddings.device)
+    mask = as_mask(Sequences(*layout), embeddings.device)
     return forward(inputs_embeds=embeddings, position_ids=positions, attention_mask=mask, **flags)
 
 
@@ -175,7 +175,7 @@ class DecoderRunner(Runner):
     def __call__(self, module: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         trains, names = in_training_call(), _parameter_names(original_class(module).forward)
         given = {name: one for name, one in (dict(zip(names, args, strict=False)) | kwargs).items() if one is not None}
-        wants_cache = given.get("use_cache") or any(name in given for name in _CACHES) or len(args) > len(names)
+        wants_cache = given.get("use_cache") or any(name in given for name in CACHES) or len(args) > len(names)
         compares = self.options.compares_log_probs and local.frame.enabled and not torch.is_grad_enabled()
         if trains:
             self.look_at(module)
@@ -206,7 +206,7 @@ class DecoderRunner(Runner):
                     module, forward, args, kwargs, _size_in_tokens(given), why_eager="the call returns a KV cache"
                 )
             result = self._run_padded(module, forward, given, "use_cache" in names)
-        if has_cache and (field := next((name for name in _CACHES if hasattr(result, name)), None)):
+        if has_cache and (field := next((name for name in CACHES if hasattr(result, name)), None)):
             result = type(result)(**dict(result.items()) | {field: NoCache()})
         return result if given.get("return_dict", getattr(config, "return_dict", True)) else result.to_tuple()
 

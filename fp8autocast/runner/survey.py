@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..nn.forwards import written_at
 from ..nn.tensors import is_plain
+from ..tensor.frozen import FrozenTensor
 from ..torch_private import COMPILED_CALL, forward_hooks, has_backward_hooks, has_global_readers, has_hooks, is_sharded
 
 # Code that keeps no hidden state and calls no collective of its own.
@@ -89,7 +90,7 @@ def take_survey(root: nn.Module, ignored: Collection[nn.Module] = ()) -> Survey:
             survey.mixes_tokens = f"a {name} is not causal"
         is_fsdp1 = "_fsdp_wrapped_module" in module._modules or "_flat_param" in module._parameters
         for weight in [one for one in module._parameters.values() if one is not None]:
-            if is_sharded(module, weight) or not is_plain(weight):
+            if is_sharded(module, weight) or not (is_plain(weight) or type(weight) is FrozenTensor):
                 survey.sharded = "its weights are sharded, and so change their addresses"
                 survey.gathers_when_recomputed |= hasattr(weight, "ds_id")
         if is_fsdp1:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ..scaling.weight_cache import watch_optimizers
 from .checkpointing import replaced_locals
 
 USABLE = 0.9  # of the GPU's memory; the rest is for fragmentation
+PLENTY = 32  # times an FP8 weight; encoding or merging one takes several float32 copies of it
 BACKWARD_LAYERS = 3  # a recomputed layer and its gradients take at most so many layers' activations
 BACKWARD_SHARE = 0.15  # the same for a module without checkpoints, as a share of all that it holds
 
@@ -42,6 +43,22 @@ def capacity(device: torch.device) -> float:
     """What this process could hold, beside other processes and under its own cap."""
     free, total = torch.cuda.mem_get_info(device)
     return min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def allocated_bytes(device: torch.device) -> int:
+    return found.allocated if (found := usage(device)) else 0
+
+
+def free_bytes(device: torch.device) -> float:
+    """Without limit where the allocator keeps no statistics."""
+    return math.inf if (found := usage(device)) is None else USABLE * capacity(device) - found.allocated
+
+
+def set_aside(*tensors: Any) -> list[Any]:
+    """Moves them to the host, unless their GPU has plenty of room."""
+    sizes = [one.nbytes for one in tensors if one is not None]
+    has_room = free_bytes(tensors[0].device) > PLENTY * sum(sizes)
+    return [one if one is None or has_room else one.cpu() for one in tensors]
 
 
 class Bound:
@@ -70,7 +87,7 @@ class MemoryBudget:
         self._held, self._layer, self._outside = Bound(), Bound(), Bound()
 
     def _allocated(self) -> int:
-        return found.allocated if (found := usage(self.device)) else 0
+        return allocated_bytes(self.device)
 
     @contextlib.contextmanager
     def measuring(self, size: Size, keep: int, copies: bool = False) -> Iterator[None]:

@@ -105,6 +105,7 @@ def as_refresh_flag(first: bool | Tensor) -> bool | Tensor:
 
 
 def invalidate_all() -> None:
+    process.weight_changes += 1
     invalidate(WeightCache.filled)
     if not is_pinned():  # a graph's replay fills a cache without telling the host
         WeightCache.filled.clear()  # or an optimizer for each layer would take quadratic time

@@ -1,58 +1,76 @@
-"""What a frozen module gives to code that asks for its weight."""
+"""High-precision tensors that have no storage. Each op decodes their values, and each change is written back."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..errors import StateError
-from ..torch_private import NO_TORCH_FUNCTION, forbid_data_pointer, tree_map_only, written_by
+from ..torch_private import NO_TORCH_FUNCTION, forbid_data_pointer, tensors_in, tree_flatten, tree_map_only, written_by
 
 
-class DecodedWeight(Tensor):
-    """A high-precision tensor without storage. Each op reads its values anew, and each change is written back.
+@dataclass(frozen=True)
+class NoAddress:
+    """Tells weights apart, as libraries do to find ties. A kernel that was given a number would read FP8 as bf16."""
 
-    So its type and shape cost nothing to ask for. A view of it has no way back, and refuses changes.
-    """
+    identity: int
 
-    read: Callable[[], Tensor]
-    write: Callable[[Tensor], None] | None
+    def __index__(self) -> NoReturn:
+        raise StateError("A frozen FP8 weight has no data pointer to its values; pass weight.clone().")
 
+
+class Decoded(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
-    @staticmethod
-    def __new__(cls: Any, like: Tensor, dtype: torch.dtype, read: Any, write: Any) -> DecodedWeight:
+    @classmethod
+    def _without_storage(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
         with torch.inference_mode(False):
-            self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
-        self.read, self.write = read, write
-        forbid_data_pointer(self)
+            self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        if not torch.compiler.is_compiling():
+            forbid_data_pointer(self)
         return self
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    @property
-    def data(self) -> Tensor:
-        return self
+    def read(self) -> Tensor:
+        raise NotImplementedError
 
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        if values is not self:  # as after `weight.data += change`
-            self._writer()(values)
+    def write(self, values: Tensor) -> None:
+        raise StateError("A view of a frozen FP8 weight cannot be changed; change the whole weight, as with copy_.")
 
-    def _writer(self) -> Callable[[Tensor], None]:
-        if self.write is None:
-            raise StateError("A view of a frozen FP8 weight cannot be changed; change the whole weight, as with copy_.")
-        return self.write
+    def data_ptr(self) -> Any:
+        return NoAddress(id(self))
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.read().numpy(force=force)
 
     def tolist(self) -> Any:
         return self.read().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return on_values(op, args, kwargs or {})
+
+
+class DecodedView(Decoded):
+    """It is computed at its first use, since FSDP2 keeps a flat view of each shard that it never reads."""
+
+    _values: Callable[[], Tensor]
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor, device: torch.device, values: Callable[[], Tensor]) -> DecodedView:
+        self = cls._without_storage(like.shape, like.stride(), like.dtype, device)
+        self._values = values
+        return self
+
+    def read(self) -> Tensor:
+        return self._values()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read().__reduce_ex__(protocol)
@@ -61,18 +79,48 @@ class DecodedWeight(Tensor):
         return self.read().clone()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"DecodedWeight({self.read()!r})"
+        return f"DecodedView({self.read()!r})"
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return DecodedWeight(args[0], args[0].dtype, args[0].read, args[0].write)
-        changed = [one for one in written_by(op, args, kwargs or {}) if isinstance(one, DecodedWeight)]
-        writers, values = [one._writer() for one in changed], {id(one): one.read() for one in changed}
-        plain = tree_map_only(cls, lambda one: values[id(one)] if id(one) in values else one.read(), (args, kwargs))
-        result = op(*plain[0], **(plain[1] or {}))
-        for one, write in zip(changed, writers, strict=True):
-            write(values[id(one)])
-        if not op.is_view:
-            return changed[0] if changed and result is values[id(changed[0])] else result
-        return tree_map_only(Tensor, lambda view: DecodedWeight(view, view.dtype, lambda: view, None), result)
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, Decoded) else tensor
+
+
+def _views(op: Any, base: Decoded, args: Any, kwargs: dict[str, Any]) -> Any:
+    likes = op(torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta"), *args, **kwargs)
+    views = functools.cache(lambda: tree_flatten(op(base.read(), *args, **kwargs))[0])
+
+    def view_at(place: int, like: Tensor) -> DecodedView:
+        return DecodedView(like, base.device, lambda: views()[place])
+
+    return view_at(0, likes) if isinstance(likes, Tensor) else [view_at(*each) for each in enumerate(likes)]
+
+
+def _collective(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Their schemas do not say what they write to. DDP and DeepSpeed broadcast all parameters at the start."""
+    values = {id(one): one.read() for one in tensors_in(args) if isinstance(one, Decoded)}
+    result = op(*tree_map_only(Decoded, lambda one: values[id(one)], args), **kwargs)
+    torch.distributed.Work.unbox(tree_flatten(result)[0][-1]).wait()
+    for one in tensors_in(args):
+        if id(one) in values and not torch.equal(values[id(one)], one.read()):  # type: ignore[attr-defined]
+            one.write(values[id(one)])  # type: ignore[attr-defined]
+    return result
+
+
+def on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    # Under inference mode, composite ops such as `to` and `reshape` arrive whole.
+    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    if op.namespace == "c10d":
+        return _collective(op, args, kwargs)
+    if op.is_view and not torch.compiler.is_compiling():
+        return _views(op, args[0], args[1:], kwargs)
+    changed = [one for one in written_by(op, args, kwargs) if isinstance(one, Decoded)]
+    values = {id(one): one.read().clone() for one in changed}
+    args, kwargs = tree_map_only(
+        Decoded, lambda one: values[id(one)] if id(one) in values else one.read(), (args, kwargs)
+    )
+    result = op(*args, **kwargs)
+    for one in changed:
+        one.write(values[id(one)])
+    return changed[0] if changed and result is values[id(changed[0])] else result

@@ -235,3 +235,6 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
     graph.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device=device)
     graph.capture_end()
+
+
+TENSOR_DATA: Any = vars(torch._C.TensorBase)["data"]  # the descriptor, for a subclass that has its own `data`

@@ -18,8 +18,8 @@ from ..functional.autograd import refuse_double_backward
 from ..functional.plan import autocast_dtype
 from ..kernels.quantized import round_up
 from ..nn.forwards import is_ours, written_at
+from .decoding import MAX_FLASH_WIDTH, FixedCache
 
-MAX_FLASH_WIDTH = 256
 _CAUSAL_FROM_TOP_LEFT = 1
 
 
@@ -30,11 +30,12 @@ class Sequences(NamedTuple):
     longest: Any = None  # an empty tensor, as long as any sequence. Graphs that differ only in shapes share a warm-up
     sees: Tensor | None = None  # [tokens, 1, 1]: false from the first blind token on. None if there is none
 
-    def as_mask(self, device: torch.device) -> Tensor:
-        """transformers passes a 4-D mask on as it is. This one is empty, so code that uses it as a mask raises."""
-        mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
-        vars(mask.untyped_storage())["fp8_sequences"] = self  # which also a detached mask has
-        return mask
+
+def as_mask(layout: Sequences | FixedCache, device: torch.device) -> Tensor:
+    """transformers passes a 4-D mask on as it is. This one is empty, so code that uses it as a mask raises."""
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+    vars(mask.untyped_storage())["fp8_layout"] = layout  # which also a detached mask has
+    return mask
 
 
 class _EfficientAttention(torch.autograd.Function):
@@ -108,12 +109,14 @@ def _attend(
     **kwargs: Any,
 ) -> Any:
     is_empty = isinstance(attention_mask, Tensor) and not attention_mask.numel()
-    sequences = getattr(attention_mask.untyped_storage(), "fp8_sequences", None) if is_empty else None
-    if sequences is None or sequences.ends is None:
-        return stock(module, query, key, value, attention_mask if sequences is None else None, *args, **kwargs)
+    layout = getattr(attention_mask.untyped_storage(), "fp8_layout", None) if is_empty else None
+    if layout is None or (isinstance(layout, Sequences) and layout.ends is None):
+        return stock(module, query, key, value, attention_mask if layout is None else None, *args, **kwargs)
+    scale, dropout = kwargs.get("scaling") or query.shape[3] ** -0.5, kwargs.get("dropout", 0.0)
+    if isinstance(layout, FixedCache):
+        return layout.attend(query, key, value, scale, dropout), None
     q, k, v = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))
-    scale, window = kwargs.get("scaling") or q.shape[2] ** -0.5, kwargs.get("sliding_window") or None
-    return packed_attention(q, k, v, sequences, scale, window, kwargs.get("dropout", 0.0))[None], None
+    return packed_attention(q, k, v, layout, scale, kwargs.get("sliding_window") or None, dropout)[None], None
 
 
 def serve_attention(name: str) -> bool:

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8autocast as fp8
-from fp8autocast.inference import encoding
 from fp8autocast.inference.plan import CalibrationError
+from fp8autocast.tensor import encoding
 from tests.support.language_models import SCHEMES, best_rounded, chain, frozen, gpt2, llama, rounded, snapshot, tokens
 from tests.support.zoo import error
 
@@ -24,7 +24,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "fp8autocast":
-            self.names.append("cast" if "cast" in func.__name__ else "product")
+            self.names.append("cast" if "cast" in func.__name__ else "gemm" if "gemm" in func.__name__ else "other")
         return func(*args, **(kwargs or {}))
 
 
@@ -32,7 +32,7 @@ class Launches(TorchDispatchMode):
 def casts_and_gemms(model, ids):
     with Launches() as seen:
         model(ids)
-    return seen.names.count("cast"), seen.names.count("product")
+    return seen.names.count("cast"), seen.names.count("gemm")
 
 
 @torch.no_grad()
@@ -170,9 +170,8 @@ def test_no_high_precision_copy_remains(scheme):
     frozen(model, scheme, tokens())
     gc.collect()
     assert not any(ref() is not None for ref in old)
-    held = {
-        one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in model.buffers() if one.itemsize == 1
-    }
+    storages = [one.fp8_data.untyped_storage() for one in model.model.layers.parameters() if one.dim() == 2]
+    held = {one.data_ptr(): one.nbytes() for one in storages}
     assert sum(held.values()) == size
 
 

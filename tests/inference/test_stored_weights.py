@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import fp8autocast as fp8
-from fp8autocast.inference.encoding import encode_as
 from fp8autocast.inference.experts import freeze_experts
 from fp8autocast.inference.linear import freeze
 from fp8autocast.inference.thawing import thaw_on_load
+from fp8autocast.tensor.encoding import encode_as
 from tests.support.experts import FAMILIES, experts, routed
 from tests.support.language_models import frozen, llama, tokens
 from tests.support.zoo import error
@@ -49,7 +49,7 @@ def test_the_weight_has_the_real_values_in_the_models_type(scheme):
     assert error(copy.deepcopy(layer.weight)[3], by_numpy(layer)[3]) < 1e-6
     assert layer.bfloat16().weight.dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match="data pointer"):
-        layer.weight.data_ptr()
+        int(layer.weight.data_ptr())
 
 
 @every_scheme
@@ -136,7 +136,7 @@ def test_frozen_experts_against_transformers_loop_in_float64(family, scheme, dev
     assert error(y, exact[0]) < 0.06
     for got, expected in zip(input_gradients(ours, x, indices, weights), exact, strict=True):
         assert error(got, expected) < 0.09
-    assert sum(one.nbytes for one in ours.buffers()) < 1.02 * sum(getattr(ours, one).numel() for one in ours.encoded())
+    assert sum(one.nbytes for one in ours.state_dict().values()) < 1.1 * sum(one.numel() for one in ours.parameters())
 
 
 def test_frozen_experts_survive_pickling_casting_and_compiling():

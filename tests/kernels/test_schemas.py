@@ -9,7 +9,7 @@ from fp8autocast.formats import E4M3
 from fp8autocast.functional.head import head_pass_op
 from fp8autocast.kernels import cast, enums, flops, rotary, routing, softmax
 from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Status
-from fp8autocast.kernels.gemm import add_gemm_op, gemm_op, portable_gemm_op
+from fp8autocast.kernels.gemm import add_gemm_op, gemm_few_tokens_op, gemm_op, portable_gemm_op
 from fp8autocast.kernels.grouped import grouped_gemm_op, one_by_one_op
 from fp8autocast.kernels.line_cast import cast_lines_op
 from fp8autocast.kernels.low_rank import gemm_with_terms_op, thin_gemm_op
@@ -72,6 +72,17 @@ def samples(device):
         cast.transpose_op: ([w8, x8], 32, None),
         cast_lines_op: (*Producer([x]), *BOTH_AND_SUMS, 0, Granularity.MX, True, None),
         gemm_op: (*operands, bias, bf16, True),
+        gemm_few_tokens_op: (
+            x8,
+            x[:, 0].float(),
+            Granularity.ROW,
+            w8,
+            w[:, 0].float(),
+            Granularity.ROW,
+            bias,
+            bf16,
+            True,
+        ),
         portable_gemm_op: (*operands, None, bf16, False),
         add_gemm_op: (dy.clone(), x8, stats, Granularity.TENSOR, w8, stats, Granularity.TENSOR, False),
         norm_op: (x, x, x[0], None, 1e-5, True, False),

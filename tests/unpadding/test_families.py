@@ -4,9 +4,14 @@ import pytest
 import torch
 
 import fp8autocast as fp8
+from fp8autocast.graphs.decoding import DecodingGraphs
+from fp8autocast.graphs.pool import GraphPool
+from fp8autocast.nn.class_swap import mix_in
+from fp8autocast.runner.generation import Generates
 from fp8autocast.unpadding.families import FAMILIES, WINDOW_ONLY_IN_MASK
 from tests.support.chats import chats, in_high_precision, largest_error, outcome
 from tests.support.graphs import runner_of
+from tests.support.zoo import error
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:No FP8 layer ran")
@@ -50,3 +55,22 @@ def test_any_other_keeps_its_padding_and_summary_says_so(family):
     padded, asked = in_high_precision(plain), in_high_precision(plain, unpad=True)
     assert largest_error(outcome(asked, chats()), outcome(padded, chats())) == 0
     assert fp8.summary(asked).features["unpad"].startswith("off: ")
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES))
+def test_steps_on_a_fixed_cache_give_the_stock_result(family, monkeypatch):
+    steps, model, ids = [], tiny_decoder(family, windowed=False), torch.randint(5, 200, (2, 7))
+    monkeypatch.setattr(GraphPool, "serves", staticmethod(lambda device: True))
+    monkeypatch.setattr(DecodingGraphs, "run", lambda _, __, call, ___: steps.append(None) or call.run(call.tensors))
+    monkeypatch.setattr(transformers.PreTrainedModel, "get_compiled_call", lambda model, _: model.__call__)
+    model.config.output_router_logits = False
+    vars(model)["_fp8_decoding"] = DecodingGraphs()
+    mix_in(model, Generates)  # with no layer in FP8, so that only attention differs
+    options = dict(
+        max_new_tokens=4, min_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    options["attention_mask"] = (torch.arange(7) >= torch.tensor([[0], [3]])).long()
+    expected = torch.stack(model.generate(ids, disable_compile=True, **options).logits)
+    for cache in ("dynamic", "static"):
+        assert error(torch.stack(model.generate(ids, cache_implementation=cache, **options).logits), expected) < 1e-4
+    assert len(steps) == 6 or (len(steps) == 3 and hasattr(model.config, "kv_lora_rank"))  # keys and values differ

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ class Encoded(NamedTuple):
     weight: Tensor  # E4M3 [out, in]
     weight_scale: Tensor  # static: [1]; row-wise: [out, 1]; blockwise: one for each 128 x 128
     input_scale: Tensor | None  # static: [1]
+
+    def to(self, device: torch.device, **options: Any) -> Encoded:
+        return Encoded(*[one if one is None else one.to(device, **options) for one in self])  # type: ignore[arg-type]
 
 
 def scheme_of(encoded: Encoded) -> str:
@@ -73,9 +76,11 @@ def _block_scales(weight: Tensor) -> Tensor:
     return scale_for(torch.cat(amaxes), E4M3.max)
 
 
-def scales_for(weight: Tensor, scheme: str) -> Tensor:
-    """Of a matrix, for the schemes that need no calibration."""
-    return row_scales(weight) if scheme == ROWWISE else _block_scales(weight)
+def scales_for(weight: Tensor, scheme: str, search: bool = True) -> Tensor:
+    """Of a matrix, for the schemes that need no calibration. Without `search`, as the training recipes find them."""
+    if scheme != ROWWISE:
+        return _block_scales(weight)
+    return row_scales(weight) if search else scale_for(weight.detach().abs().amax(1, keepdim=True).float(), E4M3.max)
 
 
 def encode_weight(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> Encoded:
@@ -90,13 +95,13 @@ def encode_weight(weight: Tensor, scale: Tensor, input_scale: Tensor | None) -> 
     return Encoded(data, scale.reciprocal(), input_scale)
 
 
-def encode_as(weight: Tensor, scheme: str) -> Encoded:
+def encode_as(weight: Tensor, scheme: str, search: bool = True) -> Encoded:
     """For the schemes that need no calibration. The weight is [out, in], or a stack of such."""
     if weight.dim() == 2:
-        return encode_weight(weight, scales_for(weight, scheme), None)
+        return encode_weight(weight, scales_for(weight, scheme, search), None)
     data, scales = weight.new_empty(weight.shape, dtype=E4M3.dtype), []
     for index, matrix in enumerate(weight.detach()):
-        data[index], scale, _ = encode_as(matrix, scheme)
+        data[index], scale, _ = encode_as(matrix, scheme, search)
         scales.append(scale)
     return Encoded(data, torch.stack(scales), None)
 
