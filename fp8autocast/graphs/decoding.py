@@ -18,7 +18,7 @@ from .capturable import NotCapturable, OnlyDeviceWork
 from .module_state import ModuleState
 from .pool import GraphPool, Staging
 
-MAX_GRAPHS, MAX_SIGNATURES = 8, 4096
+MAX_GRAPHS, MAX_SIGNATURES = 32, 1024
 
 
 class Step(NamedTuple):
@@ -40,9 +40,10 @@ class DecodingGraphs:
 
     def release(self) -> None:
         self._steps: OrderedDict[Hashable, Step] = OrderedDict()
-        self._ran: set[Hashable] = set()  # signatures whose plans and workspaces exist
+        self._ran: set[Hashable] = set()  # a call is captured when it recurs, and its plans then exist
         self._verdicts: dict[Hashable, str | None] = {}  # by kind of call: why it cannot be captured
         self._pool: Any = None
+        self.examples: dict[object, list[Tensor]] = {}  # one token's keys and values, by autocast's type
 
     def follow(self, model: nn.Module, device: torch.device) -> bool:
         """Drops the graphs if the model has changed. Returns whether it is as it was."""
@@ -64,11 +65,10 @@ class DecodingGraphs:
             device = states[0].device
             self._pool, self._inputs, self._outputs = GraphPool(device), Staging(device), Staging(device)
         signature = call.signature, tuple([(one.shape, one.stride(), one.dtype) for one in states])
-        if signature not in self._ran:
-            self._ran = self._ran | {signature} if len(self._ran) < MAX_SIGNATURES else {signature}
+        if (key := (signature, tuple(map(Tensor.data_ptr, states)))) not in self._ran:
+            self._ran = self._ran | {key} if len(self._ran) < MAX_SIGNATURES else {key}
             with self._pool.on_capture_stream():
                 return call.run(call.tensors)
-        key = signature, tuple(map(Tensor.data_ptr, states))
         step = self._steps.get(key) or self._capture(model, call, key)
         self._steps.move_to_end(key)
         return self._replay(step, call)

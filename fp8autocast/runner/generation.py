@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 
 from ..frames import local
 from ..functional.weights import CastsForGeneration
-from ..graphs.call import Call
+from ..graphs.call import Call, autocast_state
 from ..graphs.capturable import NotCapturable
 from ..graphs.decoding import DecodingGraphs
 from ..graphs.pool import GraphPool
+from ..kernels.quantized import round_up
 from ..nn.class_swap import Mixin, mix_in
 from ..nn.layers import has_fp8_layers, is_pretrained, scaled_weights
 from ..runtime.checkpointing import replaced_locals
@@ -24,10 +26,11 @@ from ..unpadding.attention import as_mask
 from ..unpadding.decoding import FixedCache
 from ..unpadding.families import why_keeps_padding
 from .decoder import CACHES
-from .kv_cache import PinnedCache
+from .kv_cache import PinnedCache, states_of
 from .runner import NO_GPU, device_of
 from .survey import take_survey
 
+PROMPT_STEP, MAX_PROMPT_TOKENS = 64, 2048  # longer prompts keep the GPU busy without a graph
 # The arguments by which the user's own code runs between two steps, where it might change the model.
 _CALLBACKS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"
 _PASSED_ON = "input_ids", "position_ids", "use_cache", "return_dict", "logits_to_keep", "output_hidden_states"
@@ -56,11 +59,32 @@ def why_decodes_eagerly(model: Any) -> str | None:
     return why_keeps_padding(model.base_model) or unfit
 
 
+def _arguments_for_graph(kwargs: dict[str, Any], cache_name: str) -> dict[str, Any]:
+    given = {name: one for name, one in kwargs.items() if name in _PASSED_ON and one is not None}
+    others = [one for name, one in kwargs.items() if name not in (*_PASSED_ON, "attention_mask", cache_name)]
+    if any(one is not None and one is not False for one in others) or torch.is_grad_enabled():
+        raise NotCapturable("the call has other arguments")
+    ids, kept = given["input_ids"], given.get("logits_to_keep")
+    is_plain_prompt = (
+        type(kept) is int and kept == 1 and "position_ids" in given and not given.get("output_hidden_states")
+    )
+    if ids.shape[1] != 1 and not (is_plain_prompt and 0 < ids.numel() <= MAX_PROMPT_TOKENS):
+        raise NotCapturable("its prompt is long, or more than the last logits are wanted")
+    return given
+
+
+def _padded_prompt(given: dict[str, Any], length: int) -> dict[str, Any]:
+    """On the right, where no token sees it, and the next steps overwrite it. Prompts then share their graphs."""
+    count = given["input_ids"].shape[1]
+    padded = {name: F.pad(given[name], (0, length - count)) for name in ("input_ids", "position_ids")}
+    return padded | {"logits_to_keep": torch.full((1,), count - 1, device=given["input_ids"].device)}
+
+
 def _on_fixed_cache(
-    forward: Callable[..., Any], name: str, states: Sequence[Tensor], length: Tensor, starts: Tensor, **given: Any
+    forward: Callable[..., Any], name: str, states: Sequence[Tensor], places: Tensor, starts: Tensor, **given: Any
 ) -> Any:
-    cache = FixedCache(states, length, starts)
-    result = forward(**given, attention_mask=as_mask(cache, length.device), **{name: cache})
+    cache = FixedCache(states, places, starts)
+    result = forward(**given, attention_mask=as_mask(cache, places.device), **{name: cache})
     return type(result)(**{field: one for field, one in result.items() if one is not cache})
 
 
@@ -88,31 +112,40 @@ class Generates(Mixin):
         local.generation.make_room()
         name, ids = next((one for one in CACHES if kwargs.get(one) is not None), ""), kwargs.get("input_ids")
         is_own = decoding.model is self and name and (decoding.cache is None or decoding.cache.cache is kwargs[name])
-        if is_own and not decoding.has_ended and not args and ids is not None and ids.shape[1:] == (1,):
+        if is_own and not decoding.has_ended and not args and ids is not None and ids.dim() == 2:
             try:
-                return self._fp8_step(decoding, super().forward, name, kwargs)
-            except NotCapturable:  # a prompt of one token comes before the cache has any
-                decoding.cache, decoding.has_ended = None, bool(kwargs[name].get_seq_length())
-        elif is_own:
+                return self._fp8_replayed(decoding, super().forward, name, kwargs)
+            except NotCapturable:  # after a prompt, the steps may still be replayed
+                decoding.has_ended = ids.shape[1] == 1
+        if is_own:
             decoding.cache = None
         return super().forward(*args, **kwargs)
 
-    def _fp8_step(self, decoding: Decoding, forward: Callable[..., Any], name: str, kwargs: dict[str, Any]) -> Any:
-        graphs, device = self._fp8_decoding, kwargs["input_ids"].device
-        given = {key: one for key, one in kwargs.items() if key in _PASSED_ON and one is not None}
-        others = [one for key, one in kwargs.items() if key not in (*_PASSED_ON, "attention_mask", name)]
-        if any(one is not None and one is not False for one in others) or torch.is_grad_enabled():
-            raise NotCapturable("the call has other arguments")
-        if (decoding.cache is None or decoding.has_callbacks) and not graphs.follow(self, device):
+    def _fp8_replayed(self, decoding: Decoding, forward: Callable[..., Any], name: str, kwargs: dict[str, Any]) -> Any:
+        graphs, ids = self._fp8_decoding, kwargs["input_ids"]
+        given, count = _arguments_for_graph(kwargs, name), ids.shape[1]
+        if (decoding.cache is None or decoding.has_callbacks) and not graphs.follow(self, ids.device):
             graphs.why_off = why_decodes_eagerly(self)
         if graphs.why_off:
             raise NotCapturable(graphs.why_off)
-        cache = decoding.cache = decoding.cache or PinnedCache(kwargs[name], kwargs.get("attention_mask"))
-        cache.prepare()
+
+        def examples() -> list[Tensor]:
+            if (dtype := autocast_state(ids.device)) not in graphs.examples:
+                graphs.examples[dtype] = states_of(forward(input_ids=ids[:1, -1:], use_cache=True)[name])
+            return graphs.examples[dtype]
+
+        cache = decoding.cache = decoding.cache or PinnedCache(
+            kwargs[name], kwargs.get("attention_mask"), ids, examples
+        )
+        if count > 1 and cache.length:
+            raise NotCapturable("its prompt continues an earlier one")
+        if count > 1:
+            given |= _padded_prompt(given, max(min(round_up(count, PROMPT_STEP), cache.limit), count))
+        cache.prepare(padded := given["input_ids"].shape[1])
         step = functools.partial(_on_fixed_cache, forward, name, cache.states)
-        length = torch.full((1,), cache.length, device=device)
-        result = graphs.run(self, Call.of(step, (length, cache.starts), given, device), cache.states)
-        cache.advance()
+        places = torch.arange(cache.length, cache.length + padded, device=ids.device)
+        result = graphs.run(self, Call.of(step, (places, cache.starts), given, ids.device), cache.states)
+        cache.advance(count)
         return type(result)(**dict(result.items()), **{name: kwargs[name]})
 
 

@@ -12,7 +12,7 @@ from fp8autocast.graphs.decoding import DecodingGraphs
 from fp8autocast.kernels.enums import Granularity
 from fp8autocast.kernels.gemm import gemm
 from fp8autocast.kernels.quantized import Quantized
-from fp8autocast.runner import kv_cache
+from fp8autocast.runner import generation, kv_cache
 from fp8autocast.unpadding.decoding import FixedCache
 from tests.support.language_models import frozen, gpt2, llama, tokens, with_lora
 from tests.support.zoo import error
@@ -103,7 +103,8 @@ def test_a_weight_that_changes_between_two_tokens_is_cast_again(monkeypatch):
 def replayed(request, graphs, monkeypatch):
     """Generates with replayed steps, and checks them against the same steps run eagerly and the stock ones."""
     monkeypatch.setattr(transformers.PreTrainedModel, "get_compiled_call", lambda model, _: model.__call__)
-    monkeypatch.setattr(kv_cache, "GROWTH", 8)
+    monkeypatch.setattr(kv_cache, "GROWTH", 4)
+    monkeypatch.setattr(generation, "PROMPT_STEP", 8)
 
     def run(model, **options):
         options["cache_implementation"] = request.param
@@ -132,6 +133,8 @@ def test_decoding_replays_what_the_eager_steps_give(kind, mode, replayed, graphs
     model = (with_lora(model) if kind == "LoRA" else model).eval()
     with mode():
         replayed(model, count=12)
+    for length in (9, 11, 13):  # on a dynamic cache, prompts of a similar length share a graph
+        replayed(model, shape=(2, length), count=14 - length)
     replayed(model, shape=(1, 12))
     assert model._fp8_decoding.replays >= 12
 
@@ -184,3 +187,18 @@ def test_the_returned_cache_goes_on_and_is_never_overwritten(graphs):
     with torch.no_grad():
         got, expected = model(result.sequences[:, -1:], **{name: cache}).logits, model(result.sequences).logits[:, -1:]
     assert model._fp8_decoding.replays and error(got, expected) < 0.1
+
+
+def test_prompts_of_a_similar_length_share_a_graph(graphs, monkeypatch):
+    model, buffers, new_zeros = frozen(llama().to(graphs), "rowwise", None), {}, torch.Tensor.new_zeros
+
+    def in_the_same_place(like, *shape, **options):
+        """As the GPU's allocator mostly does."""
+        zeros = new_zeros(like, *shape, **options)
+        return buffers.setdefault(zeros.shape, zeros).zero_() if zeros.dim() == 5 else zeros
+
+    expected = [generated(model, 1, (2, length), disable_compile=True) for length in (20, 33, 41, 64)]
+    monkeypatch.setattr(torch.Tensor, "new_zeros", in_the_same_place)
+    for length, stock in zip((20, 33, 41, 64), expected, strict=True):
+        assert error(generated(model, 1, (2, length)), stock) < (0.15 if stock.is_cuda else 0.03)
+    assert (model._fp8_decoding.captures, model._fp8_decoding.replays) == (1, 3)

@@ -103,7 +103,14 @@ def frozen(device, scheme, kind="net", bias=False):
     fp8.quantize_model_fp8(model, scheme)
     with torch.no_grad():
         outputs = [model(data)]
-    return {"outputs": digest(outputs), "saved FP8 bytes": digest(model.state_dict().values())}
+    state, modules = model.state_dict(), list(dict(model.named_modules()))
+
+    def place_in_the_release(name):
+        owner, _, last = name.rpartition(".")
+        return modules.index(owner), not (last == "bias" and f"{owner}.weight_scale" in state)
+
+    saved = [state[name] for name in sorted(state, key=place_in_the_release)]
+    return {"outputs": digest(outputs), "saved FP8 bytes": digest(saved)}
 
 
 def only_down(model):

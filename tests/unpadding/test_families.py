@@ -73,4 +73,4 @@ def test_steps_on_a_fixed_cache_give_the_stock_result(family, monkeypatch):
     expected = torch.stack(model.generate(ids, disable_compile=True, **options).logits)
     for cache in ("dynamic", "static"):
         assert error(torch.stack(model.generate(ids, cache_implementation=cache, **options).logits), expected) < 1e-4
-    assert len(steps) == 6 or (len(steps) == 3 and hasattr(model.config, "kv_lora_rank"))  # keys and values differ
+    assert len(steps) == 8 or (len(steps) == 4 and hasattr(model.config, "kv_lora_rank"))  # keys and values differ
