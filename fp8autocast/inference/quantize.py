@@ -112,7 +112,7 @@ def install(
             fuse_outside_blocks(model)
         for module in model.modules():
             # PEFT noted that a Conv1D's weight is transposed, which a frozen one's is not.
-            if isinstance(module._modules.get("base_layer"), FrozenModule) and vars(module).get("fan_in_fan_out"):
+            if vars(module).get("fan_in_fan_out") and isinstance(module._modules.get("base_layer"), FrozenModule):
                 vars(module)["fan_in_fan_out"] = False
             if isinstance(module, Fused) and fusions is not None:
                 join_stacks(module)

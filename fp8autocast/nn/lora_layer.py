@@ -84,7 +84,7 @@ def _follow(module: nn.Module) -> None:
 def follow_wrappers(model: nn.Module) -> None:
     """Those of PEFT around FP8 modules. One for a parameter may wrap another."""
     for module in reversed(list(model.modules())):
-        if isinstance(module._modules.get("base_layer"), Mixin):
+        if isinstance(dict(module.named_children()).get("base_layer"), Mixin):
             _follow(module)
 
 

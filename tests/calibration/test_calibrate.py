@@ -1,5 +1,4 @@
 import copy
-import datetime
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from torch import nn
 import fp8autocast as fp8
 from fp8autocast.inference.plan import CalibrationError
 from tests.support.language_models import SCHEMES, chain, llama, rounded, snapshot, tokens
+from tests.support.ranks import TWO
 from tests.support.zoo import error
 
 
@@ -151,9 +151,8 @@ def test_a_frozen_model_is_refused():
             function(model, [filled(1)])
 
 
-def _one_rank(rank, store):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+def _one_rank(device):
+    rank = dist.get_rank()
     batches, layer = [[filled(1)] * 3, [filled(8)]], nn.Linear(16, 16)
     for mine, options, scale in (
         (batches[rank], {}, 56),
@@ -164,11 +163,10 @@ def _one_rank(rank, store):
         assert state(calibrate(layer, mine, group=dist.group.WORLD, **options))["scale"][0] == scale
     with pytest.raises(CalibrationError, match="NaN"):
         calibrate(layer, [filled("nan" if rank else 1)], group=dist.group.WORLD)
-    dist.destroy_process_group()
 
 
-def test_ranks_with_unequal_numbers_of_batches_agree(tmp_path):
-    torch.multiprocessing.spawn(_one_rank, (tmp_path / "store",), nprocs=2)
+def test_ranks_with_unequal_numbers_of_batches_agree():
+    TWO.run(_one_rank)
 
 
 class Branches(nn.Module):

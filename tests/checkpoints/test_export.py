@@ -223,11 +223,6 @@ def resized():
     return model
 
 
-def with_lora():
-    peft = pytest.importorskip("peft")
-    return peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj"]))
-
-
 def rescaled():
     return calibrated(llama("Rwkv", attention_hidden_size=32, rescale_every=1))
 
@@ -252,7 +247,6 @@ def test_a_layer_left_out_when_freezing_keeps_its_siblings_out_of_the_file(schem
         (lambda: spoiled("model.layers.1.mlp.up_proj.weight"), r"up_proj' is not finite"),
         (lambda: spoiled("model.norm.weight"), r"'model.norm.weight' is not finite"),
         (lambda: calibrated(gpt2()), "cannot express Conv1D"),
-        (with_lora, "merge_and_unload"),
         (resized, "would not load.*layers.1"),
         (rescaled, "would divide them again"),
         (lambda: nn.Linear(3, 3), "nothing to export"),

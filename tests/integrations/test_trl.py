@@ -78,7 +78,7 @@ def first_log(trainer):
 def test_trains_in_fp8_from_an_exact_start_and_resumes(make, tmp_path, kind, lora, device):
     whole = make(kind, lora=lora, device=device.type)
     seen, first = recipes_seen(whole), first_log(whole)
-    assert seen == {fp8.DelayedScaling() if kind == "SFT" else fp8.RowwiseScaling()}
+    assert seen == {fp8.DelayedScaling() if kind == "SFT" else fp8.RowwiseScaling(power_of_two=False)}
     assert sum(layer.fp8 for layer in fp8.summary(whole.model).layers) == 7
     if kind == "SFT":
         assert casts(whole.model) == 4
@@ -157,7 +157,8 @@ def test_precomputed_log_probabilities_are_not_taken_from_a_run_without_fp8(make
 def test_a_callback_may_be_added_late(make):
     (trainer := make("DPO", callbacks=[], max_steps=1)).add_callback(FP8Callback())
     seen = recipes_seen(trainer)
-    assert first_log(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-6) and seen == {fp8.RowwiseScaling()}
+    assert first_log(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert seen == {fp8.RowwiseScaling(power_of_two=False)}
 
 
 def test_one_scale_for_each_tensor_is_refused(make):
