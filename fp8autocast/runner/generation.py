@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -105,6 +106,11 @@ class Generates(Mixin):
         if decoding is None or decoding.model is not self:
             return compiled()
         return lambda **kwargs: (compiled() if decoding.has_ended else self)(**kwargs)
+
+    def _optimize_model_for_decode(self) -> Any:
+        """transformers changes the experts' implementation after the prompt, which would drop the graphs."""
+        replays = local.decoding is not None and not local.decoding.has_ended and not self._fp8_decoding.why_off
+        return contextlib.nullcontext() if replays else super()._optimize_model_for_decode()  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (decoding := local.decoding) is None:

@@ -80,3 +80,15 @@ def test_keeping_the_most_sensitive_layers_avoids_more_than_their_share_of_the_e
     assert fp8.summary(trial.model.layers).coverage >= 0.85
     assert errors[1] < 0.7 * errors[0]
     assert sum(row.error for row in ranking.rows) == pytest.approx(errors[0], rel=0.4)
+
+
+def test_rollouts_from_export_tensors_agree_with_the_rl_trainers_default(smol):
+    original, _, held_out, _ = smol
+    policy, engine, ids = copy.deepcopy(original), copy.deepcopy(original), held_out[:1, :256]
+    fp8.quantize_model_fp8(engine)
+    engine.load_state_dict(dict(fp8.export_tensors(policy)), strict=False)  # the tied head is not among them
+    with fp8.fp8_autocast(fp8.RowwiseScaling(power_of_two=False)):
+        trained = predictions(policy, ids)
+    found = divergence(predictions(engine, ids), trained)
+    print(f"KL {found:.2g}; to float32 {divergence(predictions(engine, ids), predictions(original, ids)):.2g}")
+    assert found < 0.0245
