@@ -1,8 +1,10 @@
-"""Text for terminals."""
+"""Text for terminals and error messages."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -14,6 +16,15 @@ def some(names: Iterable[str]) -> str:
     """The first few, quoted, for an error message."""
     listed = list(names)
     return ", ".join(map(repr, listed[:3])) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+def library(name: str, wanted_for: str, error_type: type[Exception]) -> Any:
+    """An optional package, or an error that says how to install it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        package = name.partition(".")[0]
+        raise error_type(f"{wanted_for} needs {package}; run `pip install {package}`.") from error
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> str:

@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--text", type=Path, help="plain or JSON Lines; default: Python's language reference, from pydoc"
+        "--text", type=Path, help="a file or a data set; default: Python's language reference, from pydoc"
     )
     parser.add_argument("--out", required=True)
     parser.add_argument("--scheme", choices=["static", "rowwise", "blockwise"], default="static")

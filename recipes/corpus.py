@@ -29,12 +29,12 @@ def read_text(path: Path, encoding: str | None = None, limit: int = MAX_TEXT_BYT
     """UTF-8 with plain newlines, however the file was saved. Earlier files have `used` part of the limit."""
     # Here, since they bring torch, which a study's parent process does without.
     from fp8autocast import CalibrationError
-    from fp8autocast.calibration.corpus import read_lines
+    from fp8autocast.calibration.corpus import read_pieces
 
     text = bytearray()
     try:
-        for line in read_lines(path, encoding):
-            text += line.encode()
+        for piece in read_pieces(path, encoding=encoding):
+            text += piece.encode()
             if used + len(text) > limit:
                 raise Refusal(f"With {str(path)!r} the text is over the limit of {limit:,} bytes; pass a part of it.")
     except CalibrationError as error:

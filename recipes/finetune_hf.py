@@ -24,17 +24,17 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from transformers.trainer_utils import get_last_checkpoint
 
 import fp8autocast as fp8
 from fp8autocast.calibration.corpus import read_examples
+from fp8autocast.calibration.examples import Chat, as_text
 from fp8autocast.cli.arguments import positive
 from fp8autocast.integrations.huggingface import FP8Callback
 from fp8autocast.recipe import RECIPES
 from fp8autocast.text import printable
 
-MAX_DATA_BYTES = 256 << 20  # the file is tokenised in memory
+MAX_DATA = 256 << 20  # characters; the data is tokenised in memory
 RECORD, RESULTS = "run.json", ("checkpoint-*", "final", "base-fp8", "merged-fp8")
 
 
@@ -43,8 +43,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--output", type=Path, required=True, help="folder for checkpoints and the final model")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--data", type=Path, help='plain text, or .jsonl with "text" or chat "messages" on each line')
-    add("--encoding", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
+    add("--data", type=Path, help="texts or chats: a file, or a data set on the hub")
+    add("--encoding", help="of that file (default: as found)")
     add("--recipe", default="delayed", choices=[*RECIPES, "none"], help="none trains without FP8, for comparison")
     add("--lora", action="store_true", help="train rank-16 adapters over layers that run in FP8")
     add("--round-trip", action="store_true", help="LoRA on an FP8 checkpoint, merged into a new one")
@@ -74,26 +74,22 @@ def date_examples(count: int = 4000) -> list[Any]:
 
 
 def read_data(path: Path, encoding: str | None) -> list[Any]:
-    """Each is a text, or a list of chat messages."""
-    if path.is_file() and path.stat().st_size > MAX_DATA_BYTES:
-        raise SystemExit(printable(f"{path} is over the limit of {MAX_DATA_BYTES:,} bytes; pass a part of it."))
+    """Each is a text, or a chat."""
     try:
-        return read_examples(path, encoding=encoding)
+        return read_examples(path, MAX_DATA, encoding=encoding)
     except fp8.CalibrationError as error:
         raise SystemExit(printable(str(error))) from None
 
 
 def pack(examples: list[Any], tokenizer: Any, length: int) -> list[dict[str, torch.Tensor]]:
     """Joins the examples and cuts them into sequences of one length, so that nothing is padded."""
-
-    def render(example: Any) -> str:
-        if isinstance(example, str):
-            return example + (tokenizer.eos_token or "\n")
-        if tokenizer.chat_template:
-            return tokenizer.apply_chat_template(example, tokenize=False)
-        return render("\n".join(f"{message['role']}: {message['content']}" for message in example))
-
-    encoded = tokenizer([*map(render, examples)], add_special_tokens=False, verbose=False).input_ids if examples else []
+    try:
+        texts = [
+            as_text(one, tokenizer, tokenizer.eos_token or "\n", f"Example {at}") for at, one in enumerate(examples, 1)
+        ]
+    except fp8.CalibrationError as error:
+        raise SystemExit(printable(str(error))) from None
+    encoded = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if examples else []
     tokens = torch.tensor([token for one in encoded for token in one], dtype=torch.long)
     if len(tokens) < 2 * length:
         raise SystemExit(f"The data has {len(tokens)} tokens, and {2 * length} are needed; lower --seq-len.")
@@ -101,9 +97,9 @@ def pack(examples: list[Any], tokenizer: Any, length: int) -> list[dict[str, tor
 
 
 def fp8_checkpoint(options: argparse.Namespace, dtype: torch.dtype) -> str | Path:
-    """The folder of --model if that is quantised, and otherwise of its export."""
+    """--model if that is quantised, and otherwise the folder of its export."""
     if getattr(transformers.AutoConfig.from_pretrained(options.model), "quantization_config", None):
-        return options.model if Path(options.model).is_dir() else snapshot_download(options.model)
+        return options.model
     if not (folder := options.output / "base-fp8").exists():
         fp8.export(transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype), folder, "rowwise")
     return folder
@@ -129,7 +125,7 @@ def load_model(options: argparse.Namespace, arguments: Any) -> Any:
 def identity(options: argparse.Namespace) -> dict[str, Any]:
     """The options that make it another run, whose checkpoints and exports must not be taken for this one's."""
     model = str(Path(options.model).resolve()) if Path(options.model).is_dir() else options.model
-    data = options.data and str(options.data.resolve())
+    data = options.data and str(options.data.resolve() if options.data.exists() else options.data)
     return {"model": model, "data": data, "lora": options.lora, "round-trip": getattr(options, "round_trip", False)}
 
 
@@ -190,7 +186,9 @@ def finish_round_trip(trainer: Any, examples: list[Any], folder: Path) -> float:
     rows = [row["input_ids"][None].to(served.device) for row in trainer.eval_dataset]
     prompt = rows[0][:, :16]
     if not isinstance(examples[0], str) and tokenizer.chat_template:
-        question = tokenizer.apply_chat_template(examples[0][:-1], add_generation_prompt=True, return_tensors="pt")
+        question = tokenizer.apply_chat_template(
+            examples[0].messages[:-1], add_generation_prompt=True, return_tensors="pt"
+        )
         prompt = question["input_ids"].to(served.device)
     with torch.no_grad():
         loss = torch.stack([served(ids, labels=ids).loss for ids in rows]).mean().item()
@@ -203,7 +201,7 @@ def finish_round_trip(trainer: Any, examples: list[Any], folder: Path) -> float:
 def main(argv: list[str] | None = None) -> dict[str, float]:
     options = parse_arguments(argv)
     checkpoint = checkpoint_to_resume(options)
-    examples = date_examples() if options.data is None else read_data(options.data, options.encoding)
+    examples = [*map(Chat, date_examples())] if options.data is None else read_data(options.data, options.encoding)
     transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     sequences = pack(examples, tokenizer, options.seq_len)

@@ -11,7 +11,6 @@ Without a GPU it runs the plain-torch reference, which is slow: try --steps 2 --
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,11 @@ try:
     import datasets
     import torch
     import trl
-    from finetune_hf import MAX_DATA_BYTES, checkpoint_to_resume, claim_output, date_examples
+    from finetune_hf import MAX_DATA, checkpoint_to_resume, claim_output, date_examples
 
     import fp8autocast as fp8
-    from fp8autocast.calibration.corpus import read_lines
+    from fp8autocast.calibration.corpus import up_to
+    from fp8autocast.calibration.data_files import read_records
     from fp8autocast.cli.arguments import positive
     from fp8autocast.integrations.huggingface import FP8Callback
     from fp8autocast.recipe import RECIPES
@@ -40,8 +40,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--output", type=Path, required=True, help="folder for checkpoints and the final model")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--data", type=Path, help='JSON Lines with "prompt", "chosen" and "rejected": all texts, or all chat messages')
-    add("--encoding", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
+    add("--data", type=Path, help='records with "prompt", "chosen" and "rejected": all texts, or all chat messages')
+    add("--encoding", help="of that file (default: as found)")
     add(
         "--recipe",
         default="rowwise",
@@ -82,25 +82,17 @@ def kind_of(value: object) -> str | None:
 
 
 def read_pairs(path: Path, encoding: str | None) -> list[dict[str, Any]]:
-    if path.is_file() and path.stat().st_size > MAX_DATA_BYTES:
-        raise SystemExit(printable(f"{path} is over the limit of {MAX_DATA_BYTES:,} bytes; pass a part of it."))
     try:
-        lines = list(read_lines(path, encoding))
+        records = list(up_to(MAX_DATA, read_records(path, FIELDS, encoding, must_have_fields=True), path))
     except fp8.CalibrationError as error:
         raise SystemExit(printable(str(error))) from None
     pairs: list[dict[str, Any]] = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            raise SystemExit(printable(f"{path}: line {number} is not JSON; write one object on each line.")) from None
+    for where, record in records:
         pairs.append({name: record.get(name) if isinstance(record, dict) else None for name in FIELDS})
         wanted = kind_of(pairs[0]["prompt"])
         if wanted is None or {*map(kind_of, pairs[-1].values())} != {wanted}:
             kinds = wanted or "texts or chat messages"
-            raise SystemExit(printable(f'{path}: line {number} needs "prompt", "chosen" and "rejected" as {kinds}.'))
+            raise SystemExit(printable(f'{where} needs "prompt", "chosen" and "rejected" as {kinds}.'))
     if len(pairs) < 2:
         raise SystemExit(printable(f"{path} has {len(pairs)} pair(s); pass at least 2, since one is held out."))
     return pairs

@@ -53,7 +53,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--text", nargs="+", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
-    add("--encoding", help="of those files (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
+    add("--encoding", help="of those files (default: as found)")
     add("--device", choices=list(DEFAULTS), help="default: cuda if it has FP8 tensor cores")
     add("--recipe", default="delayed", choices=[*RECIPES, "none"], help="none trains in bf16, for comparison")
     add("--gather", choices=["fp8", "bf16"], help="how weights travel (default: fp8 where the recipe allows it)")

@@ -57,7 +57,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--text", nargs="+", type=Path, metavar="FILE", help="text to train on, up to 1 GiB; 5%% is held out")
-    add("--encoding", help="of those files (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
+    add("--encoding", help="of those files (default: as found)")
     add("--precision", choices=["fp8", "bf16"], help="default: fp8")
     add("--recipe", help="the FP8 recipe's name (default: delayed)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if it has FP8 tensor cores")

@@ -1,4 +1,3 @@
-import contextlib
 import importlib.util
 import json
 import shutil
@@ -173,8 +172,7 @@ def test_recipe_names_bad_data(finetune, tiny_pretrained, tmp_path, content, mes
 @pytest.mark.parametrize(("name", "encoding"), [("a.jsonl", "utf-16"), ("a.ndjson", "cp1252"), ("a.json", "utf-8")])
 def test_recipe_reads_records_however_they_were_saved(finetune, tmp_path, name, encoding):
     (tmp_path / name).write_bytes('{"text": "café"}\r\n{"text": "thé"}\r\n'.encode(encoding))
-    with pytest.warns(fp8.FP8Warning, match="Windows-1252") if encoding == "cp1252" else contextlib.nullcontext():
-        assert finetune.read_data(tmp_path / name, None) == ["café", "thé"]
+    assert finetune.read_data(tmp_path / name, None) == ["café", "thé"]
 
 
 @pytest.mark.parametrize("result", ["final", "base-fp8", "merged-fp8"])

@@ -192,7 +192,11 @@ def test_the_preference_recipe_learns_from_ln_2_and_resumes(pretrained, tmp_path
 
 @pytest.mark.parametrize(
     ("second", "message"),
-    [("{", "line 2 is not JSON"), ('{"prompt": "a", "chosen": "b"}', "line 2 needs .* as texts"), ("", "1 pair")],
+    [
+        ("{", "Line 2 .* not valid JSON"),
+        ('{"prompt": "a", "chosen": "b"}', "Line 2 .* needs .* as texts"),
+        ("", "1 pair"),
+    ],
 )
 def test_the_preference_recipe_names_bad_data(tmp_path, second, message):
     (tmp_path / "pairs.jsonl").write_text(f"{json.dumps(ROWS['DPO'][0])}\n{second}")

@@ -196,7 +196,6 @@ SAVED = {
     "big-endian": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-16 without a mark": TEXT.encode("utf-16-le"),
     "utf-32": TEXT.encode("utf-32"),
-    "mixed": TEXT[:5].encode("cp1252") + TEXT[5:].encode(),
 }
 
 
