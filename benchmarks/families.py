@@ -14,7 +14,7 @@ import json
 import re
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +32,18 @@ from fp8autocast.conversion.selection import is_linear
 from fp8autocast.nn.expert_forms import is_experts
 from fp8autocast.tensor.encoding import SCHEMES
 
-AGREES, REFUSED, UNCLEAR, WRONG = "agrees", "refused", "unclear", "wrong"
+AGREES, REFUSED, UNCLEAR, FAILS, WRONG = "agrees", "refused", "unclear", "fails", "wrong"
 TRAINING = "training"
+IN_VLLM = Path(__file__).parent / "results/engines.json"  # which engines.py writes
 WEIGHT_ERROR = 0.04  # rounding to E4M3 gives 0.027
 LOGIT_ERROR = 0.25  # of the median token; rounding gives under 0.1, and a misplaced matrix or scale about 1
 
 
-def _short(error: BaseException) -> str:
+def short(error: BaseException) -> str:
     return " ".join(re.sub(r"\S*/tmp\w+\S*", "the folder", str(error)).split())[:300]
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
+def error_of(found: Tensor, expected: Tensor) -> float:
     return float((found.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
 
 
@@ -73,9 +74,9 @@ def _compare(model: Any, exact: Tensor | None, folder: str) -> dict[str, float]:
     for name, original in model.state_dict().items():
         path, _, attribute = name.rpartition(".")
         weight = getattr(ours.get_submodule(path), attribute).float().clone().nan_to_num()
-        if not _error(weight, original.float().nan_to_num()) < WEIGHT_ERROR:
+        if not error_of(weight, original.float().nan_to_num()) < WEIGHT_ERROR:
             raise DisagreementError(f"load gives another {name}")
-        if not _error(their_weights[name].nan_to_num(), weight) < 1e-6:
+        if not error_of(their_weights[name].nan_to_num(), weight) < 1e-6:
             raise DisagreementError(f"transformers gives another {name}")
     if exact is None:
         return {}
@@ -89,12 +90,12 @@ def _compare(model: Any, exact: Tensor | None, folder: str) -> dict[str, float]:
     return {name: round(error, 3) for name, error in errors.items()}
 
 
-def _export(model: Any, scheme: str, folder: str) -> Any:
+def export(model: Any, scheme: str, folder: str | Path, **options: Any) -> Any:
     if scheme == "static":
         model = fp8.calibrate(
             copy.deepcopy(model), [None], forward=lambda one, _: tiny_models.logits(one), progress=False
         )
-    return fp8.export(model, folder, scheme)
+    return fp8.export(model, folder, scheme, **options)
 
 
 def _experts_kept(model: Any, kept: dict[str, str]) -> dict[str, bool]:
@@ -114,16 +115,16 @@ def check(model: Any, exact: Tensor | None, scheme: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            count = _export(model, scheme, folder)
+            count = export(model, scheme, folder)
         except fp8.FP8Error as refusal:
-            return {"outcome": REFUSED, "why": _short(refusal)}
+            return {"outcome": REFUSED, "why": short(refusal)}
         except Exception as error:
-            return {"outcome": WRONG, "why": f"export raised {type(error).__name__}: {_short(error)}"}
+            return {"outcome": WRONG, "why": f"export raised {type(error).__name__}: {short(error)}"}
         kept = _experts_kept(model, count.kept)
         try:
             return {"outcome": AGREES, "layers": int(count), **kept, **_compare(model, exact, folder)}
         except Exception as error:
-            return {"outcome": WRONG, "why": f"{type(error).__name__}: {_short(error)}"}
+            return {"outcome": WRONG, "why": f"{type(error).__name__}: {short(error)}"}
 
 
 def check_training(model: Any) -> dict[str, Any] | None:
@@ -132,9 +133,9 @@ def check_training(model: Any) -> dict[str, Any] | None:
         try:
             result = family_training.trains(model)
         except fp8.FP8Error as refusal:
-            return {"outcome": REFUSED, "why": _short(refusal)}
+            return {"outcome": REFUSED, "why": short(refusal)}
         except Exception as error:
-            return {"outcome": WRONG, "why": f"{type(error).__name__}: {_short(error)}"}
+            return {"outcome": WRONG, "why": f"{type(error).__name__}: {short(error)}"}
     return result and {"outcome": UNCLEAR if "worst_under_noise" in result else AGREES, **result}
 
 
@@ -144,7 +145,7 @@ def sweep_family(name: str, schemes: Sequence[str]) -> dict[str, Any]:
             warnings.simplefilter("ignore")
             model, exact = tiny_models.tiny(name)
     except Exception as error:
-        return {"not_built": _short(error)}
+        return {"not_built": short(error)}
     # A model that needs more than text to run cannot be calibrated here.
     row = {scheme: check(model, exact, scheme) for scheme in schemes if scheme != "static" or exact is not None}
     return row | ({TRAINING: training} if (training := check_training(model)) else {})
@@ -164,6 +165,18 @@ def _export_cell(row: dict[str, Any], schemes: Sequence[str]) -> str:
     return ("all" if agreeing == list(schemes) else ", ".join(agreeing) or "none") + experts
 
 
+def _vllm_cell(row: dict[str, Any] | None, schemes: Sequence[str]) -> str:
+    if row is None or "no_control" in row:
+        return "" if row is None else "no verdict"
+    return _export_cell(row, schemes)
+
+
+def _counts(label: str, rows: Iterable[dict[str, Any]], key: str) -> list[str]:
+    outcomes = collections.Counter(row[key]["outcome"] for row in rows if key in row)
+    share = f"{outcomes[AGREES]} ({outcomes[AGREES] / outcomes.total():.0%})"
+    return [label, str(outcomes.total()), share, *(str(outcomes[one]) for one in (REFUSED, UNCLEAR, FAILS, WRONG))]
+
+
 def _label(name: str, kind: str) -> str:
     family = re.sub(r"(For(CausalLM|ConditionalGeneration)|LMHeadModel)$", "", name)
     return family if kind == "causal" else f"{family} (vision)"
@@ -171,31 +184,34 @@ def _label(name: str, kind: str) -> str:
 
 def markdown(report: dict[str, Any]) -> str:
     built = {name: row for name, row in report["families"].items() if "not_built" not in row}
-    counts = []
-    for key in (TRAINING, *report["schemes"]):
-        outcomes = collections.Counter(row[key]["outcome"] for row in built.values() if key in row)
-        share = f"{outcomes[AGREES]} ({outcomes[AGREES] / outcomes.total():.0%})"
-        label = key if key == TRAINING else f"{key} export"
-        counts.append([label, str(outcomes.total()), share, *(str(outcomes[one]) for one in (REFUSED, UNCLEAR, WRONG))])
+    schemes, engine = report["schemes"], json.loads(IN_VLLM.read_bytes())
+    counts = [_counts(TRAINING, built.values(), TRAINING)]
+    counts += [_counts(f"{one} export", built.values(), one) for one in schemes]
+    counts += [_counts(f"{one} export in vLLM", engine["families"].values(), one) for one in schemes]
     groups: dict[tuple[str, ...], list[str]] = {}
     for name, row in built.items():
-        cells = *_training_cells(row.get(TRAINING)), _export_cell(row, report["schemes"])
+        cells = (
+            *_training_cells(row.get(TRAINING)),
+            _export_cell(row, schemes),
+            _vllm_cell(engine["families"].get(name), schemes),
+        )
         groups.setdefault(cells, []).append(_label(name, row["kind"]))
     alike = [[", ".join(names), *cells] for cells, names in sorted(groups.items(), key=lambda item: -len(item[1]))]
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     return "\n\n".join(
         [
             f"`python benchmarks/families.py` on the CPU, with {versions}. Of {len(report['families'])} classes, "
-            f"{len(built)} could be built at a tiny size.",
-            tables.table(["", "Tried", "Agree", "Refused", "Unclear", "Wrong"], counts),
-            tables.table(["Families", "Train", "Fused", "Export"], alike, 4),
+            f"{len(built)} could be built at a tiny size. `python benchmarks/engines.py` ran vLLM "
+            f"{engine['versions']['vllm']} on the {len(engine['families'])} classes that it has too.",
+            tables.table(["", "Tried", "Agree", "Refused", "Unclear", "Fails", "Wrong"], counts),
+            tables.table(["Families", "Train", "Fused", "Export", "In vLLM"], alike, 5),
         ]
     )
 
 
-def _save(path: Path, rows: dict[str, Any], schemes: Sequence[str]) -> None:
+def save(path: Path, rows: dict[str, Any], schemes: Sequence[str], packages: Sequence[str]) -> None:
     """With one line for each family."""
-    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "compressed-tensors")}
+    versions = {name: importlib.metadata.version(name) for name in packages}
     lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in rows.items())
     head = json.dumps({"versions": versions, "schemes": schemes})[:-1]
     path.write_text(f'{head}, "families": {{\n{lines}\n}}}}\n', encoding="utf-8")
@@ -215,7 +231,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows[name] = {"kind": kinds[name], **sweep_family(name, args.schemes)}
         tqdm.write(f"{name}: {json.dumps(rows[name])}")
         if args.out:
-            _save(args.out, {one: rows[one] for one in kinds if one in rows}, args.schemes)
+            save(
+                args.out,
+                {one: rows[one] for one in kinds if one in rows},
+                args.schemes,
+                ("torch", "transformers", "compressed-tensors"),
+            )
     return None
 
 

@@ -97,6 +97,8 @@ def install_meta(model: nn.Module, contents: Contents) -> None:
         table.resize(max(found))
     for table, row, arrays in rows:
         write_row(table, row, arrays)
+    for scales in {layer._fp8.scales.model for layer in layers.values()}:
+        scales.note_new_amaxes()
     invalidate({cast.cache for layer in layers.values() for cast in layer._fp8.scales.casts()})
 
 

@@ -17,6 +17,7 @@ from ..autocast import fp8_autocast
 from ..formats import E4M3, encode
 from ..inference.choice import unwrapped
 from ..inference.plan import CalibrationError, Plan, plan_for_linear_layers
+from ..inference.staleness import is_calibrated, note_calibrated_weights, why_stale
 from ..kernels import stored
 from ..kernels.enums import TILE
 from ..kernels.quantized import as_matrix
@@ -135,6 +136,7 @@ def round_weights(
     plan = plan_for_linear_layers(model, scheme, skip, "round")
     if not (batches := list(batches)):
         raise CalibrationError(NO_BATCHES)
+    stays_calibrated = is_calibrated(model) and not why_stale(model)
     with torch.no_grad():
         results = _round_all(unwrapped(model), plan, batches, forward or call, progress)
         if not results:
@@ -143,4 +145,6 @@ def round_weights(
             weight = weight_of(plan.modules[name])
             values, limits = stored.decode(data.to(weight.device), scale_inv.to(weight.device)), _limits(weight)
             weight.copy_(torch.where(weight.abs() == limits, weight, values.clamp(-limits, limits)))
+    if stays_calibrated:
+        note_calibrated_weights(model)
     return len(results)

@@ -21,6 +21,7 @@ from ..frames import local
 from ..inference.choice import unwrapped
 from ..inference.frozen import FrozenModule
 from ..inference.plan import CalibrationError
+from ..inference.staleness import note_calibrated_weights
 from ..kernels.enums import Role
 from ..nn.layers import fp8_layers, model_scales_of
 from ..recipe import DelayedScaling
@@ -182,7 +183,7 @@ def calibrate(
         raise CalibrationError("The model has no linear layer that can run in FP8; fp8autocast.summary says why.")
     if group is not None:
         reduction.require_same_layout(model_scales_of(root), group)
-    earlier = meta_of(root)
+    earlier, measured = meta_of(root), {one: (one.measured_at, one.calibrated_on) for one in model_scales_of(root)}
     try:
         install_meta(root, _afresh(earlier))
         seen = _observe(root, itertools.chain(first, remaining), forward or call, observer != MAX, attention)
@@ -191,5 +192,8 @@ def calibrate(
         _settle(root, seen, observer, float(percentile))
     except BaseException:
         install_meta(root, earlier)
+        for scales, marks in measured.items():
+            scales.measured_at, scales.calibrated_on = marks
         raise
+    note_calibrated_weights(root)
     return model

@@ -66,6 +66,9 @@ class Merged:
         twin._modules.update(children)
         return twin
 
+    def adapters(self) -> list[Tensor]:
+        return [one for wrapper in self._wrappers.values() for one in wrapper.parameters()]
+
     def is_adapted(self, module: nn.Module) -> bool:
         return module in self._wrappers
 

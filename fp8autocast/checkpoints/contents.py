@@ -65,10 +65,10 @@ class Contents:
         tensors = {name: Spec.of(tied.tensor).on_meta() for name, tied in self.places.items()}
         if not self.for_engines:
             return links.same_names(tensors)
-        # Conversions ask the model for parameters, which a frozen one lacks.
+        # transformers takes a class of ours for custom code, which has no conversions.
         is_stock = huggingface.stock_class(self.model) is not None
         plain = huggingface.build(self.config, len(tensors), torch.float32) if is_stock else self.model
-        return links.to_disk(plain, tensors, split_experts=self.scheme != BLOCKWISE)
+        return links.to_disk(plain, tensors, self.scheme != BLOCKWISE, getattr(self.model, "_weight_conversions", None))
 
     def _name_to_write(self, tied: layout.Tied) -> str | None:
         """Of a tensor with several: one that loaders do not fill from another."""
@@ -105,27 +105,26 @@ class Contents:
     def _narrow(self) -> None:
         names = {one.name: one.names for one in select_layers(self.model, experts=True)}
         frozen = [name for name, module in self.choice.modules.items() if isinstance(module, FrozenModule)]
-        troubles: dict[str, list[str]] = {}
+        has_experts = not all(map(is_linear, self.choice.modules.values()))
         for name, module in list(self.choice.modules.items()):
             obstacle = self._obstacle(name, module, names[name])
-            if (reason := obstacle or engines.objection(self.model, name, module, self.scheme)) is None:
-                continue
-            if obstacle or not isinstance(module, FrozenModule):
+            if reason := obstacle or engines.objection(self.model, name, module, self.scheme, has_experts):
                 self.choice.keep(name, reason)
-            else:
-                troubles.setdefault(f"and so written in FP8, although {reason}", []).append(name)
+        for name in [*engines.too_narrow_to_fuse(self.choice.modules)] if self.scheme == BLOCKWISE else ():
+            self.choice.keep(name, f"engines fuse it, and its width is no multiple of {TILE}")
         self._keep_groups_whole()
+        decoded: dict[str, list[str]] = {}
         for name in [name for name in frozen if name in self.choice.kept]:
             reason = re.sub(r"\.\d+\.", ".*.", self.choice.kept[name])  # one warning for all the numbered layers
-            troubles.setdefault(f"but written dequantised: {reason}", []).append(name)
-        self.cautions += [f"{some(names)}: frozen, {trouble}." for trouble, names in troubles.items()]
+            decoded.setdefault(reason, []).append(name)
+        self.cautions += [f"{some(names)}: frozen, but written dequantised: {why}." for why, names in decoded.items()]
 
     def _require_something(self) -> None:
         if self.choice.modules:
             return
         examples = {reason: name for name, reason in self.choice.kept.items()}
         why = "".join(f" {name!r}: {reason}." for reason, name in list(examples.items())[:4])
-        remedy = " Try scheme='rowwise'." if self.scheme == BLOCKWISE and f"of {TILE}" in why else ""
+        remedy = " Try scheme='rowwise'." if self.scheme == BLOCKWISE and re.search(f"of {TILE}|{ROWWISE}", why) else ""
         raise CheckpointError(f"The model has no layer that can go to FP8, so there is nothing to export.{why}{remedy}")
 
     def _require_loadable(self) -> None:
@@ -178,8 +177,8 @@ class Contents:
             return {target: spec}
         is_whole_layer = link.conversion is None and is_linear(module)  # a Conv1D's is stored as [out, in] too
         shape = tuple(matrices_of(module)["weight"].shape) if is_whole_layer else spec.shape
-        suffix = dialect_for(self.scheme).suffix
-        return layout.encoded_specs(target, shape, self.scheme_of(link), suffix, self.is_stored_transposed(link))
+        scales = dialect_for(self.scheme).scale_names(target)
+        return layout.encoded_specs(target, shape, self.scheme_of(link), scales, self.is_stored_transposed(link))
 
     def on_disk(self, name: str) -> list[str]:
         return list(self._link_from[name].targets)

@@ -1,15 +1,17 @@
-"""`quantization_config`, written and read: compressed-tensors, and the `fp8` method for blocks."""
+"""`quantization_config`: as `export` writes it, and in the dialects that `load` reads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..kernels.enums import TILE
 from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC
-from .layout import CONFIG, CheckpointError
+from .layout import CONFIG, CheckpointError, scale_name
 
 COMPRESSED_TENSORS, FP8_METHOD = "compressed-tensors", "fp8"
+COMFYUI = "scaled_fp8"  # it has no config, and marks its files with a tensor of this name
+_DYNAMIC = "dynamic", None
 _FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", None)
 # The weights' strategy, the inputs', and whether the inputs' scales are found as they come.
 _STRATEGIES = {
@@ -21,13 +23,49 @@ _SUPPORTED = "load reads E4M3 weights and activations: static per tensor, per ro
 
 
 class Dialect(NamedTuple):
-    schemes: tuple[str, ...]  # that its weights may have
-    suffix: str  # of a weight's scale. Whatever the name says, scales multiply to dequantise
+    """One tool's way of writing FP8. Whatever their names say, scales multiply to dequantise."""
+
+    settings: dict[str, tuple[Any, ...]]  # the values that it allows in `quantization_config`, the most telling first
+    schemes: tuple[str, ...]  # that its weights may have; empty if `config_groups` says
+    weight_scale: str = "weight_scale"
+    input_scale: str = "input_scale"
+
+    def scale_names(self, weight: str) -> tuple[str, str]:
+        """Of the weight's scale and of its input's."""
+        return scale_name(weight, self.weight_scale), scale_name(weight, self.input_scale)
+
+
+_E4M3 = {"fmt": ("e4m3", "float8_e4m3fn", None), "expert_dtype": ("fp8", None)}
+_FP8_BLOCKS = {
+    "quant_method": (FP8_METHOD,),
+    "weight_block_size": ([TILE, TILE],),
+    "activation_scheme": _DYNAMIC,
+} | _E4M3
+_FP8_STATIC = {"quant_method": (FP8_METHOD,), "weight_block_size": (None,), "activation_scheme": ("static",)} | _E4M3
+_FP8_DYNAMIC = _FP8_STATIC | {"activation_scheme": _DYNAMIC}
+_COMPRESSED: dict[str, Any] = {
+    "quant_method": (COMPRESSED_TENSORS,),
+    "format": _FORMATS,
+    "transform_config": (None, {}),
+}
+_MODELOPT = {"quant_method": ("modelopt", None)}
+DIALECTS = (
+    Dialect(_COMPRESSED, ()),
+    Dialect(_FP8_BLOCKS, (BLOCKWISE,), "weight_scale_inv"),  # DeepSeek, Qwen, MiniMax
+    Dialect(_FP8_STATIC, (STATIC,), "weight_scale_inv", "activation_scale"),  # Mistral
+    Dialect(_FP8_STATIC, (STATIC,)),  # vLLM
+    Dialect(_FP8_DYNAMIC, (ROWWISE,), "weight_scale_inv"),
+    Dialect(_FP8_DYNAMIC, (ROWWISE,)),
+    Dialect({"quant_method": ("fbgemm_fp8",)}, (ROWWISE,)),
+    Dialect(_MODELOPT | {"quant_algo": ("FP8",)}, (STATIC,)),
+    Dialect(_MODELOPT | {"quant_algo": ("FP8_PER_CHANNEL_PER_TOKEN",)}, (ROWWISE,)),
+    Dialect({"quant_method": (COMFYUI,)}, (ROWWISE,), "scale_weight", "scale_input"),
+)
 
 
 def dialect_for(scheme: str) -> Dialect:
     """transformers cannot read blocks of experts in compressed-tensors, so blocks are written in the `fp8` method."""
-    return Dialect((scheme,), "_scale_inv" if scheme == BLOCKWISE else "_scale")
+    return DIALECTS[scheme == BLOCKWISE]
 
 
 def _arguments(strategy: str) -> dict[str, Any]:
@@ -92,24 +130,31 @@ def settings_in(config: dict[str, Any]) -> Any:
     return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
 
 
-def read_dialect(config: dict[str, Any]) -> Dialect:
-    settings, where = settings_in(config), "quantization_config"
-    if not settings:
+def _schemes_of_groups(settings: dict[str, Any], where: str) -> tuple[str, ...]:
+    _require(settings.get("sparsity_config"), f"{where}.sparsity_config", "format", "dense", None)
+    if not isinstance(groups := settings.get("config_groups"), dict) or not groups:
+        raise CheckpointError(f"{where}.config_groups is {groups!r}; it must say how the weights are quantised.")
+    return tuple({_scheme_of_group(group, f"{where}.config_groups.{name}"): 0 for name, group in groups.items()})
+
+
+def matching_dialects(settings: Any) -> list[Dialect]:
+    """Raises for the first setting that the nearest dialect does not allow."""
+    where = "quantization_config"
+    if not settings or not isinstance(settings, dict):
         raise CheckpointError(
             f"its {CONFIG} has no {where}, so fp8autocast.export did not write it, nor did another tool that load "
             "knows. Load an unquantised model with its own library, and call quantize_model_fp8."
         )
-    _require(settings, where, "quant_method", COMPRESSED_TENSORS, FP8_METHOD)
-    if settings["quant_method"] == FP8_METHOD:
-        _require(settings, where, "weight_block_size", [TILE, TILE])
-        _require(settings, where, "activation_scheme", "dynamic", None)
-        _require(settings, where, "fmt", "e4m3", None)
-        _require(settings, where, "expert_dtype", "fp8", None)
-        return dialect_for(BLOCKWISE)
-    _require(settings, where, "format", *_FORMATS)
-    _require(settings, where, "transform_config", None, {})
-    _require(settings.get("sparsity_config"), f"{where}.sparsity_config", "format", "dense", None)
-    if not isinstance(groups := settings.get("config_groups"), dict) or not groups:
-        raise CheckpointError(f"{where}.config_groups is {groups!r}; it must say how the weights are quantised.")
-    schemes = [_scheme_of_group(group, f"{where}.config_groups.{name}") for name, group in groups.items()]
-    return Dialect(tuple(dict.fromkeys(schemes)), "_scale")
+
+    def agreement(dialect: Dialect) -> list[bool]:
+        return [settings.get(key) in allowed for key, allowed in dialect.settings.items()]
+
+    if not (found := [one for one in DIALECTS if all(agreement(one))]):
+        for key, allowed in max(DIALECTS, key=agreement).settings.items():
+            _require(settings, where, key, *allowed)
+    return [one._replace(schemes=one.schemes or _schemes_of_groups(settings, where)) for one in found]
+
+
+def most_fitting(dialects: Sequence[Dialect], names: Collection[str]) -> Dialect:
+    """Some differ only in the names of their scales."""
+    return max(dialects, key=lambda one: sum(scale in names for name in names for scale in one.scale_names(name)))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,32 +13,44 @@ from ..inference.choice import matrices_of
 from ..inference.plan import engine_groups
 from ..kernels.enums import TILE
 from ..nn.class_swap import original_class
-from ..tensor.encoding import BLOCKWISE, STATIC
+from ..tensor.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
 
 EXPERT_LAYERS = r"re:.*\.experts\.\d+\..*"
 _EXPERT_LAYER = re.compile(r"(.*\.experts)\.\d+\.")
-# By model type: layers that an engine builds without FP8, so that it would take their bytes for their values.
-_NEVER_QUANTISED = {
-    "falcon_h1": ("SGLang", re.compile(r"\.mamba\.")),
-    "olmo": ("SGLang", re.compile(r"\.self_attn\.")),
-    "zaya": ("vLLM", re.compile(r"\.router_mlp\.")),
+
+
+class Misread(NamedTuple):
+    engine: str
+    layers: str  # a pattern
+    schemes: tuple[str, ...] = SCHEMES
+
+
+# By model type. `benchmarks/engines.py` finds those of vLLM; SGLang's come from reading its source.
+_MISREAD = {
+    "bloom": Misread("vLLM", r"query_key_value$", (STATIC, BLOCKWISE)),  # it reorders the scales by head
+    "diffusion_gemma": Misread("vLLM", r"\.self_conditioning\."),
+    "falcon_h1": Misread("SGLang", r"\.mamba\."),
+    "mistral3": Misread("vLLM", r"", (BLOCKWISE,)),  # it renames the scales of blocks
+    "olmo": Misread("SGLang", r"\.self_attn\."),
+    "zamba2": Misread("vLLM", r"\.shared_transformer\."),  # all its shared blocks have one name there
+    "zaya": Misread("vLLM", r"\.router_mlp\."),
 }
-_CACHE_SCALES = {
-    "qwen2": "drops KV-cache scales without a word",
-    "olmo2": "fails on KV-cache scales",
-    "granite": "fails on KV-cache scales",
-}
+# The model types whose KV-cache scales SGLang reads. For others it drops them, or fails.
+_SGLANG_CACHE_SCALES = "llama", "mistral", "gemma2", "gemma3_text", "llama4_text", "cohere", "exaone4", "minimax_m2"
 
 
-def _model_type(model: Any) -> str:
-    return model.config.get_text_config().model_type
+def model_types(model: Any) -> list[str]:
+    """Its own, and its language model's."""
+    return [model.config.model_type, model.config.get_text_config().model_type]
 
 
-def objection(model: Any, name: str, module: nn.Module, scheme: str) -> str | None:
+def objection(model: Any, name: str, module: nn.Module, scheme: str, has_fp8_experts: bool) -> str | None:
     """Why a loader would misread the module in FP8."""
-    engine, pattern = _NEVER_QUANTISED.get(_model_type(model), ("", None))
-    if pattern is not None and pattern.search(name):
-        return f"{engine} cannot read it in FP8"
+    for engine, layers, schemes in filter(None, map(_MISREAD.get, model_types(model))):
+        if scheme in schemes and re.search(layers, name):
+            return f"{engine} cannot read it in FP8" + f" unless it is {ROWWISE}" * (ROWWISE not in schemes)
+    if scheme == STATIC and has_fp8_experts and "shared_expert" in name:
+        return "SGLang would fuse it with the routed experts, which are row-wise"
     parent = model.get_submodule(name.rpartition(".")[0])
     if hasattr(parent, "x_proj") and hasattr(parent, "A_log") and not name.endswith("in_proj"):
         return "Mamba's kernels read its weight without a scale"
@@ -66,24 +78,16 @@ def bonds(model: nn.Module, names: Collection[str]) -> list[tuple[list[str], str
     for name in names:
         if stack := expert_stack(name):
             experts.setdefault(stack, []).append(name)
-    fused = [*engine_groups(names), *experts.values()]
+    fused = [*engine_groups(names).values(), *experts.values()]
     return [(group, "serving engines fuse") for group in fused] + [(group, "loaders tie") for group in tied.values()]
 
 
-def cautions(model: Any, modules: dict[str, nn.Module], scheme: str, kv_cache: bool) -> Iterator[str]:
-    """About a checkpoint that has these modules in FP8."""
-    if kv_cache and (trouble := _CACHE_SCALES.get(_model_type(model))):
-        yield f"SGLang's loader for {_model_type(model)} {trouble}; serve this export with vLLM, or drop kv_cache."
-    has_experts = not all(map(is_linear, modules.values()))
-    if scheme == STATIC and has_experts and any("shared_expert" in name for name in modules):
-        yield (
-            "The routed experts are row-wise and the shared ones static, so SGLang must not fuse them; "
-            "start it with --disable-shared-experts-fusion, or export row-wise."
-        )
-    if scheme == BLOCKWISE and (narrow := next(_narrow_members(modules), None)):
-        yield f"vLLM refuses blocks for {narrow!r}, a fused layer under {TILE} wide; export row-wise."
-
-
-def _narrow_members(modules: dict[str, nn.Module]) -> Iterator[str]:
-    members: Iterable[str] = (name for group in engine_groups(modules) for name in group[:-1])
+def too_narrow_to_fuse(modules: dict[str, nn.Module]) -> Iterator[str]:
+    """In a fused matrix, a block of scales would span two members."""
+    members = (name for group in engine_groups(modules).values() if len(group) > 1 for name in group)
     return (name for name in members if len(matrices_of(modules[name])["weight"]) < TILE)
+
+
+def cache_caution(model: Any) -> Iterator[str]:
+    if (kind := model_types(model)[-1]) not in _SGLANG_CACHE_SCALES:
+        yield f"SGLang is not known to read KV-cache scales for {kind}; serve this export with vLLM, or drop kv_cache."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 
 from ..calibration.kv_cache import attention_layers
 from ..conversion.selection import FilterFn, is_linear
+from ..errors import FP8Warning
 from ..files import PathLike
-from ..inference.choice import choose, unwrapped
+from ..inference.choice import choose
 from ..inference.frozen import FrozenModule
-from ..inference.plan import CalibrationError, check_scheme, make_plan, should_fuse
+from ..inference.plan import CalibrationError, check_scheme, make_plan, require_current_statistics, should_fuse
 from ..inference.quantize import LayerCount
+from ..inference.staleness import why_stale
 from ..kernels.enums import Role
 from ..nn.layers import fp8_layers
 from ..nn.tensors import is_plain
@@ -24,6 +27,7 @@ from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC, Encoded, stored_scale
 from . import huggingface
 from .adapters import Merged
 from .contents import Contents
+from .embedders import body_of, write_around
 from .folder import require_vacant
 from .layout import CheckpointError
 from .links import LastLink, Link, Tensors
@@ -34,9 +38,10 @@ from .writing import entries_of, write
 MAX_SHARD_BYTES = 5_000_000_000
 
 
-def cache_scales(contents: Contents) -> dict[str, Tensor]:
+def cache_scales(contents: Contents, merged: Merged) -> dict[str, Tensor]:
     if contents.scheme == BLOCKWISE:
         raise CheckpointError("The layout for blocks has no KV-cache scales; drop kv_cache, or pass scheme='rowwise'.")
+    require_current_statistics(contents.model, merged.values, merged.adapters())
     scales, layers = {}, fp8_layers(contents.model)
     for prefix in attention_layers(contents.model):
         # The attention layer's name on disk.
@@ -108,16 +113,24 @@ class ModelWeights:
 
 
 def contents_of(
-    model: nn.Module, scheme: str | None, skip: str | Iterable[str], filter_fn: FilterFn | None, blocks_only: bool
+    merged: Merged, scheme: str | None, skip: str | Iterable[str], filter_fn: FilterFn | None, blocks_only: bool
 ) -> Contents:
-    choice = choose(model, skip, filter_fn, blocks_only)
+    choice = choose(model := merged.model, skip, filter_fn, blocks_only)
     frozen: list[Any] = [module for module in choice.modules.values() if isinstance(module, FrozenModule)]
     if frozen and filter_fn is None:
         for name in [name for name, module in choice.modules.items() if not isinstance(module, FrozenModule)]:
             choice.keep(name, "it was left out when the model was frozen")
-    if scheme is None:
-        scheme = max(frozen, key=is_linear).scheme if frozen else STATIC
+    if scheme is None and frozen:
+        scheme = max(frozen, key=is_linear).scheme
+    elif scheme is None and (change := why_stale(model, merged.values, merged.adapters())):
+        warnings.warn(
+            f"{change}, so the export is row-wise. For static scales, calibrate again.", FP8Warning, stacklevel=3
+        )
+        scheme = ROWWISE
+    scheme = STATIC if scheme is None else scheme
     check_scheme(scheme)
+    if scheme == STATIC and (adapters := merged.adapters()) and not frozen:
+        require_current_statistics(model, adapters=adapters)
     return Contents(model, scheme, choice)
 
 
@@ -136,23 +149,25 @@ def export(
     """Writes an FP8 checkpoint for transformers, vLLM and SGLang to a new or empty folder. The model is unchanged.
 
     Active adapters are merged. A frozen model keeps its scheme and its choice of layers. For any other the default is
-    "static", which needs `calibrate` or FP8 training first; "rowwise" and "blockwise" need nothing. `kv_cache` adds the
-    scales that `calibrate(kv_cache=True)` measured. `tokenizer` may be a processor. The folder appears whole and
-    checked, or not at all. `skip`, `filter_fn`, `blocks_only` and the result are as for `quantize_model_fp8`.
+    "static", which needs `calibrate` or FP8 training first, or "rowwise" if the weights have changed since. That and
+    "blockwise" need nothing. `kv_cache` adds the scales that `calibrate(kv_cache=True)` measured. `tokenizer` may be a
+    processor. The folder appears whole and checked, or not at all. `skip`, `filter_fn`, `blocks_only` and the result
+    are as for `quantize_model_fp8`.
     """
     require_safetensors()
     if isinstance(max_shard_bytes, bool) or not isinstance(max_shard_bytes, int) or max_shard_bytes < 1:
         raise CheckpointError(f"max_shard_bytes={max_shard_bytes!r} is not valid; pass a positive integer.")
     if tokenizer is not None and not callable(getattr(tokenizer, "save_pretrained", None)):
         raise CheckpointError(f"tokenizer is a {type(tokenizer).__name__}; pass an object with save_pretrained.")
-    target, merged = require_vacant(folder), Merged(unwrapped(model))
-    contents = contents_of(model := merged.model, scheme, skip, filter_fn, blocks_only)
+    target, merged = require_vacant(folder), Merged(body_of(model))
+    contents = contents_of(merged, scheme, skip, filter_fn, blocks_only)
     weights = ModelWeights(contents, merged)
 
     def write_files(staging: Path) -> None:
         if tokenizer is not None:
             tokenizer.save_pretrained(str(staging))
-        huggingface.write_beside(model, contents.config, staging)
+        write_around(model, staging)
+        huggingface.write_beside(merged.model, contents.config, staging)
 
     return write(
         target,
@@ -160,8 +175,8 @@ def export(
         weights,
         write_files,
         max_shard_bytes=max_shard_bytes,
-        fuse=should_fuse(model, None),
-        cache_scales=cache_scales(contents) if kv_cache else {},
+        fuse=should_fuse(merged.model, None),
+        cache_scales=cache_scales(contents, merged) if kv_cache else {},
     )
 
 
@@ -172,7 +187,7 @@ def export_tensors(model: nn.Module, scheme: str = ROWWISE) -> Iterator[tuple[st
     `BlockwiseScaling` round them with `power_of_two=False`. The tensors stay on their device, and those in high
     precision may be the model's own.
     """
-    merged = Merged(unwrapped(model))
-    contents = contents_of(merged.model, scheme, (), None, False)
+    merged = Merged(body_of(model))
+    contents = contents_of(merged, scheme, (), None, False)
     entries = entries_of(contents, ModelWeights(contents, merged, search=False))
     return (pair for entry in entries for pair in entry.tensors().items())

@@ -10,10 +10,11 @@ from ..files import PathLike
 from .layout import CheckpointError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-FOR_LOADING = "*.json", "model*.safetensors", "diffusion_pytorch_model*.safetensors"
+FOR_LOADING = "*.json", "*.safetensors"
+_NOT_LOADED = "*/*", "*.fp16*", "consolidated*"
 
 
-def fetch(name: PathLike, patterns: Sequence[str] | None = FOR_LOADING, without: Sequence[str] = ()) -> Path:
+def fetch(name: PathLike, patterns: Sequence[str] | None = FOR_LOADING, without: Sequence[str] = _NOT_LOADED) -> Path:
     """Only a string that names nothing on disk is looked up on the hub."""
     if Path(name).exists() or not (isinstance(name, str) and _HUB_NAME.fullmatch(name)):
         return Path(name)
@@ -21,7 +22,7 @@ def fetch(name: PathLike, patterns: Sequence[str] | None = FOR_LOADING, without:
         from huggingface_hub import snapshot_download
 
         wanted = None if patterns is None else list(patterns)
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*.fp16*", *without]))
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=list(without)))
     except Exception as error:  # the hub's client has many
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(f"{name} is no folder, and the hub does not give it ({reason}).") from error

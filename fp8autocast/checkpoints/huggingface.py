@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import re
 import sys
@@ -13,16 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn.class_swap import Mixin
 from ..nn.layers import is_pretrained
-from ..text import some
+from ..text import library, some
 from .layout import CONFIG, CheckpointError, is_wide_float
-from .shards import read_json
+from .shards import NAMED_WEIGHTS, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 MAX_COMPUTED_BYTES = 1 << 30  # of buffers that a config asks for and no file backs
 # Settings by which a config can name code on the hub, or make its library quantise.
 _NOT_FOLLOWED = re.compile(r"quantization_config|auto_map|custom_pipelines|_?(attn|experts)_implementation(_internal)?")
 _COUNTS_MODULES = re.compile(r"(.*_)?(layers?|blocks|experts|labels)")
+_COUNTS_MTP_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules"
 # What older checkpoints hold, and models now compute.
 _OBSOLETE = re.compile(r"rotary_emb\.inv_freq|(^|\.)position_ids$")
 
@@ -32,16 +33,17 @@ def is_diffusers(model: nn.Module) -> bool:
     return modeling is not None and isinstance(model, modeling.ModelMixin)
 
 
+def own_class(model: nn.Module) -> type:
+    """Without the subclasses that FSDP2 and this package make."""
+    wrappers = Mixin, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", Mixin)
+    classes = (one for one in type(model).__mro__ if not issubclass(one, wrappers))
+    return next(one for one in classes if issubclass(one, nn.Module))
+
+
 def stock_class(model: nn.Module) -> type | None:
-    """The model's class in its library, if it is one of those; wrappers such as FSDP2 subclass it."""
-    stock = (
-        kind
-        for kind in type(model).__mro__
-        if kind.__module__.startswith(("transformers.models.", "diffusers.models."))
-    )
-    if not (is_pretrained(model) or is_diffusers(model)):
-        return None
-    return next((kind for kind in stock if type(model).__name__.endswith(kind.__name__)), None)
+    """The model's class, if it is one of its library's."""
+    is_stock = own_class(model).__module__.startswith(("transformers.models.", "diffusers.models."))
+    return own_class(model) if is_stock and (is_pretrained(model) or is_diffusers(model)) else None
 
 
 def is_obsolete(name: str) -> bool:
@@ -52,6 +54,16 @@ def ignores(model: nn.Module, name: str) -> bool:
     """Whether `from_pretrained` passes over a stored tensor of this name in silence."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return any(re.search(pattern, name) for pattern in patterns) or (is_pretrained(model) and is_obsolete(name))
+
+
+def predicts_more_tokens(config: dict[str, Any], name: str) -> bool:
+    """Whether a tensor belongs to the layers for multi-token prediction that the config declares after the last."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    depth, count = text.get("num_hidden_layers"), next((text[key] for key in _COUNTS_MTP_LAYERS if text.get(key)), 0)
+    if not (count and isinstance(count, int) and isinstance(depth, int)):
+        return False
+    layer = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+    return bool(re.search(r"(^|\.)mtp[._]", name) or (layer and depth <= int(layer[1]) < depth + count))
 
 
 def dtype_for(model: nn.Module, name: str, declared: torch.dtype, stored: torch.dtype) -> torch.dtype:
@@ -71,7 +83,8 @@ def config_of(model: Any) -> dict[str, Any]:
             "Another library loaded this model from a quantised checkpoint; "
             "export the unquantised original, or open the checkpoint with fp8autocast.load."
         )
-    name = (stock_class(model) or type(model)).__name__
+    name = own_class(model).__name__
+    config.pop(NAMED_WEIGHTS, None)
     if is_diffusers(model):
         return config | {"_class_name": name}
     return config | {"architectures": [name], "dtype": str(model.dtype).removeprefix("torch.")}
@@ -123,13 +136,6 @@ def _with_special_floats(value: Any) -> Any:
     return {key: _with_special_floats(item) for key, item in value.items()}
 
 
-def library(name: str, wanted_for: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise CheckpointError(f"{wanted_for!r} needs {name}; run `pip install {name}`.") from error
-
-
 def _class_in(package: Any, name: str, base: str) -> Any:
     kind = getattr(package, name, None)
     if not (isinstance(kind, type) and issubclass(kind, getattr(package, base))):
@@ -141,7 +147,7 @@ def _class_in(package: Any, name: str, base: str) -> Any:
 
 
 def _build_pretrained(name: str, settings: dict[str, Any], dtype: torch.dtype, folder: Path | None) -> Any:
-    transformers = library("transformers", name)
+    transformers = library("transformers", repr(name), CheckpointError)
     kind = _class_in(transformers, name, "PreTrainedModel")
     config = kind.config_class.from_dict(_with_special_floats(settings))
     with torch.device("meta"):
@@ -153,9 +159,12 @@ def _build_pretrained(name: str, settings: dict[str, Any], dtype: torch.dtype, f
 
 
 def _build_diffusers(name: str, settings: dict[str, Any], dtype: torch.dtype) -> Any:
-    kind = _class_in(library("diffusers", name), name, "ModelMixin")
+    kind = _class_in(library("diffusers", repr(name), CheckpointError), name, "ModelMixin")
     # Only their constructors compute these models' buffers, such as RoPE's.
-    with library("accelerate", name).init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+    with (
+        library("accelerate", repr(name), CheckpointError).init_empty_weights(include_buffers=False),
+        torch.random.fork_rng(devices=[]),
+    ):
         model = kind.from_config(settings)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
@@ -166,7 +175,10 @@ def with_architecture(config: dict[str, Any]) -> dict[str, Any]:
     """Older configs name no class, or one that has since been renamed. Theirs is the family's causal model."""
     if "_class_name" in config or "auto_map" in config or not isinstance(config.get("model_type"), str):
         return config
-    transformers, names = library("transformers", config["model_type"]), config.get("architectures")
+    transformers, names = (
+        library("transformers", repr(config["model_type"]), CheckpointError),
+        config.get("architectures"),
+    )
     if isinstance(names, list) and names and hasattr(transformers, str(names[0])):
         return config
     causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])

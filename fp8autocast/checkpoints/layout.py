@@ -66,23 +66,24 @@ def main_dtype(specs: Mapping[str, Spec]) -> torch.dtype:
     return max(wide, key=lambda spec: spec.nbytes).dtype if wide else torch.float32
 
 
-def input_scale_name(weight: str) -> str:
-    return (
-        f"{weight.removesuffix('weight')}input_scale" if f".{weight}".endswith(".weight") else f"{weight}_input_scale"
-    )
+def scale_name(weight: str, field: str) -> str:
+    """`field` is its name beside a layer's `weight`. A stack of experts has its own name in front."""
+    if f".{weight}".endswith(".weight"):
+        return weight.removesuffix("weight") + field
+    return f"{weight}_{field.removeprefix('weight_')}"
 
 
-def encoded_specs(weight: str, shape: tuple[int, ...], scheme: str, suffix: str, transposed: bool) -> dict[str, Spec]:
+def encoded_specs(
+    weight: str, shape: tuple[int, ...], scheme: str, scales: tuple[str, str], transposed: bool
+) -> dict[str, Spec]:
     """The tensors that stand for one weight, in the order of Encoded's fields. `shape` is as the file has it."""
     specs = {weight: Spec(E4M3.dtype, shape)}
     if scheme == STATIC:
-        return specs | dict.fromkeys((weight + suffix, input_scale_name(weight)), ONE_SCALE)
+        return specs | dict.fromkeys(scales, ONE_SCALE)
     *stack, rows, columns = shape
-    if scheme == BLOCKWISE:
-        scales = -(-rows // TILE), -(-columns // TILE)
-    else:
-        scales = (1, columns) if transposed else (rows, 1)
-    return specs | {weight + suffix: Spec(torch.float32, (*stack, *scales))}
+    by_row = (1, columns) if transposed else (rows, 1)
+    grid = (-(-rows // TILE), -(-columns // TILE)) if scheme == BLOCKWISE else by_row
+    return specs | {scales[0]: Spec(torch.float32, (*stack, *grid))}
 
 
 def flipped(encoded: Encoded, transposed: bool) -> Encoded:
@@ -111,6 +112,13 @@ class Tied(NamedTuple):
 
     tensor: Tensor
     places: dict[str, tuple[nn.Module, str]]  # by full name
+
+    def replace(self, values: Tensor, only: str | None = None) -> None:
+        """In all its places, or in one."""
+        if isinstance(self.tensor, nn.Parameter):
+            values = nn.Parameter(values, self.tensor.requires_grad)
+        for module, attribute in self.places.values() if only is None else [self.places[only]]:
+            setattr(module, attribute, values)
 
 
 def tensors_of(model: nn.Module) -> list[Tied]:

@@ -9,11 +9,12 @@ import collections
 import copy
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from ..nn.layers import is_pretrained
 from .layout import CheckpointError
 
 Tensors = dict[str, Tensor]
@@ -90,14 +91,38 @@ def _by_kind(table: list[Any]) -> tuple[list[Any], list[Any]]:
     return [one for one in table if not hasattr(one, "operations")], converters
 
 
-def to_disk(model: Any, tensors: Tensors, split_experts: bool) -> list[Link]:
-    """By the family's own table, which engines follow, whatever files this Hugging Face model came from."""
+def note_names(model: Any, stored: Iterable[str]) -> None:
+    """Notes on the model what `from_pretrained` would, so that saving restores these names."""
+    if not is_pretrained(model):
+        return
     from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    table = get_model_conversion_mapping(model)
+    for name in sorted(stored, key=dot_natural_key):
+        rename_source_key(name, *_by_kind(table))
+    model._weight_conversions = [one for one in table if one.was_used()]
+
+
+def _table_for_saving(model: Any, used: list[Any] | None) -> list[Any]:
+    """That of `save_pretrained`. A family that converts tensors always does, since engines do not read its stacks."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    def rules(table: Iterable[Any]) -> set[Any]:
+        return {(type(one), *one.source_patterns) for one in table}
+
+    everything = get_model_conversion_mapping(model, add_legacy=False)
+    family = [one for one in everything if type(one).__name__ != "PrefixChange"]
+    if used is not None and not _by_kind(family)[1] and rules(family).isdisjoint(rules(used)):
+        return list(used)
+    return [one for one in everything if rules([one]) <= rules(family) | rules(used or ())]
+
+
+def to_disk(model: Any, tensors: Tensors, split_experts: bool, used: list[Any] | None) -> list[Link]:
+    """`used` are the conversions by which this Hugging Face model was loaded, if it was."""
     from transformers.core_model_loading import rename_source_key, revert_weight_conversion
 
-    table = [
-        one for one in get_model_conversion_mapping(model, add_legacy=False) if type(one).__name__ != "PrefixChange"
-    ]
+    table = _table_for_saving(model, used)
     table += _split_llama_4_experts(model) if split_experts else []
     if not table:
         return same_names(tensors)
@@ -109,12 +134,23 @@ def to_disk(model: Any, tensors: Tensors, split_experts: bool) -> list[Link]:
     groups: dict[str, Tensors] = {}
     for name, one in tensors.items():
         groups.setdefault(name if id(one) in renamed else rename_source_key(name, [], converters)[0], {})[name] = one
-    return [
+    found = [
         Link(group, {renamed[id(first)]: first})
         if id(first := next(iter(group.values()))) in renamed
         else _converting(group, revert)
         for group in groups.values()
     ]
+    return [_as_published(link, _by_kind(table)[1]) for link in found]
+
+
+def _as_published(link: Link, converters: list[Any]) -> Link:
+    """transformers transposes some stacks of experts by their shape as it loads, and so never back. vLLM needs that."""
+    turned = [one for one in converters if any(getattr(step, "check_dims", False) for step in one.operations)]
+    (name, stack), target = next(iter(link.sources.items())), next(iter(link.targets))
+    is_turned = name.endswith(tuple(pattern for one in turned for pattern in one.target_patterns))
+    if link.conversion is not None or not is_turned or stack.shape == stack.mT.shape:
+        return link
+    return _converting(link.sources, lambda values: {target: values[name].mT})
 
 
 def split_weights(model: Any) -> list[str]:

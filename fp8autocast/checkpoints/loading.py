@@ -12,7 +12,7 @@ from ..conversion.selection import is_linear
 from ..errors import HardwareError
 from ..files import PathLike
 from ..fusions.planning import plan_fusions
-from ..inference.choice import is_transposed, matrices_of, unwrapped
+from ..inference.choice import is_transposed, matrices_of
 from ..inference.plan import should_fuse
 from ..inference.quantize import check_fast_accum, install
 from ..inference.refusals import has_frozen
@@ -20,7 +20,8 @@ from ..kernels import extension
 from ..tensor.encoding import Encoded, decode
 from ..text import some
 from ..torch_private import bookkeeping
-from . import huggingface, layout
+from . import huggingface, layout, links
+from .embedders import body_of
 from .hub import fetch
 from .layout import CheckpointError
 from .matching import Match
@@ -50,10 +51,7 @@ def _fill(match: Match, name: str, dtype: torch.dtype | None, device: torch.devi
         tied.tensor.copy_(match.values(name))
         return
     value = match.values(name).to(_home(tied.tensor, device), dtype, copy=True, memory_format=torch.contiguous_format)
-    if isinstance(tied.tensor, nn.Parameter):
-        value = nn.Parameter(value, tied.tensor.requires_grad)
-    for module, attribute in [tied.places[name]] if alone else tied.places.values():
-        setattr(module, attribute, value)
+    tied.replace(value, name if alone else None)
 
 
 def _fill_all(match: Match, model: nn.Module, as_stored: bool, device: torch.device | None) -> None:
@@ -88,9 +86,12 @@ def _load(
     trainable: bool,
 ) -> nn.Module:
     model = given
+    if model is None and checkpoint.is_one_file:
+        raise CheckpointError("a single file has no config; build the model, and call load(file, model).")
     if model is None:
         model = huggingface.build(checkpoint.config, len(checkpoint.specs), checkpoint.dtype, checkpoint.folder)
-    match = Match(checkpoint, unwrapped(model))
+        links.note_names(model, checkpoint.specs)
+    match = Match(checkpoint, body_of(model))
     if given is not None and (again := _tied_twice(match)) and checkpoint.manifest:
         raise CheckpointError(f"the checkpoint has {some(again)}, which the model ties to another tensor.")
     homes = {name: _home(next(iter(matrices_of(one).values())), device) for name, one in match.frozen.items()}
@@ -112,7 +113,7 @@ def _load(
     layers = {one for one in match.frozen.values() if is_linear(one)}
     fusions = plan_fusions(model, layers, frozen=True) if fuse and not trainable else None
     with bookkeeping():
-        _fill_all(match, unwrapped(model), bool(checkpoint.manifest), device)
+        _fill_all(match, body_of(model), bool(checkpoint.manifest), device)
         for name, module in match.frozen.items() if trainable else ():
             for attribute in matrices_of(module):
                 _fill_decoded(module, attribute, read(name, attribute))
@@ -133,7 +134,7 @@ def load(
 ) -> Any:
     """Loads an FP8 checkpoint, from a folder or by its name on the hub, onto frozen FP8 layers. Returns the model.
 
-    It reads what `export` wrote, and other tools' compressed-tensors and block `fp8` checkpoints. A model of
+    It reads what `export` wrote, other tools' FP8 checkpoints, and ComfyUI's `fp8_scaled` files. A model of
     transformers or diffusers is built from its config, in eval mode. For any other, pass the unquantised `model`, which
     may be on the meta device; it is filled in place, after every check has passed. Nothing is unpickled and no remote
     code runs. `fuse` defaults to what the exported model was converted with. `fast_accum` is as for freezing.

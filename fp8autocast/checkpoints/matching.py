@@ -17,6 +17,7 @@ from ..text import some
 from . import huggingface, layout, links
 from .layout import CheckpointError, Spec, Tied
 from .links import LastLink, Link, Tensors
+from .original_names import from_original_names
 from .reader import CACHE_SCALE, Checkpoint
 from .rows import Rows, keeps_blocks, trace_rows
 
@@ -27,7 +28,12 @@ def pair(model: nn.Module, stored: dict[str, Spec], converted: bool) -> tuple[di
     # Conversions cannot run on every type.
     tensors = {name: Spec(torch.float32, spec.shape).on_meta() for name, spec in stored.items()}
     wanted = {name: tied.tensor for name, tied in places.items()}
-    found = links.from_disk(model, tensors, wanted) if converted else links.same_names(tensors)
+    if converted and is_pretrained(model):
+        found = links.from_disk(model, tensors, wanted)
+    elif converted and huggingface.is_diffusers(model) and not tensors.keys() <= wanted.keys():
+        found = from_original_names(model, tensors)
+    else:
+        found = links.same_names(tensors)
     unused = {name for link in found if not link.targets.keys() <= places.keys() for name in link.sources}
     return places, [link for link in found if unused.isdisjoint(link.sources)], [one for one in stored if one in unused]
 
@@ -52,7 +58,7 @@ class Match:
         self._checkpoint = checkpoint
         companions = {name for weight in checkpoint.scaled for name in checkpoint.companions(weight)}
         stored = {name: spec for name, spec in checkpoint.specs.items() if name not in companions}
-        converted = is_pretrained(model) and checkpoint.manifest.get("names") != ""
+        converted = checkpoint.manifest.get("names") != "" if is_pretrained(model) else checkpoint.is_one_file
         self.places, self._links, unused = pair(model, stored, converted)
         self._link_to = {name: link for link in self._links for name in link.targets}
         self._require_all_paired(model, unused)
@@ -86,6 +92,7 @@ class Match:
     def _require_all_paired(self, model: nn.Module, unused: list[str]) -> None:
         # Scales for an engine's cache, and parts that transformers lacks, such as a module for speculative decoding.
         known = set(self._checkpoint.manifest.get("unused", ()))
+        known |= {one for one in unused if huggingface.predicts_more_tokens(self._checkpoint.config, one)}
         extra = [
             one for one in unused if not (one in known or CACHE_SCALE.search(one) or huggingface.ignores(model, one))
         ]
@@ -105,7 +112,9 @@ class Match:
             needed, (module, _) = Spec.of(self.places[name].tensor), self.places[name].places[name]
             for spec in [spec for spec in unscaled if spec.dtype != needed.dtype]:
                 if layout.is_fp8(spec.dtype):
-                    raise CheckpointError(f"{name!r} is {spec}, but has no '*{checkpoint.dialect.suffix}' beside it.")
+                    raise CheckpointError(
+                        f"{name!r} is {spec}, but has no '*{checkpoint.dialect.weight_scale}' beside it."
+                    )
                 if not (layout.is_wide_float(spec.dtype) and layout.is_wide_float(needed.dtype)):
                     raise CheckpointError(f"{name!r} is {spec}, but the model needs {needed}.")
             shape = matrices_of(module)["weight"].shape if is_linear(module) and not unscaled else needed.shape
@@ -162,8 +171,6 @@ class Match:
             parts = self._gathered(link).take(self._rows[target])
         else:
             parts = self._encoded_source(*link.sources)
-            if parts.weight.dim() == 3 and parts.input_scale is not None:
-                parts = Encoded(parts.weight, parts.weight_scale.expand(*parts.weight.shape[:2], 1), None)
         return parts.to(device, copy=target not in self._rows, memory_format=torch.contiguous_format)
 
     def _convert(self, link: Link) -> Tensors:

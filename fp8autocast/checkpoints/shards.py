@@ -12,11 +12,14 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from ..text import library
 from .layout import INDEX, SINGLE_SHARD, CheckpointError, Spec, as_bytes, checksum
 
 MAX_JSON_BYTES = 32 << 20
 MAPPED_BYTES = 16 << 20  # read through one mapping, whose pages stay in memory until it ends
+NAMED_WEIGHTS = "transformers_weights"  # a setting of a config
 _DIFFUSERS_SHARD = "diffusion_pytorch_model.safetensors"
+_IN_ORDER_OF_CHOICE = SINGLE_SHARD, INDEX, f"{_DIFFUSERS_SHARD}.index.json", _DIFFUSERS_SHARD
 _TYPE_NAMES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64", torch.bool: "BOOL"},
@@ -41,11 +44,7 @@ class Entry(NamedTuple):
 
 
 def require_safetensors() -> Any:
-    try:
-        import safetensors
-    except ImportError as error:
-        raise CheckpointError("Checkpoints need safetensors; run `pip install safetensors`.") from error
-    return safetensors
+    return library("safetensors", "A checkpoint", CheckpointError)
 
 
 def _existing(path: Path) -> Path:
@@ -66,39 +65,49 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _shard_names(folder: Path) -> list[str]:
-    for single in (SINGLE_SHARD, _DIFFUSERS_SHARD):
-        if (index := folder / f"{single}.index.json").exists():
-            homes = read_json(index).get("weight_map")
-            if not isinstance(homes, dict):
-                raise CheckpointError(f"{index.name} has no weight_map.")
-            for name in homes.values():
-                if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-                    raise CheckpointError(
-                        f"{index.name} names {name!r}, which is not a .safetensors file in the folder."
-                    )
-            return sorted(set(homes.values()))
-        if (folder / single).exists():
-            return [single]
-    raise CheckpointError(
-        f"it has no safetensors weights: {SINGLE_SHARD} or {INDEX} is missing; copy the whole folder."
-    )
+def _files_in(index: Path) -> list[Path]:
+    if not isinstance(homes := read_json(index).get("weight_map"), dict):
+        raise CheckpointError(f"{index.name} has no weight_map.")
+    for name in homes.values():
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
+            raise CheckpointError(f"{index.name} names {name!r}, which is not a .safetensors file in the folder.")
+    return [_existing(index.with_name(name)) for name in sorted(set(homes.values()))]
+
+
+def weight_files(folder: Path, config: dict[str, Any]) -> list[Path]:
+    """Those that `from_pretrained` would read."""
+    named = config.get(NAMED_WEIGHTS)
+    if named is None:
+        found = next((folder / name for name in _IN_ORDER_OF_CHOICE if (folder / name).exists()), None)
+    elif str(named).endswith((".safetensors", ".safetensors.index.json")) and not _leaves_folder(Path(named)):
+        found = _existing(folder / named)
+    else:
+        raise CheckpointError(f"its config's {NAMED_WEIGHTS} is {named!r}, which is no safetensors file in the folder.")
+    if found is None:
+        raise CheckpointError(
+            f"it has no safetensors weights: {SINGLE_SHARD} or {INDEX} is missing; copy the whole folder."
+        )
+    return _files_in(found) if found.suffix == ".json" else [found]
+
+
+def _leaves_folder(path: Path) -> bool:
+    return path.is_absolute() or ".." in path.parts
 
 
 class Shards:
-    """A folder's tensors. Opening a shard parses its whole header, so one stays open for many reads."""
+    """The files' tensors under a prefix. Opening a shard parses its whole header, so one stays open for many reads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, paths: Sequence[Path], prefix: str = "") -> None:
         self.specs: dict[str, Spec] = {}
         self.homes: dict[str, Path] = {}
         self._open: tuple[Path, Any] | None = None
-        self._bytes_read = 0
-        for path in [_existing(folder / name) for name in _shard_names(folder)]:
+        self._bytes_read, self._prefix = 0, prefix
+        for path in paths:
             with self._reading(path) as file:
-                for name in file.keys():  # noqa: SIM118
+                for name in [one.removeprefix(prefix) for one in file.keys() if one.startswith(prefix)]:  # noqa: SIM118
                     if self.homes.setdefault(name, path) != path:
                         raise CheckpointError(f"{name!r} is in both {self.homes[name].name} and {path.name}.")
-                    part = file.get_slice(name)
+                    part = file.get_slice(prefix + name)
                     if part.get_dtype() not in _TYPES:
                         raise CheckpointError(f"{name!r} has the type {part.get_dtype()}, which is not supported.")
                     self.specs[name] = Spec(_TYPES[part.get_dtype()], tuple(part.get_shape()))
@@ -121,7 +130,7 @@ class Shards:
         """On the file's own pages. Copy what is to last, since the file may change."""
         with self._reading(self.homes[name]) as file:
             self._bytes_read += self.specs[name].nbytes
-            return file.get_tensor(name)
+            return file.get_tensor(self._prefix + name)
 
     def close(self) -> None:
         self._open, self._bytes_read = None, 0
@@ -175,7 +184,8 @@ def write_shards(folder: Path, entries: list[Entry], max_shard_bytes: int) -> di
             room = max_shard_bytes
         shards[-1].append(entry)
         room -= entry.nbytes
-    if len(shards) == 1:
+    # Without an index, vLLM would read any other safetensors file too, such as an extra head.
+    if len(shards) == 1 and not any(folder.glob("*.safetensors")):
         return _write_shard(folder / SINGLE_SHARD, entries)
     checksums: dict[str, int] = {}
     homes: dict[str, str] = {}

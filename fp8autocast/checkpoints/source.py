@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import shutil
-from fnmatch import fnmatch
+import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,26 +12,42 @@ from torch import Tensor
 from ..inference.plan import finite_amax
 from ..nn.layers import is_pretrained
 from ..tensor.encoding import Encoded, encode_as
-from ..text import some
+from ..text import library, some
 from . import dialects, hub, huggingface, layout
 from .contents import Contents
 from .layout import CheckpointError
-from .links import LastLink, Link, Tensors
+from .links import LastLink, Link, Tensors, note_names
 from .matching import absent, pair
-from .shards import Shards, read_json
+from .other_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OTHER_FORMS, OtherFiles
+from .shards import Shards, read_json, weight_files
 
-# Weights, in any format, and what describes only them.
-_NOT_COPIED = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack"),
-    *("*.ot", "*.tflite", "*.index.json", ".*", layout.CONFIG, layout.MANIFEST),
-)
-_CHAT_TEMPLATES = "additional_chat_templates"
+_LARGE = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack"
 
 
-def fetch(name: str, weights: bool) -> Path:
-    """A local folder, or the hub's copy of a model's own files. Without `weights`, only the small ones."""
-    hub.fetch(name, hub.FOR_LOADING if weights else [f"{_CHAT_TEMPLATES}/*"])
-    return hub.fetch(name, None, ["*/*", *(one for one in _NOT_COPIED if one != layout.CONFIG)])
+class Origin(NamedTuple):
+    base: Path
+    adapter: Path | None  # may be the same folder
+
+    @property
+    def folders(self) -> list[Path]:
+        return list(dict.fromkeys(filter(None, self)))
+
+
+def fetch(name: str, weights: bool) -> Origin:
+    """Local folders, or copies of the hub's. Without `weights`, only their small files."""
+
+    def folder_of(name: str) -> Path:
+        if not (folder := hub.fetch(name, None, (*OTHER_FORMS, *(() if weights else _LARGE)))).is_dir():
+            raise CheckpointError(f"{name} is not a folder; pass a model's folder, or its name on the hub.")
+        return folder
+
+    if not ((folder := folder_of(name)) / ADAPTER_CONFIG).exists():
+        return Origin(folder, None)
+    if (folder / layout.CONFIG).exists():
+        return Origin(folder, folder)
+    if not (isinstance(base := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"), str) and base):
+        raise CheckpointError(f"its {ADAPTER_CONFIG} names no base; set base_model_name_or_path there.")
+    return Origin(folder_of(base), folder)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -42,15 +57,34 @@ def read_config(folder: Path) -> dict[str, Any]:
     return huggingface.with_architecture(config)
 
 
+def _merge_adapter(model: Any, folder: Path) -> Any:
+    peft = library("peft", "An adapter", CheckpointError)
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise CheckpointError(f"it has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}; save the adapter as safetensors.")
+    try:
+        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
+        result = adapted.load_adapter(str(folder), adapted.active_adapter, torch_device="cpu")
+        if strays := [*result.missing_keys, *result.unexpected_keys]:
+            raise ValueError(f"only one of them has {some(strays)}")
+        return adapted.merge_and_unload().eval()
+    except Exception as error:  # PEFT has many
+        reason = " ".join(str(error).split())[:300]
+        raise CheckpointError(f"its adapter cannot be merged into its base ({reason}).") from error
+
+
 class Source:
     """`model` is the checkpoint's own architecture, on the meta device. `unused` are the tensors that it lacks."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, config, self.shards = folder, read_config(folder), Shards(folder)
+    def __init__(self, origin: Origin) -> None:
+        self.origin, folder, config = origin, origin.base, read_config(origin.base)
+        self.code: dict[str, Any] = {key: config[key] for key in ("auto_map", "custom_pipelines") if key in config}
+        self.shards = Shards(paths := weight_files(folder, config))
+        self.files = OtherFiles(origin.folders, paths)
         specs = self.shards.specs
         if quantised := [name for name, spec in specs.items() if layout.is_fp8(spec.dtype)]:
             raise CheckpointError(f"it is already quantised, with {some(quantised)} in FP8; start from the original.")
         self.model = huggingface.build(config, len(specs), layout.main_dtype(specs), folder)
+        note_names(self.model, specs)
         places, self._links, unused = pair(self.model, specs, is_pretrained(self.model))
         self._link_to = {name: link for link in self._links for name in link.targets}
         if missing := absent(places, self._link_to):
@@ -88,13 +122,15 @@ class Source:
         )
         return same_shapes and stored.targets.keys() == link.sources.keys() and len(stored.sources) == len(link.targets)
 
-    def copy_files(self, target: Path) -> None:
-        """The tokenizer, the processor, chat templates, code, the licence: all but weights."""
-        for path in self.folder.iterdir():
-            if path.is_file() and not any(fnmatch(path.name, pattern) for pattern in _NOT_COPIED):
-                shutil.copyfile(path, target / path.name)
-        if (self.folder / _CHAT_TEMPLATES).is_dir():
-            shutil.copytree(self.folder / _CHAT_TEMPLATES, target / _CHAT_TEMPLATES, copy_function=shutil.copyfile)
+    def in_memory(self) -> Any:
+        """The whole model, with any adapter merged."""
+        model = copy.deepcopy(self.model)
+        if is_pretrained(model):
+            huggingface.compute_buffers(model)
+        for tied in layout.tensors_of(model):
+            values = self.values(next(iter(tied.places)))
+            tied.replace(values.to(tied.tensor.dtype, copy=True, memory_format=torch.contiguous_format))
+        return model if self.origin.adapter is None else _merge_adapter(model, self.origin.adapter)
 
 
 class StoredWeights:

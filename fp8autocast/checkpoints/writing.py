@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import FP8Error, FP8Warning
 from ..inference.quantize import LayerCount, report
-from ..tensor.encoding import Encoded
+from ..tensor.encoding import BLOCKWISE, Encoded
 from . import dialects, engines, huggingface, layout
 from .contents import Contents
 from .folder import appearing_whole
@@ -95,13 +95,16 @@ def write(
     rowwise = contents.rowwise_patterns()
     config["quantization_config"] = dialects.quantization_config(scheme, kept, bool(cache_scales), rowwise)
     cautions = list(contents.cautions)
-    if contents.for_engines:
-        cautions += engines.cautions(model, contents.choice.modules, scheme, bool(cache_scales))
+    if contents.for_engines and cache_scales:
+        cautions += engines.cache_caution(model)
     for caution in cautions:
         warnings.warn(caution, FP8Warning, stacklevel=3)
     with appearing_whole(target) as staging:
         _run(write_files, staging)
         huggingface.drop_absent_code(config, staging)
+        if (staging / "modules.json").exists() and scheme != BLOCKWISE:
+            # sentence-transformers calls `forward` itself, past the hook by which transformers decodes the weights.
+            config["quantization_config"]["dequantize"] = True
         write_json(staging / layout.CONFIG, config)
         manifest: dict[str, Any] = {
             "format_version": layout.FORMAT_VERSION,

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from ..checkpoints.huggingface import library
 from ..profiler import options, profile
 from ..profiler.options import ProfileError, require
 from ..profiler.results import SHOWN_KERNELS
 from ..profiler.tracing import write_file
 from ..profiler.workloads import CPU_SHRINK, SIZES, WORKLOADS, Workload, workload_from_name
 from ..recipe import RECIPES
+from ..text import library
 
 # Options that `profile` takes under the same name.
 _PASSED_ON = (
@@ -119,7 +119,7 @@ def _profile_model(args: argparse.Namespace, device: torch.device) -> None:
             options.require_count(name, getattr(args, name), most)
     require(device.index in (None, 0), "device", str(device), "choose the GPU with CUDA_VISIBLE_DEVICES")
     for package in ("transformers", "accelerate", *["peft"] * bool(args.lora)):
-        library(package, f"profile {args.workload}")
+        library(package, f"profile {args.workload}", ProfileError)
     from ..profiler import jobs, verdict
 
     batch, tokens = (4, 2048) if device.type == "cuda" else (2, 64)

@@ -17,14 +17,14 @@ from torch.nn import functional as F
 from ..calibration import calibrate, rank_sensitivity, round_weights
 from ..calibration.corpus import first_tokens, read_pieces
 from ..calibration.observers import MAX, OBSERVERS
-from ..checkpoints import huggingface, load
+from ..checkpoints import load
 from ..checkpoints.adapters import Merged
 from ..checkpoints.contents import Contents
 from ..checkpoints.exporting import MAX_SHARD_BYTES, ModelWeights, cache_scales, contents_of
 from ..checkpoints.folder import require_vacant
 from ..checkpoints.layout import CheckpointError
-from ..checkpoints.shards import Shards
-from ..checkpoints.source import Source, StoredWeights, fetch, read_config
+from ..checkpoints.shards import Shards, weight_files
+from ..checkpoints.source import Origin, Source, StoredWeights, fetch, read_config
 from ..checkpoints.writing import Weights, write
 from ..errors import HardwareError
 from ..hardware import is_fp8_available
@@ -34,7 +34,7 @@ from ..inference.quantize import LayerCount
 from ..kernels import extension
 from ..nn.layers import is_pretrained
 from ..tensor.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
-from ..text import printable, some, table
+from ..text import library, printable, some, table
 from .arguments import between
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 10_000_000
@@ -44,15 +44,11 @@ Figure = tuple[str, str, float, float]  # a label, a format, and the values befo
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a local folder, with safetensors weights")
-    add("--text", metavar="FILE", type=Path, help="plain text or JSON Lines, to calibrate and to measure perplexity")
+    add("model", metavar="MODEL", help="a model or an adapter: a hub name or a local folder, with safetensors weights")
+    add("--text", metavar="DATA", type=Path, help="a file or a hub data set, to calibrate and to measure perplexity")
     add("--out", metavar="FOLDER", required=True, help="a new or empty folder")
-    add(
-        "--field",
-        metavar="NAME",
-        help="the field of JSON Lines that holds text or chat messages (default: text, messages)",
-    )
-    add("--encoding", metavar="NAME", help="of that file (default: UTF-8, UTF-16, UTF-32 or Windows-1252, as found)")
+    add("--field", metavar="NAME", help="the field or column that holds the text or the chat (default: as found)")
+    add("--encoding", metavar="NAME", help="of that file (default: as found)")
     add("--scheme", choices=SCHEMES, help="default: static with --text, otherwise rowwise")
     add("--observer", choices=OBSERVERS, default=MAX, help="how static input scales are chosen (default: max)")
     add("--tokens", type=between(int, FEWEST_TOKENS, MOST_TOKENS), default=16384,
@@ -86,15 +82,14 @@ def _opening(name: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot quantise {name}: {error}") from error
 
 
-def _pretrained(kind: Any, folder: Path, **options: Any) -> Any:
+def _tokenizer(origin: Origin) -> Any:
+    """The adapter's, if it has one."""
+    kind = library("transformers", "--text", CheckpointError).AutoTokenizer
+    folder = next((one for one in origin.folders[::-1] if (one / "tokenizer_config.json").exists()), origin.base)
     try:
-        return kind.from_pretrained(folder, trust_remote_code=False, **options)
-    except Exception as error:  # tokenizers and safetensors each have their own
-        raise CheckpointError(f"{kind.__name__} cannot open it ({' '.join(str(error).split())[:400]}).") from error
-
-
-def _tokenizer(folder: Path) -> Any:
-    tokenizer = _pretrained(huggingface.library("transformers", "--text").AutoTokenizer, folder)
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers has its own
+        raise CheckpointError(f"AutoTokenizer cannot open it ({' '.join(str(error).split())[:400]}).") from error
     # Where its files are missing, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise CheckpointError("it has no tokenizer files; save them there with tokenizer.save_pretrained.")
@@ -163,30 +158,34 @@ def _perplexity_of(model: Any, held_out: list[Tensor]) -> float:
         return perplexity(model, held_out)
 
 
-def _write(args: argparse.Namespace, source: Source, contents: Contents, weights: Weights) -> LayerCount:
+def _write(
+    args: argparse.Namespace, source: Source, contents: Contents, weights: Weights, cached: dict[str, Tensor]
+) -> LayerCount:
+    contents.config |= source.code
     return write(
         require_vacant(args.out),
         contents,
         weights,
-        source.copy_files,
+        source.files.copy_to,
         max_shard_bytes=MAX_SHARD_BYTES,
-        cache_scales=cache_scales(contents) if args.kv_cache else {},
+        cache_scales=cached,
         unused=(source.shards, source.unused),
     )
 
 
 def _from_memory(args: argparse.Namespace, source: Source, model: Any, sequences: list[Tensor]) -> LayerCount:
-    skip, batches = list(args.skip), [{"input_ids": ids} for ids in sequences]
-    with _at_full_speed(model):
+    skip, batches, merged = list(args.skip), [{"input_ids": ids} for ids in sequences], Merged(model)
+    with _at_full_speed(model) if batches else contextlib.nullcontext():
         if args.scheme == STATIC or args.kv_cache:
             calibrate(model, batches, observer=args.observer, kv_cache=args.kv_cache)
         if args.keep:
             skip += rank_sensitivity(model, batches, args.scheme, skip=skip).worst(args.keep)
         if args.round_weights:
-            kept = contents_of(model, args.scheme, skip, None, args.blocks_only).choice.kept
+            kept = contents_of(merged, args.scheme, skip, None, args.blocks_only).choice.kept
             round_weights(model, batches, args.scheme, skip=[*map(LayerName, kept)])
-    contents = contents_of(model, args.scheme, skip, None, args.blocks_only)
-    return _write(args, source, contents, ModelWeights(contents, Merged(model)))
+    contents = contents_of(merged, args.scheme, skip, None, args.blocks_only)
+    cached = cache_scales(contents, merged) if args.kv_cache else {}
+    return _write(args, source, contents, ModelWeights(contents, merged), cached)
 
 
 def _check_options(args: argparse.Namespace) -> None:
@@ -195,7 +194,7 @@ def _check_options(args: argparse.Namespace) -> None:
     needs |= {"--field": args.field, "--encoding": args.encoding, "--observer": args.observer != MAX}
     needs |= {"--round-weights": args.round_weights}
     if args.text is None and (option := next((name for name, given in needs.items() if given), None)):
-        raise CalibrationError(f"{option} needs text; pass --text FILE, or drop it.")
+        raise CalibrationError(f"{option} needs text; pass --text DATA, or drop it.")
     if args.kv_cache and args.scheme == BLOCKWISE:
         raise CheckpointError(
             "The layout for blocks has no KV-cache scales; drop --kv-cache, or pass --scheme rowwise."
@@ -208,6 +207,10 @@ def _print(args: argparse.Namespace, source: Source, count: LayerCount, figures:
     for name, reason in count.kept.items():
         names_by_reason.setdefault(reason, []).append(name)
     print(table(("why", "kept"), [(reason, some(names)) for reason, names in names_by_reason.items()]), end="\n\n")
+    if source.origin.adapter is not None:
+        print("The adapter is merged into the weights.\n")
+    if source.files.left_out:
+        print(f"Left out, as other forms of the weights or as training state: {some(source.files.left_out)}.\n")
     if source.unused:
         print(f"Copied as they are, since the architecture has no place for them: {some(source.unused)}.\n")
     rows = [(label, f"{old:{form}}", f"{new:{form}}", f"{new / old - 1:+.2%}") for label, form, old, new in figures]
@@ -218,24 +221,28 @@ def run(args: argparse.Namespace) -> int:
     # The quick checks come before the weights are fetched.
     require_vacant(args.out)
     _check_options(args)
-    device, folder = _device(args.device), fetch(args.model, weights=False)
+    device = _device(args.device)
     with _opening(args.model):
-        read_config(folder)
-        tokenizer = None if args.text is None else _tokenizer(folder)
+        read_config((origin := fetch(args.model, weights=False)).base)
+        tokenizer = None if args.text is None else _tokenizer(origin)
         tokens = [] if args.text is None else _tokens(args, tokenizer)
         source = Source(fetch(args.model, weights=True))
-    contents, figures = contents_of(source.model, args.scheme, args.skip, None, args.blocks_only), []
-    if args.text is None:
-        count = _write(args, source, contents, StoredWeights(source, contents, device))
+    contents, figures = contents_of(Merged(source.model), args.scheme, args.skip, None, args.blocks_only), []
+    if args.text is None and origin.adapter is None:
+        count = _write(args, source, contents, StoredWeights(source, contents, device), {})
+    elif args.text is None:
+        with _opening(args.model):
+            model = source.in_memory()
+        count = _from_memory(args, source, model, [])
     else:
         batches, held_out = _sequences(tokens, args.length, tokenizer, source.model)
         with _opening(args.model):
-            model = _pretrained(type(source.model), folder, config=source.model.config, use_safetensors=True).to(device)
+            model = source.in_memory().to(device)
         before, count = _perplexity_of(model, held_out), _from_memory(args, source, model, batches)
         del model
         gc.collect()
         label = f"perplexity ({sum(ids.shape[1] for ids in held_out)} held-out tokens)"
         figures.append((label, ".3f", before, _perplexity_of(load(args.out, device=device), held_out)))
-    sizes = _megabytes(source.shards), _megabytes(Shards(Path(args.out)))
+    sizes = _megabytes(source.shards), _megabytes(Shards(weight_files(Path(args.out), {})))
     _print(args, source, count, [("size (MB)", ".1f", *sizes), *figures])
     return 0

@@ -128,6 +128,8 @@ def choose(
             return OUTSIDE_BLOCKS
         if is_linear(one.module) and has_own_class_forward(one.module):  # a frozen layer would not repeat its casts
             return f"{type(one.module).__name__} has its own forward"
+        if is_linear(one.module) and "weight" not in one.module._parameters:  # as after torch.nn.utils.prune
+            return "a hook computes its weight"
         if not in_float32.isdisjoint(segments):
             return "the model asks to keep it in float32"
         if is_linear(one.module):

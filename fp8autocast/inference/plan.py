@@ -34,17 +34,18 @@ from .choice import Choice, Values, choose, matrices_of
 from .experts import FrozenExperts
 from .frozen import FrozenModule
 from .linear import FrozenLinear
+from .staleness import why_stale
 
-# Siblings that serving engines load into one matrix, whatever the model's own code does with them.
-ENGINE_GROUPS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("query", "key", "value"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("w1", "w3"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
+# Siblings that serving engines load into one matrix, whatever the model's own code does with them, by its name there.
+ENGINE_GROUPS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj", "v_proj_current", "v_proj_delayed", "self_attn.gate_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "qkv": ("query", "key", "value"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "w13": ("w1", "w3"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 
 
 class CalibrationError(FP8Error, ValueError):
@@ -85,20 +86,21 @@ class Plan:
         return encode_weight(weight, self._scales[name], None)
 
 
-def engine_groups(names: Collection[str]) -> list[list[str]]:
-    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+def engine_groups(names: Collection[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
     for name in names:
-        parent, _, last = name.rpartition(".")
-        for members in ENGINE_GROUPS:
-            if last in members:
-                groups.setdefault((parent, members), []).append(name)
-    return list(groups.values())
+        for fused, members in ENGINE_GROUPS.items():
+            if f".{name}".endswith(tuple(f".{one}" for one in members)):
+                groups.setdefault("".join(name.rpartition(".")[:2]) + fused, []).append(name)
+    return groups
 
 
 def _groups(layers: dict[str, nn.Module], fusions: FusionPlan) -> list[list[str]]:
     name_of = {layer: name for name, layer in layers.items()}
     group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in layers}
-    for names in [[name_of[layer] for layer in stack] for stack in fusions.stacks()] + engine_groups(layers):
+    for names in [[name_of[layer] for layer in stack] for stack in fusions.stacks()] + [
+        *engine_groups(layers).values()
+    ]:
         merged = tuple(dict.fromkeys(member for name in names for member in group_of[name]))
         group_of.update(dict.fromkeys(merged, merged))
     return [list(group) for group in dict.fromkeys(group_of.values())]
@@ -120,6 +122,14 @@ def _input_amax(state: Arrays) -> float:
     # A history of length 1 lives on only in the scale.
     target = state["scale_target"][Role.INPUT]
     return float(amax or (E4M3.max if target < 0 else target) * state["scale_inv"][Role.INPUT])
+
+
+def require_current_statistics(model: nn.Module, values: Values = getattr, adapters: Iterable[Tensor] = ()) -> None:
+    if change := why_stale(model, values, adapters):
+        raise CalibrationError(
+            f"{change}, so static scales could clip them. "
+            "Run fp8autocast.calibrate(model, batches) again, or pass scheme='rowwise'."
+        )
 
 
 def _input_amaxes(model: nn.Module, names: Collection[str]) -> dict[str, float]:
@@ -169,6 +179,8 @@ def make_plan(
     }
     layers = {name: one for name, one in choice.modules.items() if is_linear(one)}
     inputs = _input_amaxes(model, [name for name in layers if name in weights]) if scheme == STATIC else {}
+    if inputs:
+        require_current_statistics(model, values)
     fusions = plan_fusions(model, set(layers.values()), frozen=True) if should_fuse(model, fuse) else None
     plan = Plan(scheme, choice.modules, _groups(layers, fusions or FusionPlan()), fusions, values, search)
     for group in plan.groups:

@@ -146,7 +146,7 @@ class Generates(Mixin):
         if count > 1 and cache.length:
             raise NotCapturable("its prompt continues an earlier one")
         if count > 1:
-            given |= _padded_prompt(given, max(min(round_up(count, PROMPT_STEP), cache.limit), count))
+            given |= _padded_prompt(given, max(int(min(round_up(count, PROMPT_STEP), cache.limit)), count))
         cache.prepare(padded := given["input_ids"].shape[1])
         step = functools.partial(_on_fixed_cache, forward, name, cache.states)
         places = torch.arange(cache.length, cache.length + padded, device=ids.device)

@@ -19,6 +19,7 @@ from ..quantizers.base import LinearQuantizers
 from ..recipe import DelayedScaling
 from ..torch_private import bookkeeping, storage_users
 from ..torch_private.dynamo import static_address, static_shape
+from . import optimizer_steps
 from .weight_cache import WeightCache
 
 MAX_SPARES = 4
@@ -117,6 +118,8 @@ class DeviceScales:
 
 class ModelScales:
     live: ClassVar[weakref.WeakSet[ModelScales]] = weakref.WeakSet()
+    measured_at = 0  # when amaxes were last recorded or loaded; see inference/staleness.py
+    calibrated_on: dict[str, Tensor] | None = None  # a sample of each parameter, while the amaxes are `calibrate`'s
 
     def __init__(self, layout: list[tuple[str, int, int]]) -> None:
         self.layout = layout  # each layer's name and weight shape
@@ -125,6 +128,9 @@ class ModelScales:
         self.ran_in_foreign_function = False  # see runtime/checkpointing.py
         self.from_convert = False
         ModelScales.live.add(self)
+
+    def note_new_amaxes(self) -> None:
+        self.measured_at, self.calibrated_on = optimizer_steps.now(), None
 
     def on(self, device: torch.device) -> DeviceScales:
         for tables in self.devices:

@@ -59,6 +59,7 @@ class Recorded:
                 update_tables(tables.forward, tables.backward, tables.subsets[key], recipe, self.calibrating)
         update_tables(tables.forward, tables.backward, None, first, self.calibrating)
         self.model.recipe = first
+        self.model.note_new_amaxes()
 
 
 class PendingUpdate:

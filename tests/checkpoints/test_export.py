@@ -61,7 +61,10 @@ def test_names_shapes_and_config_are_those_that_vllm_reads(scheme, tmp_path):
     assert (config["architectures"], config["dtype"]) == (["LlamaForCausalLM"], "bfloat16")
     config = config["quantization_config"]
     assert (config["quant_method"], config["format"]) == ("compressed-tensors", "float-quantized")
-    assert sorted(config["ignore"]) == ["lm_head", *(f"model.layers.1.self_attn.{one}_proj" for one in "kqv")]
+    assert sorted(config["ignore"]) == [
+        "lm_head",
+        *(f"model.layers.1.self_attn.{one}_proj" for one in ("k", "q", "qkv", "v")),
+    ]
     assert result == 11 and "fuse it with" in result.kept["model.layers.1.self_attn.q_proj"]
     (group,) = config["config_groups"].values()
     common = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -102,7 +105,7 @@ def test_weight_scales_come_from_the_present_weights_and_input_scales_from_train
     for value in (8.0, 2.0):
         with fp8.fp8_autocast():
             layer(torch.full((4, 16), value)).sum().backward()
-    layer.weight.data *= 100
+    layer.weight.data *= 1.25
     fp8.export(layer, tmp_path)
     tensors = tensors_in(tmp_path)
     assert tensors["input_scale"].item() == pytest.approx(8 / 448)

@@ -8,10 +8,11 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import fp8autocast as fp8
 from tests.support.checkpoints import config_in, dequantised, ignores, mixture, tensors_in, vision_language, wan
-from tests.support.language_models import chain, in_transformers, llama, tokens
+from tests.support.language_models import chain, in_transformers, llama, saved_with_a_tokenizer, tokens
 from tests.support.paths import ROOT
 from tests.support.zoo import error
 
@@ -105,7 +106,7 @@ def test_an_export_keeps_the_layers_that_a_frozen_or_loaded_model_has(tmp_path):
 
 
 @torch.no_grad()
-def test_part_of_a_block_is_kept_from_loaders_unless_it_is_frozen(tmp_path):
+def test_part_of_a_block_is_kept_from_loaders_even_if_it_is_frozen(tmp_path):
     model = llama(hidden_size=128, intermediate_size=192, num_key_value_heads=2, head_dim=64, num_hidden_layers=1)
     assert (
         "192 is no multiple of 128"
@@ -114,15 +115,16 @@ def test_part_of_a_block_is_kept_from_loaders_unless_it_is_frozen(tmp_path):
     assert fp8.quantize_model_fp8(model, "blockwise") == 7
     with pytest.warns(fp8.FP8Warning, match="192 is no multiple of 128"):
         fp8.export(model, tmp_path / "frozen")
-    assert torch.equal(fp8.load(tmp_path / "frozen")(tokens()).logits, model(tokens()).logits)
+    up, name = model.model.layers[0].mlp.up_proj.weight, "model.layers.0.mlp.up_proj.weight"
+    assert torch.equal(tensors_in(tmp_path / "frozen")[name], up.clone())
 
 
 def test_engines_own_limits_are_kept_to_or_named(tmp_path):
     mamba = dict(mamba_n_heads=2, mamba_d_head=16, mamba_d_ssm=32, mamba_d_state=16, mamba_chunk_size=8)
     kept = fp8.export(llama("FalconH1", num_hidden_layers=1, **mamba), tmp_path / "falcon", "rowwise").kept
     assert "SGLang" in kept["model.layers.0.mamba.out_proj"]
-    assert all(ignores(tmp_path / "falcon", f"model.layers.0.{name}.out_proj") for name in ("mamba", "mixer"))
-    with pytest.warns(fp8.FP8Warning, match="SGLang.*drops KV-cache scales"):
+    assert all(ignores(tmp_path / "falcon", f"model.{name}.out_proj") for name in ("layers.0.mamba", "1.mixer"))
+    with pytest.warns(fp8.FP8Warning, match="SGLang is not known to read KV-cache scales for qwen2"):
         fp8.export(
             fp8.calibrate(llama("Qwen2"), [tokens()], kv_cache=True, progress=False), tmp_path / "q", kv_cache=True
         )
@@ -130,8 +132,10 @@ def test_engines_own_limits_are_kept_to_or_named(tmp_path):
 
 def test_a_models_own_code_goes_with_it(tmp_path):
     llama().save_pretrained(source := tmp_path / "source")
-    (source / "mine.py").write_text("import transformers\nclass Mine(transformers.LlamaForCausalLM): pass\n")
-    named = {"AutoModelForCausalLM": "mine.Mine"}
+    (source / "mine.py").write_text(
+        "import transformers\nclass MyLlamaForCausalLM(transformers.LlamaForCausalLM): pass\n"
+    )
+    named = {"AutoModelForCausalLM": "mine.MyLlamaForCausalLM"}
     (source / "config.json").write_text(json.dumps(config_in(source) | {"auto_map": named}))
     for folder, trusted in ((tmp_path / "own", True), (tmp_path / "stock", False)):
         fp8.export(
@@ -239,3 +243,41 @@ def test_the_docs_show_the_committed_sweep():
 
     report = json.loads((ROOT / "benchmarks/results/families.json").read_text())
     assert families.markdown(report) in (ROOT / "docs/models.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("tower", ["vision_tower.", "vision_tower.vision_model."])
+def test_names_are_those_that_save_pretrained_would_write(tower, tmp_path):
+    from safetensors.torch import save_file
+
+    (model := vision_language()).save_pretrained(tmp_path / "hub")
+    stored = {name.replace("vision_tower.", tower): one.clone() for name, one in tensors_in(tmp_path / "hub").items()}
+    save_file(stored, tmp_path / "hub/model.safetensors")
+    fp8.export(type(model).from_pretrained(tmp_path / "hub"), tmp_path / "first", "rowwise")
+    fp8.export(fp8.load(tmp_path / "first"), tmp_path / "again")
+    for folder in (tmp_path / "first", tmp_path / "again"):
+        assert dequantised(folder).keys() == stored.keys() and ignores(folder, f"{tower}encoder.layers.0.mlp.fc1")
+
+
+@pytest.mark.parametrize("hook", [lambda one: prune.l1_unstructured(one, "weight", 0.5), nn.utils.spectral_norm])
+def test_a_weight_that_a_hook_computes_stays_in_high_precision(hook, tmp_path):
+    model = chain(32, 32, 32).eval()
+    hook(model[0])
+    assert fp8.export(model, tmp_path, "rowwise").kept == {"0": "a hook computes its weight"}
+    assert fp8.quantize_model_fp8(model).kept.keys() == {"0"}
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_sentence_transformer_is_exported_with_its_modules(is_frozen, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    pytest.importorskip("compressed_tensors")
+    model = library.SentenceTransformer(str(saved_with_a_tokenizer(llama().model, tmp_path / "base")), device="cpu")
+    model.append(library.base.modules.Dense(32, 16))
+    model.tokenizer.pad_token = model.tokenizer.convert_ids_to_tokens(0)
+    expected = model.encode("Eight bits.", convert_to_tensor=True)
+    if is_frozen:
+        fp8.quantize_model_fp8(model, filter_fn=lambda *_: True)
+    assert fp8.export(model, tmp_path / "out", "rowwise") == 14
+    found = library.SentenceTransformer(str(tmp_path / "out"), device="cpu").encode(
+        "Eight bits.", convert_to_tensor=True
+    )
+    assert 0 < (found - expected).norm() < 0.2 * expected.norm()

@@ -149,7 +149,8 @@ def refusal(folder, config, tensors):
     [
         ("", {"quant_method": "gptq"}, "quant_method is 'gptq'"),
         ("", BLOCKS | {"weight_block_size": [64, 64]}, "weight_block_size is [64, 64]"),
-        ("", {"quant_method": "fp8", "activation_scheme": "static"}, "weight_block_size is None"),
+        ("", BLOCKS | {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ("", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
         ("", BLOCKS, "weight_scale', "),
         ("format", "pack-quantized", "format is 'pack-quantized'"),
         ("transform_config", {"config_groups": {"u": {"type": "hadamard"}}}, "hadamard"),
@@ -177,7 +178,7 @@ def test_any_other_quantisation_is_refused_by_name(path, value, named, written, 
         ("mlp.experts.1.up_proj.weight_scale", lambda one: one.repeat(2), "up_proj.weight_scale' [2]"),
         ("mlp.experts.1.up_proj.weight", lambda one: one.to(torch.float8_e5m2), "float8_e5m2"),
         ("mlp.experts.1.up_proj.weight", lambda one: one[:128], "cannot convert"),
-        ("mlp.gate.weight", lambda one: one.to(torch.float8_e4m3fn), "has no '*_scale'"),
+        ("mlp.gate.weight", lambda one: one.to(torch.float8_e4m3fn), "has no '*weight_scale'"),
         ("self_attn.o_proj.weight", lambda one: one.float(), "which the model lacks"),
     ],
 )

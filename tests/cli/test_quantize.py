@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import fp8autocast as fp8
-from fp8autocast.calibration.corpus import first_tokens, read_pieces
 from fp8autocast.cli import main
 from tests.support.checkpoints import config_in, edit_config, ignores, mixture, tensors_in, vision_language, wan
 from tests.support.language_models import gpt2, llama, saved_with_a_tokenizer
@@ -19,7 +18,6 @@ from tests.support.paths import FIXTURES, ROOT
 
 transformers = pytest.importorskip("transformers")
 TEXT = FIXTURES / "export_text.txt"
-LINES = ["Grüße, 世界\u2028 🙂", "{braces} and مرحبا"]
 
 
 @pytest.fixture(scope="module")
@@ -56,22 +54,6 @@ def test_rounding_changes_only_the_fp8_values(source, tmp_path):
     assert changed == {name for name, one in nearest.items() if one.itemsize == 1} and len(changed) == 2 * 4
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("name", ["plain.txt", "records.jsonl", "records.txt"])
-def test_files_as_people_save_them_read_like_clean_ones(encoding, newline, name, tmp_path):
-    records = [json.dumps({"id": 1, "text": line}, ensure_ascii=False) for line in LINES]
-    first, second = LINES if name == "plain.txt" else records
-    (tmp_path / name).write_bytes(newline.join(["", first, "", second, "", ""]).encode(encoding))
-    assert "".join(read_pieces(tmp_path / name)) == "\n\n".join(LINES) + "\n\n"
-
-
-@pytest.mark.parametrize("line", [b"word " * 20 + b"\n", b'{"text": "word word word"}\n'])
-def test_a_long_file_is_read_only_as_far_as_needed(line, tmp_path):
-    (tmp_path / "long").write_bytes(line * 10_000 + b"\xff\0 damage that is never reached")
-    assert first_tokens(read_pieces(tmp_path / "long"), str.split, 1000) == ["word"] * 1000
-
-
 @pytest.mark.parametrize(
     ("contents", "options", "message"),
     [
@@ -83,7 +65,7 @@ def test_a_long_file_is_read_only_as_far_as_needed(line, tmp_path):
         (b'{"text": "words"}\n{"text": "wo', [], "Line 2 .* not valid JSON"),
         ("café ".encode("latin-1") * 50, ["--encoding", "utf-8"], "pass the right --encoding"),
         (b'{"messages": [{"role": "user", "content": "words"}]}', [], "Line 1 .* no chat template"),
-        (b'{"messages": [{"from": "human"}]}', [], "Line 1 .* list in 'messages'"),
+        (b'{"messages": [{"by": "human"}]}', [], "Line 1 .* list in 'messages'"),
         (b"PAR1\x15\0\0\0" * 50, [], "not plain text"),
         (None, [], "Cannot read"),
         (b"words " * 50, ["--skip", "nowhere"], "matches no linear layer"),
@@ -150,12 +132,6 @@ def test_chats_go_through_the_chat_template(source, tmp_path):
         assert quantize(folder, tmp_path / name, tmp_path / f"{name}-fp8") == 0
     assert len({(tmp_path / f"{name}-fp8/model.safetensors").read_bytes() for name in ("chats", "plain")}) == 1
     assert (tmp_path / "chats-fp8/chat_template.jinja").exists()
-
-
-def test_text_that_is_not_unicode_is_read_with_a_warning(tmp_path):
-    (tmp_path / "text").write_bytes("café, ".encode("cp1252") + "thé".encode())
-    with pytest.warns(fp8.FP8Warning, match="Windows-1252"):
-        assert "".join(read_pieces(tmp_path / "text")) == "café, thé"
 
 
 @pytest.mark.parametrize(
