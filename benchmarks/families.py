@@ -65,7 +65,7 @@ def _weights_in_transformers(model: Any) -> dict[str, Tensor]:
     return weights
 
 
-def _compare(model: Any, exact: Tensor | None, folder: str) -> dict[str, float]:
+def _compare(model: Any, exact: Tensor | None, folder: str) -> dict[str, Any]:
     ours = fp8.load(folder)
     theirs, info = type(model).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if problems := {kind: sorted(map(str, names))[:2] for kind, names in info.items() if names}:
@@ -85,6 +85,11 @@ def _compare(model: Any, exact: Tensor | None, folder: str) -> dict[str, float]:
         "to_exact": _token_error(logits, exact),
         "to_transformers": _token_error(tiny_models.logits(theirs), logits),
     }
+    if errors["to_transformers"] < LOGIT_ERROR <= errors["to_exact"]:
+        matrices = [name for name, one in model.named_parameters() if one.dim() > 1]
+        noise = _token_error(tiny_models.logits(family_training.with_noise(model, matrices, 0)), exact)
+        if noise > LOGIT_ERROR / 2:  # so sensitive that a fault would not show
+            return {"outcome": UNCLEAR, "under_noise": round(noise, 3)}
     if not max(errors.values()) < LOGIT_ERROR:
         raise DisagreementError(f"the logits differ: {errors}")
     return {name: round(error, 3) for name, error in errors.items()}

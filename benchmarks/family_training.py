@@ -44,7 +44,7 @@ def _errors(gradients: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str,
     return {name: float((gradients[name] - one).norm() / one.norm().clamp(min=floor)) for name, one in exact.items()}
 
 
-def _with_noise(model: Any, layers: list[str], seed: int) -> Any:
+def with_noise(model: Any, layers: list[str], seed: int) -> Any:
     noisy, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for name, weight in noisy.named_parameters():
         if name in layers or name.rpartition(".")[0] in layers:
@@ -63,7 +63,7 @@ def _compare(model: Any, fuse_loss: bool) -> dict[str, Any]:
     fused = [label for word, label in FUSIONS.items() if any(word in how for how in summary.fused.values())]
     result = {"layers": len(layers), "fused": fused, "worst_gradient": round(max(errors.values()), 3)}
     if wrong := [f"{name} by {error:.2f}" for name, error in errors.items() if not error < GRADIENT_ERROR]:
-        controls = [_step(_with_noise(model, layers, seed), False, fuse_loss)[1] for seed in range(3)]
+        controls = [_step(with_noise(model, layers, seed), False, fuse_loss)[1] for seed in range(3)]
         if (noise := max(max(_errors(one, exact).values()) for one in controls)) > GRADIENT_ERROR / 2:
             return result | {"worst_under_noise": round(noise, 3)}  # so sensitive that a fault would not show
         raise tiny_models.DisagreementError(f"gradients differ: {wrong}")

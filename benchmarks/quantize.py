@@ -74,7 +74,10 @@ def measure(name: str, device: torch.device, peer: str | None) -> dict[str, Any]
         row: dict[str, Any] = {"weights": write_model(name, source, device)}
         row["shard_gb"] = max(one.stat().st_size for one in source.iterdir()) / 1e9
         row["ours"] = timed(sys.executable, "-m", "fp8autocast", "quantize", source, "--out", out, "--device", device)
-        return row | ({"peer": timed(peer, "-c", _LLM_COMPRESSOR, source, f"{out}-peer", device)} if peer else {})
+        if peer:
+            row["peer"] = timed(peer, "-c", _LLM_COMPRESSOR, source, f"{out}-peer", device)
+    print(name, json.dumps(row), flush=True)  # at once, since the next model takes minutes
+    return row
 
 
 def markdown(report: Report) -> str:

@@ -62,7 +62,9 @@ def _merge_adapter(model: Any, folder: Path) -> Any:
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise CheckpointError(f"it has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}; save the adapter as safetensors.")
     try:
-        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
+        settings = peft.PeftConfig.from_pretrained(str(folder))
+        settings.base_model_name_or_path = None  # or PEFT warns that the base has another name
+        adapted = peft.get_peft_model(model, settings)
         result = adapted.load_adapter(str(folder), adapted.active_adapter, torch_device="cpu")
         if strays := [*result.missing_keys, *result.unexpected_keys]:
             raise ValueError(f"only one of them has {some(strays)}")
