@@ -257,3 +257,33 @@ def test_a_norms_hook_sees_a_tensor_and_the_input_gets_its_whole_gradient():
     assert assert_same_results(model, run)["_ResidualNorm"] == 2 and torch.equal(*seen)
     model.second.register_forward_pre_hook(lambda module, inputs: inputs[0] * 2)
     assert assert_same_results(model, run)["_ResidualNorm"] == 1
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "globals()['SEEN'].append(1)",
+        "SEEN.append(int('hidden' in locals()))",
+        "SEEN.append(int('hidden' in dir()))",
+        "eval('SEEN').append(1)",
+        "SEEN.append(int('hidden' in sys._getframe().f_locals))",
+    ],
+)
+def test_a_forward_that_looks_at_its_own_frame_sees_its_own(statement):
+    source = f"""
+import sys
+from torch import nn
+SEEN = []
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.a, self.second, self.b = nn.RMSNorm(32), nn.Linear(32, 32), nn.RMSNorm(32), nn.Linear(32, 32)
+    def forward(self, x):
+        hidden = x + self.a(self.first(x))
+        {statement}
+        return hidden + self.b(self.second(hidden))
+"""
+    exec(source, names := {})
+    with fp8.fp8_autocast():
+        fp8.convert(names["Block"]())(torch.randn(2, 4, 32))
+    assert names["SEEN"] == [1]

@@ -7,8 +7,10 @@ are kept. Whatever cannot be reproduced exactly ends the attempt, and the module
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
+import sys
 from collections.abc import Hashable, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -26,6 +28,7 @@ from .tracer import MAX_TRACES, THE_INPUT, Missing, Settings, Signature, Tracer,
 
 MODULE, ORIGINAL = Variable("self"), Variable("original")  # the latter calls the module's own forward
 _ASKS_ONLY = torch.is_grad_enabled, torch.compiler.is_compiling, isinstance, len, hasattr, type
+_SEE_THE_CALLER = globals, locals, eval, exec, breakpoint, sys._getframe, inspect.currentframe, inspect.stack
 
 
 class Restart(BaseException):
@@ -312,6 +315,8 @@ class Transcriber(Tracer):
         value = None if held(function) else self._real(function).value
         first = behind(args[0]) if args and is_stand_in(args[0]) else None
         owner = first.value if isinstance(first, Real) else None
+        if any(value is one for one in (*_SEE_THE_CALLER, *(() if args else (vars, dir)))):
+            raise Stop(f"calls {value.__name__}(), which would see the generated function")  # type: ignore[union-attr]
         if isinstance(value, nn.Module):
             return self._call_module(function, args, kwargs)
         if type(value) is MethodType or (value is type and owner is not None):
