@@ -17,6 +17,7 @@ COMMANDS = {
     "profile": "time a model's fine-tuning in bf16 and FP8, or a workload kernel by kernel",
     "quantize": "calibrate a Hugging Face model and export an FP8 checkpoint",
     "report": "show the health of saved scaling state",
+    "run": "run a script or a command with FP8Callback added to each Trainer that it makes",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..kernels.enums import Role
@@ -24,7 +25,8 @@ def _samples(model: nn.Module, values: Values) -> Iterator[tuple[str, Tensor]]:
         for name, weight in module.named_parameters(recurse=False):
             if is_plain(weight) and weight.is_floating_point() and not weight.is_meta:
                 flat = values(module, name).detach().flatten()
-                yield f"{path}.{name}".replace(".base_layer", ""), flat[:: len(flat) // SAMPLE | 1].cpu().double()
+                sample = flat[:: len(flat) // SAMPLE | 1].to("cpu", torch.float64, copy=True)
+                yield f"{path}.{name}".replace(".base_layer", ""), sample
 
 
 def note_calibrated_weights(model: nn.Module) -> None:

@@ -105,3 +105,23 @@ def test_a_single_file_needs_its_mark_and_a_model(tmp_path):
     save_file(wan()[0].state_dict(), tmp_path / "b.safetensors")
     with pytest.raises(fp8.CheckpointError, match="0 tensors called 'scaled_fp8'"):
         fp8.load(tmp_path / "b.safetensors", wan()[0])
+
+
+def test_a_matrix_that_diffusers_splits_keeps_its_scale(tmp_path, monkeypatch):
+    """As it does with Flux's q, k and v, at a width too large for a test."""
+    (source, _), start = wan(), "blocks.0.attn1."
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    def split(checkpoint, **_):
+        parts = checkpoint.pop(f"{start}qkv.weight").chunk(3)
+        return checkpoint | {
+            f"{start}to_{name}.weight": torch.cat([one]) for name, one in zip("qkv", parts, strict=True)
+        }
+
+    monkeypatch.setitem(SINGLE_FILE_LOADABLE_CLASSES, "WanTransformer3DModel", {"checkpoint_mapping_fn": split})
+    tensors = source.state_dict()
+    tensors[f"{start}qkv.weight"] = torch.cat([tensors.pop(f"{start}to_{name}.weight") for name in "qkv"])
+    expected = as_comfyui(tensors, tmp_path / "a.safetensors")[f"{start}qkv.weight"]
+    attention = fp8.load(tmp_path / "a.safetensors", wan()[0]).blocks[0].attn1
+    layers = attention.to_q, attention.to_k, attention.to_v
+    assert torch.equal(torch.cat([one.weight for one in layers]), expected) and attention.to_k.scheme == "rowwise"
