@@ -46,7 +46,9 @@ def _encoding_of(sample: bytes, path: Path) -> str:
     if len(sample) == SAMPLE_BYTES:  # it must end between two characters
         step = 4 if b"\0" in sample else 1
         sample = sample[: next((at for at in range(SAMPLE_BYTES - 4, 0, -step) if sample[at] in b"\0\n ,"), None)]
-    matches = charset_normalizer.from_bytes(sample, threshold=math.inf, cp_isolation=_ENCODINGS)
+    matches = charset_normalizer.from_bytes(
+        sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
     # Almost any bytes decode as UTF-16, but then without white space.
     names = [
         one.could_be_from_charset

@@ -98,6 +98,7 @@ def test_the_sample_may_end_inside_a_character(encoding, shift, tmp_path):
         ("Zażółć gęślą jaźń, właśnie będę mówił.\n", "cp1250"),
         ("Le café où j\u2019ai déjeuné était à côté.\n", "cp1252"),
         ("café, thé", "cp1252"),
+        ('<meta charset="windows-1252"> A page about a café.\n', "utf-8"),
         ("日本語の文章をここに書いています。\n", "shift_jis"),
         ("A ação não é tão fácil, coração.\n", "utf-8"),
     ],
