@@ -102,10 +102,13 @@ class Contents:
                 return "its scales would not fit the matrices that it has on disk"
         return None
 
+    def _has_experts(self) -> bool:
+        return not all(map(is_linear, self.choice.modules.values()))
+
     def _narrow(self) -> None:
         names = {one.name: one.names for one in select_layers(self.model, experts=True)}
         frozen = [name for name, module in self.choice.modules.items() if isinstance(module, FrozenModule)]
-        has_experts = not all(map(is_linear, self.choice.modules.values()))
+        has_experts = self._has_experts()  # of the choice before it is narrowed
         for name, module in list(self.choice.modules.items()):
             obstacle = self._obstacle(name, module, names[name])
             if reason := obstacle or engines.objection(self.model, name, module, self.scheme, has_experts):
@@ -184,5 +187,4 @@ class Contents:
         return list(self._link_from[name].targets)
 
     def rowwise_patterns(self) -> list[str]:
-        has_experts = not all(map(is_linear, self.choice.modules.values()))
-        return [engines.EXPERT_LAYERS] if has_experts and self.scheme == STATIC else []
+        return [engines.EXPERT_LAYERS] if self._has_experts() and self.scheme == STATIC else []

@@ -49,9 +49,11 @@ _COMPRESSED: dict[str, Any] = {
     "transform_config": (None, {}),
 }
 _MODELOPT = {"quant_method": ("modelopt", None)}
+_COMPRESSED_DIALECT = Dialect(_COMPRESSED, ())
+_BLOCKS_DIALECT = Dialect(_FP8_BLOCKS, (BLOCKWISE,), "weight_scale_inv")  # DeepSeek, Qwen, MiniMax
 DIALECTS = (
-    Dialect(_COMPRESSED, ()),
-    Dialect(_FP8_BLOCKS, (BLOCKWISE,), "weight_scale_inv"),  # DeepSeek, Qwen, MiniMax
+    _COMPRESSED_DIALECT,
+    _BLOCKS_DIALECT,
     Dialect(_FP8_STATIC, (STATIC,), "weight_scale_inv", "activation_scale"),  # Mistral
     Dialect(_FP8_STATIC, (STATIC,)),  # vLLM
     Dialect(_FP8_DYNAMIC, (ROWWISE,), "weight_scale_inv"),
@@ -65,7 +67,7 @@ DIALECTS = (
 
 def dialect_for(scheme: str) -> Dialect:
     """transformers cannot read blocks of experts in compressed-tensors, so blocks are written in the `fp8` method."""
-    return DIALECTS[scheme == BLOCKWISE]
+    return _BLOCKS_DIALECT if scheme == BLOCKWISE else _COMPRESSED_DIALECT
 
 
 def _arguments(strategy: str) -> dict[str, Any]:

@@ -99,8 +99,9 @@ def note_names(model: Any, stored: Iterable[str]) -> None:
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     table = get_model_conversion_mapping(model)
+    renamings, converters = _by_kind(table)
     for name in sorted(stored, key=dot_natural_key):
-        rename_source_key(name, *_by_kind(table))
+        rename_source_key(name, renamings, converters)
     model._weight_conversions = [one for one in table if one.was_used()]
 
 
@@ -130,25 +131,31 @@ def to_disk(model: Any, tensors: Tensors, split_experts: bool, used: list[Any] |
     vars(stand_in)["_weight_conversions"] = table
     revert = functools.partial(revert_weight_conversion, stand_in)
     renamed = {id(one): name for name, one in _converting(tensors, revert).targets.items()}
-    converters = [one.reverse_transform() for one in _by_kind(table)[1][::-1]]
+    _, converters = _by_kind(table)
+    reverses = [one.reverse_transform() for one in converters[::-1]]
     groups: dict[str, Tensors] = {}
     for name, one in tensors.items():
-        groups.setdefault(name if id(one) in renamed else rename_source_key(name, [], converters)[0], {})[name] = one
+        groups.setdefault(name if id(one) in renamed else rename_source_key(name, [], reverses)[0], {})[name] = one
     found = [
         Link(group, {renamed[id(first)]: first})
         if id(first := next(iter(group.values()))) in renamed
         else _converting(group, revert)
         for group in groups.values()
     ]
-    return [_as_published(link, _by_kind(table)[1]) for link in found]
+    turned = _turned_by_shape(converters)
+    return [_as_published(link, turned) for link in found]
 
 
-def _as_published(link: Link, converters: list[Any]) -> Link:
+def _turned_by_shape(converters: list[Any]) -> tuple[str, ...]:
+    """How the names end of the stacks that transformers transposes only if their shape asks for it."""
+    turning = [one for one in converters if any(getattr(step, "check_dims", False) for step in one.operations)]
+    return tuple(pattern for one in turning for pattern in one.target_patterns)
+
+
+def _as_published(link: Link, turned: tuple[str, ...]) -> Link:
     """transformers transposes some stacks of experts by their shape as it loads, and so never back. vLLM needs that."""
-    turned = [one for one in converters if any(getattr(step, "check_dims", False) for step in one.operations)]
     (name, stack), target = next(iter(link.sources.items())), next(iter(link.targets))
-    is_turned = name.endswith(tuple(pattern for one in turned for pattern in one.target_patterns))
-    if link.conversion is not None or not is_turned or stack.shape == stack.mT.shape:
+    if link.conversion is not None or not name.endswith(turned) or stack.shape == stack.mT.shape:
         return link
     return _converting(link.sources, lambda values: {target: values[name].mT})
 
