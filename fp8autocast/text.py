@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def one_line(error: BaseException, most: int = 300) -> str:
+    """Another library's message, to quote in one of ours."""
+    return " ".join(str(error).split())[:most]
+
+
 def some(names: Iterable[str]) -> str:
     """The first few, quoted, for an error message."""
     listed = list(names)

@@ -18,7 +18,7 @@ from typing import Any
 import charset_normalizer
 
 from ..inference.plan import CalibrationError
-from ..text import library, some
+from ..text import library, one_line, some
 
 MAX_RECORD = 1 << 24  # characters; plain lines may be of any length
 SAMPLE_BYTES, HEADER_ROWS = 1 << 16, 20  # in which the encoding, and a table's header, are looked for
@@ -155,7 +155,7 @@ def _from_arrow(rows: Callable[[], Iterable[Any]], path: Path, kind: str) -> Rec
     except CalibrationError:
         raise
     except Exception as error:  # pyarrow, datasets and the hub's client each have their own
-        raise CalibrationError(f"Cannot read {path} as {kind} ({' '.join(str(error).split())[:300]}).") from error
+        raise CalibrationError(f"Cannot read {path} as {kind} ({one_line(error)}).") from error
 
 
 def _parquet(path: Path) -> Iterator[Any]:

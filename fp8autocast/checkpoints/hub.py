@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..files import PathLike
+from ..text import one_line
 from .layout import CheckpointError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -24,5 +25,4 @@ def fetch(name: PathLike, patterns: Sequence[str] | None = FOR_LOADING, without:
         wanted = None if patterns is None else list(patterns)
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=list(without)))
     except Exception as error:  # the hub's client has many
-        reason = " ".join(str(error).split())[:300]
-        raise CheckpointError(f"{name} is no folder, and the hub does not give it ({reason}).") from error
+        raise CheckpointError(f"{name} is no folder, and the hub does not give it ({one_line(error)}).") from error

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..inference.plan import finite_amax
 from ..nn.layers import is_pretrained
 from ..tensor.encoding import Encoded, encode_as
-from ..text import library, some
+from ..text import library, one_line, some
 from . import dialects, hub, huggingface, layout
 from .contents import Contents
 from .layout import CheckpointError
@@ -70,8 +70,7 @@ def _merge_adapter(model: Any, folder: Path) -> Any:
             raise ValueError(f"only one of them has {some(strays)}")
         return adapted.merge_and_unload().eval()
     except Exception as error:  # PEFT has many
-        reason = " ".join(str(error).split())[:300]
-        raise CheckpointError(f"its adapter cannot be merged into its base ({reason}).") from error
+        raise CheckpointError(f"its adapter cannot be merged into its base ({one_line(error)}).") from error
 
 
 class Source:

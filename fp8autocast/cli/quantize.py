@@ -34,7 +34,7 @@ from ..inference.quantize import LayerCount
 from ..kernels import extension
 from ..nn.layers import is_pretrained
 from ..tensor.encoding import BLOCKWISE, ROWWISE, SCHEMES, STATIC
-from ..text import library, printable, some, table
+from ..text import library, one_line, printable, some, table
 from .arguments import between
 
 FEWEST_TOKENS, MOST_TOKENS = 64, 10_000_000
@@ -89,7 +89,7 @@ def _tokenizer(origin: Origin) -> Any:
     try:
         tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # tokenizers has its own
-        raise CheckpointError(f"AutoTokenizer cannot open it ({' '.join(str(error).split())[:400]}).") from error
+        raise CheckpointError(f"AutoTokenizer cannot open it ({one_line(error, 400)}).") from error
     # Where its files are missing, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise CheckpointError("it has no tokenizer files; save them there with tokenizer.save_pretrained.")

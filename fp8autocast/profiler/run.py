@@ -20,6 +20,7 @@ from ..frames import FP8State
 from ..kernels.extension import backend
 from ..nn.layers import fp8_layers
 from ..recipe import RECIPES, Recipe, as_recipe
+from ..text import one_line
 from . import memory, options, timing, tracing
 from .breakdown import breakdown
 from .contenders import BF16, FLOOR, OURS, TE_FUSED, TE_SWAP, TORCHAO, Contender
@@ -34,7 +35,7 @@ _TE_RECIPES = {"delayed": "DelayedScaling", "blockwise": "Float8BlockScaling", "
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    return f"{type(error).__name__}: {one_line(error)}"[:300]
 
 
 def device_name(device: torch.device) -> str:

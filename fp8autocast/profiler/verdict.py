@@ -13,7 +13,7 @@ import transformers
 
 from ..conversion.summary import summary
 from ..integrations.huggingface import FP8Callback
-from ..text import printable, table
+from ..text import one_line, printable, table
 from .jobs import STEPS, Job, random_model, time_job
 from .options import ProfileError
 from .run import device_name
@@ -26,9 +26,8 @@ def _config(name: str) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, json and each config class have their own
-        reason = " ".join(str(error).split())[:300]
         raise ProfileError(
-            f"Cannot read the config of {name} ({reason}); pass a model's folder or hub name."
+            f"Cannot read the config of {name} ({one_line(error)}); pass a model's folder or hub name."
         ) from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ProfileError(f"{name} is a {config.model_type}, which is no causal language model; use profile() on it.")
