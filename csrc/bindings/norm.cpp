@@ -9,13 +9,15 @@ Norm describe_rows(Call& call, const Tensor& x, ScalarType addend_dtype, const O
                    const OptionalTensor& bias, bool centered, bool one_plus) {
   STD_TORCH_CHECK(width(x) % 8 == 0 && width(x) <= kMaxNormWidth && height(x) <= INT32_MAX,
                   "fp8autocast: the norm kernels take a matrix whose width is a multiple of 8 up to ", kMaxNormWidth);
+  const int groups = norm_groups(weight, x);
   return {element_of(x.scalar_type()),
           element_of(addend_dtype),
           height(x),
           width(x),
+          groups,
           call.read(x),
-          weight ? norm_parameter(call, *weight, x) : nullptr,
-          bias ? norm_parameter(call, *bias, x) : nullptr,
+          weight ? norm_parameter(call, *weight, x, groups) : nullptr,
+          bias ? norm_parameter(call, *bias, x, groups) : nullptr,
           one_plus ? 1.f : 0.f,
           centered};
 }
@@ -46,8 +48,9 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> norm_backward
   Norm norm = describe_rows(call, x, addend_dtype, weight, std::nullopt, centered, one_plus);
   norm.stats = const_cast<float2*>(norm_stats(call, stats, x));
   const int blocks = norm_backward_blocks(norm);
-  float* weight_partials = call.scratch<float>(want_weight * blocks * norm.cols);
-  float* bias_partials = call.scratch<float>(want_bias * blocks * norm.cols);
+  const int64_t parameters = norm.groups * norm.cols;
+  float* weight_partials = call.scratch<float>(want_weight * blocks * parameters);
+  float* bias_partials = call.scratch<float>(want_bias * blocks * parameters);
   const Tensor dx = call.empty(x.sizes(), norm.element);
   OptionalTensor d_addend;
   if (norm.addend_element != norm.element) d_addend = call.empty(x.sizes(), norm.addend_element);
@@ -56,8 +59,8 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> norm_backward
                 call.stream);
   const auto total = [&](bool wanted, const float* partials) -> OptionalTensor {
     if (!wanted) return std::nullopt;
-    const Tensor sums = call.empty({norm.cols}, norm.element);
-    sum_rows(partials, blocks, norm.cols, pointer<void>(sums), norm.element, call.stream);
+    const Tensor sums = call.empty(weight ? weight->sizes().vec() : Shape{norm.cols}, norm.element);
+    sum_rows(partials, blocks, parameters, pointer<void>(sums), norm.element, call.stream);
     return sums;
   };
   return {dx, total(want_weight, weight_partials), total(want_bias, bias_partials), d_addend};

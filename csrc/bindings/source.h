@@ -6,7 +6,7 @@
 namespace fp8 {
 
 enum NormVariant : int64_t { kHasWeight = 1, kHasBias = 2, kOnePlusWeight = 4 };
-enum ActivationVariant : int64_t { kGated = 4, kUpFirst = 8 };
+enum ActivationVariant : int64_t { kGated = 8, kUpFirst = 16, kAfterPlain = 32 };
 
 // Kernels read vectors of eight, so other widths go through a zero-padded copy.
 template <class T = void>
@@ -41,8 +41,17 @@ inline void describe_stack(Call& call, Source& s, const Tensors& inputs, int64_t
   }
 }
 
-inline const void* norm_parameter(Call& call, const Tensor& parameter, const Tensor& x) {
-  STD_TORCH_CHECK(parameter.numel() == width(x) && parameter.scalar_type() == x.scalar_type(),
+// A modulated norm's weight has a row for each sample.
+inline int norm_groups(const OptionalTensor& weight, const Tensor& x) {
+  constexpr int64_t kMostGroups = 65535;
+  const int64_t groups = weight ? height(*weight) : 1;
+  STD_TORCH_CHECK(groups > 0 && groups <= kMostGroups && height(x) % groups == 0, "fp8autocast: ", height(x),
+                  " rows do not divide among the ", groups, " rows of a norm's weight");
+  return static_cast<int>(groups);
+}
+
+inline const void* norm_parameter(Call& call, const Tensor& parameter, const Tensor& x, int groups = 1) {
+  STD_TORCH_CHECK(parameter.numel() == groups * width(x) && parameter.scalar_type() == x.scalar_type(),
                   "fp8autocast: a norm's parameters must have the input's type and width ", width(x));
   return call.read(parameter);
 }
@@ -63,8 +72,12 @@ inline void describe_norm(Call& call, Source& s, const Tensors& inputs, int64_t 
   set_part(call, s, 0, inputs[0]);
   s.stats = norm_stats(call, inputs.at(1), inputs[0]);
   size_t next = 2;
-  if (variant & kHasWeight) s.parts[1] = norm_parameter(call, inputs.at(next++), inputs[0]);
-  if (variant & kHasBias) s.parts[2] = norm_parameter(call, inputs.at(next++), inputs[0]);
+  const int groups = variant & kHasWeight ? norm_groups(inputs.at(next), inputs[0]) : 1;
+  s.group_rows = groups > 1 ? s.rows / groups : 0;
+  STD_TORCH_CHECK(s.group_rows % 8 == 0,
+                  "fp8autocast: a cast reads a modulated norm in samples of a multiple of 8 rows");
+  if (variant & kHasWeight) s.parts[1] = norm_parameter(call, inputs.at(next++), inputs[0], groups);
+  if (variant & kHasBias) s.parts[2] = norm_parameter(call, inputs.at(next++), inputs[0], groups);
   s.weight_offset = variant & kOnePlusWeight ? 1.f : 0.f;
 }
 
@@ -75,6 +88,13 @@ inline void describe_activation(Call& call, Source& s, const Tensors& inputs, in
                   "fp8autocast: a fused activation needs a width that is a multiple of 16");
   if (s.gated) s.cols /= 2;
   (s.gated && variant & kUpFirst ? s.gate_at : s.up_at) = s.cols;
+  if (variant & kAfterPlain) {
+    const Tensor& plain = inputs.at(1);
+    STD_TORCH_CHECK(s.producer == Producer::Activation && !s.gated && height(plain) == s.rows && width(plain) % 16 == 0,
+                    "fp8autocast: plain columns come in multiples of 16, before a forward activation without a gate");
+    set_part(call, s, 2, plain);
+    s.plain_cols = width(plain), s.gate_at -= s.plain_cols, s.cols += s.plain_cols;
+  }
   if (s.producer == Producer::Activation) return;
   s.output_at[0] = s.gate_at, s.output_at[1] = s.up_at;
   const Tensor& grad = inputs.at(1);

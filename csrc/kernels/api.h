@@ -13,7 +13,7 @@ namespace fp8 {
 enum class Element : int { BF16, FP16, FP32, E4M3, E5M2 };
 enum class Encoding : int { E4M3, E5M2 };
 enum class Producer : int { Rows, Columns, Norm, Activation, ActivationGrad, Gather, RoutedGrad, Stored };
-enum class Activation : int { Silu, Gelu, GeluTanh, Relu };
+enum class Activation : int { Silu, Gelu, GeluTanh, Relu, SquaredRelu };
 enum class Policy : int { Guarded, Unguarded, Current, CurrentPow2, Fixed };
 enum class Granularity : int { Tensor, Row, Block1x128, Block128x128, Mx };
 enum class Stacking : int { BByRows, BByColumns, SummedRows };
@@ -50,6 +50,7 @@ struct Source {
   Element element;
   int64_t rows, cols;
   // Rows, Columns: the stacked matrices. Norm: x, weight, bias. Activation: pre-activation, gradient.
+  // A forward activation may follow `plain_cols` columns that come from a third matrix, as they are.
   // Gather: the matrix, each row's int32 place in it, and each row's float32 weight.
   // RoutedGrad: as ActivationGrad, then each row's float32 weight and the inverse scale of its output.
   // Stored: E4M3 data and its float32 scales. `starts` has the shifts from a row, and from a column, to their scale.
@@ -58,6 +59,8 @@ struct Source {
   int64_t starts[kMaxParts] = {};
   const float2* stats = nullptr;
   float weight_offset = 0;
+  uint32_t group_rows = 0;  // a multiple of 8 that share one row of a norm's weight and bias; zero if all do
+  int64_t plain_cols = 0;
   Activation activation = Activation::Silu;
   bool gated = false;
   int64_t gate_at = 0, up_at = 0;    // the first column of each in a pre-activation
@@ -111,6 +114,7 @@ struct LineCast {
 struct Norm {
   Element element, addend_element;  // under autocast, 16-bit results are added to a float32 stream
   int64_t rows, cols;
+  int groups;  // equal runs of rows, each with its own row of the weight and of the bias
   const void *x, *weight, *bias;
   float weight_offset;
   bool centered;
@@ -269,7 +273,7 @@ void sum_rows(const float* partials, int64_t rows, int64_t cols, void* out, Elem
 // With `addend`, it normalises `sum` = x + addend. With `residual_grad`, that is added to dx.
 // An addend of another type than x gets `d_addend`, which is dx in that type.
 void norm_forward(const Norm&, float eps, const void* addend, void* sum, void* y, cudaStream_t);
-int norm_backward_blocks(const Norm&);
+int norm_backward_blocks(const Norm&);  // for each group; the partials are [blocks, groups, cols]
 void norm_backward(const Norm&, const void* dy, const void* residual_grad, void* dx, void* d_addend,
                    float* weight_partials, float* bias_partials, cudaStream_t);
 

@@ -18,7 +18,7 @@ __device__ inline float block_sum(float value) {
 template <class T, class Addend>
 __global__ void __launch_bounds__(kForwardThreads)
     fp8_norm_forward(Norm norm, float eps, const void* addend, void* sum, void* y) {
-  const int64_t row = blockIdx.x, start = row * norm.cols;
+  const int64_t row = int64_t{blockIdx.y} * gridDim.x + blockIdx.x, start = row * norm.cols;
   Vec<T> raw[kForwardVectors];
 #pragma unroll
   for (int i = 0; i < kForwardVectors; ++i) raw[i].load(norm.x, start + column(i), column(i) < norm.cols);
@@ -49,12 +49,13 @@ __global__ void __launch_bounds__(kForwardThreads)
 #pragma unroll
   for (int i = 0; i < kForwardVectors; ++i) {
     if (column(i) >= norm.cols) continue;
-    const Affine<T> affine(norm.weight, norm.bias, norm.weight_offset, column(i), true);
+    const Affine<T> affine(norm.weight, norm.bias, norm.weight_offset, blockIdx.y * norm.cols + column(i), true);
     affine.normalize(raw[i], stats).store(y, start + column(i));
   }
 }
 
-// Each block takes every gridDim-th row, reads one row ahead, and keeps its share of the parameters' gradients.
+// Each block takes every gridDim-th row of its group, reads one row ahead, and keeps its share of the parameters'
+// gradients.
 template <class T, class Addend, bool kBias>
 __global__ void __launch_bounds__(kBackwardThreads)
     fp8_norm_backward(Norm norm, const void* dy, const void* residual_grad, void* dx, void* d_addend,
@@ -63,25 +64,26 @@ __global__ void __launch_bounds__(kBackwardThreads)
     Vec<T> x[kBackwardVectors], dy[kBackwardVectors];
     float2 stats;
   };
+  const int group_rows = static_cast<int>(norm.rows) / norm.groups, first = blockIdx.y * group_rows;
   const auto read = [&](int64_t row) {
     Row r;
 #pragma unroll
     for (int i = 0; i < kBackwardVectors; ++i) {
-      const bool inside = row >= 0 && column(i) < norm.cols;
+      const bool inside = row >= first && column(i) < norm.cols;
       r.x[i].load(norm.x, row * norm.cols + column(i), inside), r.dy[i].load(dy, row * norm.cols + column(i), inside);
     }
-    r.stats = row >= 0 ? norm.stats[row] : float2{};
+    r.stats = row >= first ? norm.stats[row] : float2{};
     return r;
   };
   Vec<T> weights[kBackwardVectors];
 #pragma unroll
   for (int i = 0; i < kBackwardVectors; ++i)
-    weights[i].load(norm.weight, column(i), norm.weight && column(i) < norm.cols);
+    weights[i].load(norm.weight, blockIdx.y * norm.cols + column(i), norm.weight && column(i) < norm.cols);
   const float offset = norm.weight ? norm.weight_offset : 1.f;
   float dweight[kBackwardVectors][8] = {}, dbias[kBackwardVectors][8] = {};
 
-  int64_t row = norm.rows - 1 - blockIdx.x;
-  for (Row next = read(row); row >= 0; row -= gridDim.x) {
+  int64_t row = int64_t{first} + group_rows - 1 - blockIdx.x;
+  for (Row next = read(row); row >= first; row -= gridDim.x) {
     const Row now = next;
     Vec<T> residual[kBackwardVectors];
 #pragma unroll
@@ -117,11 +119,12 @@ __global__ void __launch_bounds__(kBackwardThreads)
         total.template as<Addend>().store(d_addend, row * norm.cols + column(i));
     }
   }
+  const int64_t own = (int64_t{blockIdx.x} * norm.groups + blockIdx.y) * norm.cols;
 #pragma unroll
   for (int i = 0; i < kBackwardVectors; ++i) {
     if (column(i) >= norm.cols) continue;
-    if (weight_partials) Vec<float>::pack(dweight[i]).store(weight_partials, blockIdx.x * norm.cols + column(i));
-    if (kBias) Vec<float>::pack(dbias[i]).store(bias_partials, blockIdx.x * norm.cols + column(i));
+    if (weight_partials) Vec<float>::pack(dweight[i]).store(weight_partials, own + column(i));
+    if (kBias) Vec<float>::pack(dbias[i]).store(bias_partials, own + column(i));
   }
 }
 
@@ -141,14 +144,15 @@ void norm_forward(const Norm& norm, float eps, const void* addend, void* sum, vo
   with_elements(norm, [&](auto zero, auto addend_zero) {
     const int threads = row_threads(norm.cols, kForwardVectors, kForwardThreads);
     fp8_norm_forward<decltype(zero), decltype(addend_zero)>
-        <<<static_cast<unsigned>(norm.rows), threads, 0, stream>>>(norm, eps, addend, sum, y);
+        <<<dim3(norm.rows / norm.groups, norm.groups), threads, 0, stream>>>(norm, eps, addend, sum, y);
   });
   check(cudaGetLastError());
 }
 
 int norm_backward_blocks(const Norm& norm) {
   const int resident = kBackwardThreads / row_threads(norm.cols, kBackwardVectors, kBackwardThreads);
-  return static_cast<int>(std::min<int64_t>(norm.rows, multiprocessors() * resident));
+  return static_cast<int>(
+      std::min<int64_t>(norm.rows / norm.groups, std::max(multiprocessors() * resident / norm.groups, 1)));
 }
 
 void norm_backward(const Norm& norm, const void* dy, const void* residual_grad, void* dx, void* d_addend,
@@ -159,8 +163,8 @@ void norm_backward(const Norm& norm, const void* dy, const void* residual_grad, 
     using Addend = decltype(addend_zero);
     const auto kernel = bias_partials ? fp8_norm_backward<T, Addend, true> : fp8_norm_backward<T, Addend, false>;
     const int threads = row_threads(norm.cols, kBackwardVectors, kBackwardThreads);
-    kernel<<<norm_backward_blocks(norm), threads, 0, stream>>>(norm, dy, residual_grad, dx, d_addend, weight_partials,
-                                                               bias_partials);
+    const dim3 blocks(norm_backward_blocks(norm), norm.groups);
+    kernel<<<blocks, threads, 0, stream>>>(norm, dy, residual_grad, dx, d_addend, weight_partials, bias_partials);
   });
   check(cudaGetLastError());
 }

@@ -145,8 +145,10 @@ struct Normalized {
   };
   Affine<T> affine;
 
-  __device__ Normalized(const Source& s, int64_t, int64_t col)
-      : affine(s.parts[1], s.parts[2], s.weight_offset, col, col < s.cols) {}
+  __device__ Normalized(const Source& s, int64_t row, int64_t col)
+      : affine(s.parts[1], s.parts[2], s.weight_offset,
+               s.group_rows ? static_cast<uint32_t>(row) / s.group_rows * s.cols + col : col,
+               row < s.rows && col < s.cols) {}
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
     Raw raw;
@@ -192,6 +194,12 @@ __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)
   } else if (kind == Activation::Relu) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) y[j] = x[j] < 0.f ? 0.f : x[j], slope[j] = x[j] > 0.f;  // fmaxf would drop a NaN
+  } else if (kind == Activation::SquaredRelu) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float positive = x[j] < 0.f ? 0.f : x[j];
+      y[j] = positive * positive, slope[j] = 2.f * positive;
+    }
   } else {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
@@ -211,12 +219,14 @@ struct Activated {
   struct Raw {
     Vec<T> gate, up;
   };
+  bool is_plain;
 
-  __device__ Activated(const Source&, int64_t, int64_t) {}
+  __device__ Activated(const Source& s, int64_t, int64_t col) : is_plain(col < s.plain_cols) {}
 
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
     Raw raw;
-    raw.gate.load(s.parts[0], row * s.strides[0] + s.gate_at + col, inside);
+    const int64_t start = is_plain ? row * s.plain_cols : row * s.strides[0] + s.gate_at;
+    raw.gate.load(is_plain ? s.parts[2] : s.parts[0], start + col, inside);
     raw.up.load(s.parts[0], row * s.strides[0] + s.up_at + col, inside && s.gated);
     return raw;
   }
@@ -227,6 +237,7 @@ struct Activated {
     activate(s.activation, gate, y, slope);
     v[0] = Vec<T>::pack(y);
     if (s.gated) v[0] = v[0] * raw.up;
+    if (is_plain) v[0] = raw.gate;
   }
 };
 

@@ -3,6 +3,7 @@
 READY = -1  # in place of a producer's kind: the matrix is in FP8 already
 MAX_PARTS = 4  # matrices that one cast stacks
 MAX_NORM_WIDTH = 8192
+MAX_NORM_GROUPS = 65535  # samples of a modulated norm
 MAX_HEAD_WIDTH = 512
 TILE, MX_BLOCK = 128, 32
 FORWARD_SLOTS, BACKWARD_SLOTS, SLOT_WIDTH = 3, 2, 9
@@ -13,7 +14,7 @@ class ProducerKind:
 
 
 class ActivationKind:
-    SILU, GELU, GELU_TANH, RELU = range(4)
+    SILU, GELU, GELU_TANH, RELU, SQUARED_RELU = range(5)
 
 
 class Policy:

@@ -1,4 +1,7 @@
-"""RMSNorm and LayerNorm over the last dimension."""
+"""RMSNorm and LayerNorm over the last dimension.
+
+A modulated norm has a weight and a bias of [groups, width]. Each row serves an equal run of the input's rows.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .library import define
-from .quantized import as_matrix
+from .quantized import as_matrix, matrix_shape
 
 
 class NormKind(NamedTuple):
@@ -26,11 +29,28 @@ def norm_stats(x: Tensor, eps: float, centered: bool) -> Tensor:
     return torch.stack([inverse.clamp(max=0) if mean is None else mean, inverse], -1)
 
 
+def _by_group(values: Tensor, groups: int) -> Tensor:
+    return values.reshape(groups, matrix_shape(values)[0] // groups, values.shape[-1])
+
+
+def _per_row(parameter: Tensor, x: Tensor) -> Tensor:
+    """In float32, and broadcastable to x."""
+    if parameter.dim() == 1:
+        return parameter.float()
+    return parameter.float().unsqueeze(1).expand_as(_by_group(x, parameter.shape[0])).reshape(x.shape)
+
+
+def _total(values: Tensor, weight: Tensor | None) -> Tensor:
+    """Over the rows that share a row of the weight."""
+    is_modulated = weight is not None and weight.dim() > 1
+    return _by_group(values, len(weight)).sum(1) if is_modulated else as_matrix(values).sum(0)  # type: ignore[arg-type]
+
+
 def normalized(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, one_plus: bool) -> Tensor:
     y = (x.float() - stats[..., :1]) * stats[..., 1:]
     if weight is not None:
-        y = y * (weight.float() + 1 if one_plus else weight.float())
-    return (y if bias is None else y + bias.float()).to(x.dtype)
+        y = y * (_per_row(weight, x) + 1 if one_plus else _per_row(weight, x))
+    return (y if bias is None else y + _per_row(bias, x)).to(x.dtype)
 
 
 def _forward(
@@ -59,7 +79,7 @@ def _backward(
     addend_dtype: torch.dtype,
 ) -> tuple[Tensor | None, ...]:
     unit, upstream = (x.float() - stats[..., :1]) * stats[..., 1:], dy.float()
-    grad = upstream if weight is None else upstream * (weight.float() + float(one_plus))
+    grad = upstream if weight is None else upstream * (_per_row(weight, x) + float(one_plus))
     dx = grad - unit * (grad * unit).mean(-1, keepdim=True)
     if centered:
         dx = dx - grad.mean(-1, keepdim=True)
@@ -67,15 +87,18 @@ def _backward(
     dx = (dx if residual_grad is None else dx + residual_grad).contiguous()
     return (
         dx,
-        as_matrix(upstream * unit).sum(0).to(x.dtype) if want_weight else None,
-        as_matrix(upstream).sum(0).to(x.dtype) if want_bias else None,
+        _total(upstream * unit, weight).to(x.dtype) if want_weight else None,
+        _total(upstream, weight).to(x.dtype) if want_bias else None,
         None if addend_dtype == x.dtype else dx.to(addend_dtype),
     )
 
 
 def _fake_backward(dy: Tensor, residual_grad: Tensor | None, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    *_, want_weight, want_bias, addend_dtype = rest
-    dw, db = (x.new_empty(x.shape[-1]) if one else None for one in (want_weight, want_bias))
+    _stats, weight, *_, want_weight, want_bias, addend_dtype = rest
+    dw, db = (
+        x.new_empty(x.shape[-1:] if weight is None else weight.shape) if one else None
+        for one in (want_weight, want_bias)
+    )
     return x.new_empty(x.shape), dw, db, None if addend_dtype == x.dtype else x.new_empty(x.shape, dtype=addend_dtype)
 
 

@@ -16,7 +16,7 @@ from .stored import decode
 
 # Flags in a producer's `variant`, as in csrc/bindings/source.h.
 _HAS_WEIGHT, _HAS_BIAS, _ONE_PLUS_WEIGHT = 1, 2, 4
-_GATED, _UP_FIRST = 4, 8
+_GATED, _UP_FIRST, _AFTER_PLAIN = 8, 16, 32
 _ROUNDINGS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -44,12 +44,15 @@ class Producer(NamedTuple):
         rows, cols = matrix_shape(self.tensors[0])
         if self.kind == ProducerKind.ROWS:
             return sum(matrix_shape(part)[0] for part in self.tensors), cols
-        if self.kind == ProducerKind.COLUMNS:
+        if self.kind == ProducerKind.COLUMNS or self._is_after_plain():
             return rows, sum(part.shape[-1] for part in self.tensors)
         if self.kind == ProducerKind.GATHER:
             return self.tensors[1].shape[0], cols
         halved = self.kind == ProducerKind.ACTIVATION and Activation.of(self.variant).gated
         return rows, cols // 2 if halved else cols
+
+    def _is_after_plain(self) -> bool:
+        return self.kind == ProducerKind.ACTIVATION and bool(self.variant & _AFTER_PLAIN)
 
     def sums(self, values: Tensor) -> Tensor:
         """What a cast of these values adds up: each column, or for a routed gradient each row's weight's gradient."""
@@ -73,7 +76,8 @@ class Producer(NamedTuple):
             x, stats, *affine = tensors
             weight, bias = affine[0] if variant & _HAS_WEIGHT else None, affine[-1] if variant & _HAS_BIAS else None
             return normalized(x, stats, weight, bias, bool(variant & _ONE_PLUS_WEIGHT)).float(), None
-        return _activation(tensors, Activation.of(variant), self.kind == ProducerKind.ACTIVATION_GRAD)
+        values, hidden = _activation(tensors, Activation.of(variant), self.kind == ProducerKind.ACTIVATION_GRAD)
+        return torch.cat([tensors[1].float(), values], 1) if self._is_after_plain() else values, hidden
 
 
 def rounded_to(matrix: Tensor, dtype: torch.dtype) -> Producer:
@@ -94,6 +98,11 @@ def norm_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None
 
 def activation_of(pre: Tensor, activation: Activation) -> Producer:
     return Producer([pre], ProducerKind.ACTIVATION, activation.variant())
+
+
+def activation_after(plain: Tensor, pre: Tensor, kind: int) -> Producer:
+    """`torch.cat([plain, activation(pre)], -1)`."""
+    return Producer([pre, plain], ProducerKind.ACTIVATION, kind + _AFTER_PLAIN)
 
 
 def activation_grad(
@@ -126,12 +135,16 @@ def _gathered(matrix: Tensor, places: Tensor, weights: Tensor | None = None) -> 
 
 
 def _activate(gate: Tensor, kind: int) -> Tensor:
+    if kind == ActivationKind.SQUARED_RELU:
+        return F.relu(gate).square()
     if kind in (ActivationKind.SILU, ActivationKind.RELU):
         return F.silu(gate) if kind == ActivationKind.SILU else F.relu(gate)
     return F.gelu(gate, approximate="tanh" if kind == ActivationKind.GELU_TANH else "none")
 
 
-def _activate_backward(grad: Tensor, gate: Tensor, kind: int) -> Tensor:
+def activate_backward(grad: Tensor, gate: Tensor, kind: int) -> Tensor:
+    if kind == ActivationKind.SQUARED_RELU:
+        return grad * (2 * F.relu(gate))
     if kind in (ActivationKind.SILU, ActivationKind.RELU):
         return torch.ops.aten.silu_backward(grad, gate) if kind == ActivationKind.SILU else grad * (gate > 0)
     return torch.ops.aten.gelu_backward(grad, gate, approximate="tanh" if kind == ActivationKind.GELU_TANH else "none")
@@ -153,6 +166,6 @@ def _activation(tensors: list[Tensor], activation: Activation, backward: bool) -
         return hidden, None
     grad = tensors[1].float()
     if up is None:
-        return rounded(_activate_backward(grad, gate, activation.kind)), hidden
-    halves = [_activate_backward(rounded(grad * up), gate, activation.kind), grad * activated]
+        return rounded(activate_backward(grad, gate, activation.kind)), hidden
+    halves = [activate_backward(rounded(grad * up), gate, activation.kind), grad * activated]
     return rounded(torch.cat(halves[::order], 1)), hidden

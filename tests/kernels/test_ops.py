@@ -8,12 +8,13 @@ import torch
 
 from fp8autocast.formats import E4M3, E5M2, ENCODINGS
 from fp8autocast.kernels import cast, extension
-from fp8autocast.kernels.enums import Granularity, Policy, ProducerKind, Slot, Stat, Status
+from fp8autocast.kernels.enums import ActivationKind, Granularity, Policy, ProducerKind, Slot, Stat, Status
 from fp8autocast.kernels.gemm import gemm_op
 from fp8autocast.kernels.line_cast import cast_lines_op
 from fp8autocast.kernels.norm import norm_backward_op, norm_op, norm_stats
 from fp8autocast.kernels.producers import (
     Activation,
+    activation_after,
     activation_grad,
     activation_of,
     norm_of,
@@ -194,7 +195,10 @@ def fused_sources(rows, cols, dtype):
     yield norm_of(x, norm_stats(x, 1e-5, False), None, None, False)
     yield norm_of(x, norm_stats(x, 1e-5, False), weight, None, True)
     yield norm_of(x, norm_stats(x, 1e-5, True), weight, bias, False)
-    for kind, (gated, up_first) in itertools.product(range(4), ((False, False), (True, False), (True, True))):
+    samples = heavy_tailed(rows // 24 * 24, cols, dtype)
+    yield norm_of(samples, norm_stats(samples, 1e-5, True), *torch.randn(2, 3, cols).to(dtype), False)
+    yield activation_after(torch.randn(rows, 144).to(dtype), x, ActivationKind.GELU_TANH)
+    for kind, (gated, up_first) in itertools.product(range(5), ((False, False), (True, False), (True, True))):
         pre, grad = torch.randn(rows, cols * (2 if gated else 1)) * 2, torch.randn(rows, cols).to(dtype)
         activation = Activation(kind, gated, up_first)
         yield activation_of(pre.to(dtype), activation)
@@ -277,6 +281,18 @@ def test_norm_against_float64(device, shape, dtype, tolerance, centered):
         exact = torch.nn.functional.rms_norm(x64, shape[1:], 1 + weight64, 1e-3) + bias64
     for got, expected in zip((y, *grads), (exact, *torch.autograd.grad(exact, leaves, dy.double())), strict=True):
         assert error(got, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 4e-3), (torch.float32, 1e-5)])
+@pytest.mark.parametrize("shape", [(1, 5, 8), (3, 333, 576), (700, 3, 128), (2, 0, 16)], ids=str)
+def test_a_modulated_norm_against_float64(device, shape, dtype, tolerance):
+    x, dy, weight, bias = (torch.randn(size, device=device).to(dtype) for size in (shape, shape, *[shape[::2]] * 2))
+    y, stats, _ = norm_op(x, None, weight, bias, 1e-3, True, False)
+    grads = norm_backward_op(dy, None, x, stats, weight, True, False, True, True, dtype)[:3]
+    leaves = x64, weight64, bias64 = [one.double().requires_grad_() for one in (x, weight, bias)]
+    exact = torch.nn.functional.layer_norm(x64, shape[2:], eps=1e-3) * weight64[:, None] + bias64[:, None]
+    for got, expected in zip((y, *grads), (exact, *torch.autograd.grad(exact, leaves, dy.double())), strict=True):
+        assert got.shape == expected.shape and (got - expected).norm() <= tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
