@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,9 +30,9 @@ from .pool import GraphPool, Staging
 class Graph:
     """Both passes of one call. A backward graph writes its inputs' gradients, and adds to the parameters'."""
 
-    inputs: list[Tensor]
-    unused: frozenset[int]  # the outputs that need a gradient but get none
+    unused: frozenset[int] = frozenset()  # the outputs that need a gradient but get none
     update: PendingUpdate = field(default_factory=lambda: PendingUpdate(recording=True))  # what the block learns of it
+    inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     differentiable: list[bool] = field(default_factory=list)
     input_grads: dict[int, Tensor] = field(default_factory=dict)
@@ -41,6 +41,12 @@ class Graph:
     result: Any = None  # a Tree
     forward: Any = None
     backward: Any = None
+
+    def replay_forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        for place, given in zip(self.inputs, inputs, strict=True):
+            place.copy_(given)
+        self.forward.replay()
+        return [one.clone() for one in self.outputs]
 
     def used(self) -> list[int]:
         return [at for at, trains in enumerate(self.differentiable) if trains and at not in self.unused]
@@ -106,7 +112,7 @@ class Capturer:
 
     def warm_up(self, module: nn.Module, call: Call, unused: frozenset[int], around: Any) -> None:
         """Runs the call for real, so that plans, workspaces and gradient buffers exist before a capture needs them."""
-        graph, random_state = Graph([], unused), _host_random_state()
+        graph, random_state = Graph(unused), _host_random_state()
         inputs = [one.detach().clone().requires_grad_(one.requires_grad) for one in call.tensors]
         self.refresh.zero_()  # a valid cached weight stays as it is
         versions, weights = list(map(version, inputs)), dict[Tensor, bool]()
@@ -134,25 +140,33 @@ class Capturer:
         if not all(weights.values()):
             raise NotCapturable("a parameter's gradient is sparse, or has another layout than the parameter")
 
-    def capture(self, module: nn.Module, call: Call, unused: frozenset[int], around: Any, checked: bool) -> Graph:
-        """`around()` gives a context for the forward pass. A `checked` capture is slow, and is only a trial."""
-        graph, outputs = Graph(self._inputs.like(call.tensors), unused), list[Tensor]()
-        inputs = [
-            one.data.requires_grad_(real.requires_grad) for one, real in zip(graph.inputs, call.tensors, strict=True)
-        ]
-        check: Callable[[], Any] = functools.partial(OnlyDeviceWork, self.device) if checked else contextlib.nullcontext
-        trained = [at for at, one in enumerate(inputs) if one.requires_grad]
-        graph.input_grads = dict(zip(trained, self._input_grads.like([inputs[at] for at in trained]), strict=True))
+    def _checking(self, checked: bool) -> Any:
+        return OnlyDeviceWork(self.device) if checked else contextlib.nullcontext()
+
+    def capture_forward(
+        self, graph: Graph, call: Call, around: Any, checked: bool
+    ) -> tuple[Graph, list[Tensor], list[Tensor]]:
+        """`around()` gives a context for the pass. Also returns its inputs and its outputs, as autograd knows them."""
+        graph.inputs, outputs = self._inputs.like(call.tensors), list[Tensor]()
+        pairs = zip(graph.inputs, call.tensors, strict=True)
+        inputs = [one.data.copy_(real.detach()).requires_grad_(real.requires_grad) for one, real in pairs]
 
         def forward() -> None:
-            with check():
+            with self._checking(checked):
                 graph.result, outputs[:] = self._forward(call, inputs, around)
             graph.outputs = self._outputs.like(outputs)
             graph.differentiable = [one.requires_grad for one in outputs]
             torch._foreach_copy_(graph.outputs, [one.detach() for one in outputs])
 
+        graph.forward = self.pool.capture(forward)
+        return graph, inputs, outputs
+
+    def _capture_backward(self, graph: Graph, inputs: list[Tensor], outputs: list[Tensor], checked: bool) -> None:
+        trained = [at for at, one in enumerate(inputs) if one.requires_grad]
+        graph.input_grads = dict(zip(trained, self._input_grads.like([inputs[at] for at in trained]), strict=True))
+
         def backward() -> None:
-            with check():
+            with self._checking(checked):
                 self._backward([outputs[at] for at in graph.used()], [graph.outputs[at] for at in graph.used()])
             outputs.clear()
             for at in trained:
@@ -164,10 +178,15 @@ class Capturer:
             # A graph reads the generator's state only if it advances it, which recomputed dropout does not.
             torch.rand(1, device=self.device)
 
+        graph.backward = self.pool.capture(backward)
+
+    def capture(self, module: nn.Module, call: Call, unused: frozenset[int], around: Any, checked: bool) -> Graph:
+        """Both passes."""
+        graph = Graph(unused)
         with self._own_block(graph.update), stand_ins(module) as leaves:
             for weight, leaf in leaves.items():
                 leaf.grad = self.grads.buffers[weight].data if weight in self.grads.buffers else None
-            graph.forward, graph.backward = self.pool.capture(forward), self.pool.capture(backward)
+            self._capture_backward(*self.capture_forward(graph, call, around, checked), checked)
             for weight, leaf in leaves.items():
                 grad, leaf.grad = leaf.grad, None
                 if grad is not None and weight not in self.grads.buffers:

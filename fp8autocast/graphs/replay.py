@@ -58,13 +58,10 @@ class Replay:
         self.first_pass = CheckpointCall()
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        graph = self.graph
-        _tell_block(graph, self.capturer)
-        for place, given in zip(graph.inputs, inputs, strict=True):
-            place.copy_(given)
-        graph.forward.replay()
+        _tell_block(self.graph, self.capturer)
+        outputs = self.graph.replay_forward(inputs)
         self.capturer.pending = weakref.ref(self)
-        return [one.clone() for one in graph.outputs]
+        return outputs
 
     def backward(self, ctx: Any, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         graph, capturer = self.graph, self.capturer

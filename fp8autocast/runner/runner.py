@@ -17,10 +17,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ..errors import FP8Warning
 from ..frames import local
-from ..graphs.cache import GraphCache, why_no_replay_now
 from ..graphs.call import Call
 from ..graphs.capturable import NotCapturable
 from ..graphs.pool import GraphPool
+from ..graphs.training import TrainingGraphs
 from ..nn.class_swap import Mixin
 from ..runtime import memory
 from ..runtime.memory import MemoryBudget, Size
@@ -57,7 +57,7 @@ class Runner:
         self.options = options
         self.off: dict[str, str | None] = {}  # for each feature, why the latest training call went without it
         self.kept = 0  # checkpoints that it did not recompute
-        self.graphs: GraphCache | None = None
+        self.graphs: TrainingGraphs | None = None
         self.survey = Survey()
         self.partner: Callable[[], nn.Module | None] = lambda: None  # a policy's reference model, or the reverse
         self._budget: MemoryBudget | None = None
@@ -104,14 +104,14 @@ class Runner:
         if self._budget is None or self._budget.device != device:
             self._budget, self.graphs = MemoryBudget(device), None
         outside = self.outside(module)
-        if self.graphs is None or not self.graphs.follow(module, outside) or has_global_readers():
+        if self.graphs is None or not self.graphs.follow(module, device, outside) or has_global_readers():
             self.survey = take_survey(module, outside)
         if reason := self.why_no_graphs(device):
             self.graphs = None
             self.note(CUDA_GRAPHS, reason, passing=reason == NO_GPU)
         elif self.graphs is None:
-            self.graphs = GraphCache(self._budget)
-            self.graphs.follow(module, outside)
+            self.graphs = TrainingGraphs(self._budget)
+            self.graphs.follow(module, device, outside)
         return device
 
     def _why_recomputes_all(self) -> str | None:
@@ -155,8 +155,8 @@ class Runner:
         result = replayed = None
         if graphs is not None:
             try:
-                if reason := why_eager or why_no_replay_now():
-                    raise NotCapturable(reason)
+                if why_eager:
+                    raise NotCapturable(why_eager)
                 call = Call.of(function, args, kwargs, budget.device)
                 graph = graphs.graph_for(module, call, size, bucketed, room, keep)
             except NotCapturable as refusal:
