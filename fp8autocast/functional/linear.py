@@ -32,6 +32,8 @@ def linear_forward(
     weights, biases = parameters[:count], parameters[count : 2 * count]
     if len(plan.widths) < count:
         biases = [_joined(biases, plan.out_features)]
+    elif len(plan.widths) > count:
+        biases = [None] * len(plan.widths) if biases[0] is None else biases[0].split_with_sizes(plan.widths)
     # An activation or a norm keeps its input for its own backward, so casting from that again holds nothing more.
     recast_input = x.kind == ProducerKind.ACTIVATION or (x.kind == ProducerKind.NORM and plan.recast_in_backward)
     quantizers = plan.quantizers

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 
 from ..kernels.norm import NormKind, norm_backward_op, norm_op, norm_stats, normalized
 from ..kernels.producers import Producer, norm_of
+from ..kernels.quantized import matrix_shape
 from .autograd import refuse_double_backward, run
 
 
@@ -76,11 +78,19 @@ def add_and_normalize(x: Tensor, addend: Tensor | None, weight: Any, bias: Any, 
 
 def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> tuple[Tensor, Tensor]:
     """The norm over the last dimension, and each row's statistics."""
+    if is_dynamo_compiling() and weight is None and bias is None:
+        # Without parameters, Inductor's backward is one kernel, which also adds the residual stream's gradient.
+        y = (F.layer_norm if kind.centered else F.rms_norm)(x, x.shape[-1:], eps=kind.eps)
+        return y.to(x.dtype), norm_stats(x.detach(), kind.eps, kind.centered)
     return run(_Norm, True, x, weight, bias, kind)
 
 
-def producer_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind) -> Producer:
+def producer_of(
+    x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, kind: NormKind
+) -> Producer | None:
     """The same norm, for a cast to compute. Its gradient still flows through `normalize`'s output."""
+    if weight is not None and weight.dim() > 1 and matrix_shape(x)[0] % (8 * weight.shape[0]):
+        return None  # a cast reads the weight once for eight rows
     if is_dynamo_compiling():
         x, stats = x.detach(), stats.detach()
         weight, bias = (None if one is None else one.detach() for one in (weight, bias))

@@ -34,7 +34,7 @@ class LinearPlan(NamedTuple):
     bias_dtypes: tuple[torch.dtype | None, ...]
     out_dtype: torch.dtype
     out_features: tuple[int, ...]  # of each weight in the stack
-    widths: tuple[int, ...]  # of the outputs: one for each weight, or one for them all
+    widths: tuple[int, ...]  # of the outputs: one for each weight, one for them all, or the parts of a single one
     frozen: bool  # the weight is stored in FP8
     recast_in_backward: bool
     checkpointed: bool

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..functional.plan import autocast_dtype
 from ..kernels.enums import ActivationKind
+from ..kernels.producers import Activation
 from ..torch_private import has_global_hooks, has_hooks
 from ..torch_private.dynamo import at_trace_time, never_traced, trace_for_guards
 from .fused import Fused
@@ -36,7 +37,16 @@ ACTIVATIONS = {
     ActivationKind.GELU: _Known("GELU", "GeGLU", algebra.gelu),
     ActivationKind.GELU_TANH: _Known("tanh GELU", "tanh GeGLU", lambda x: algebra.gelu(x, "tanh")),
     ActivationKind.RELU: _Known("ReLU", "ReGLU", lambda x: x.through("relu")),
+    ActivationKind.SQUARED_RELU: _Known("squared ReLU", "gated squared ReLU", lambda x: x.through("relu") ** 2),
 }
+FORMULAS = [(kind, known.formula) for kind, known in ACTIVATIONS.items()] + [
+    (ActivationKind.SQUARED_RELU, lambda x: x * x.through("relu")),
+    (ActivationKind.SQUARED_RELU, lambda x: x.through("clamp") ** 2),
+]
+
+
+def name_of(activation: Activation) -> str:
+    return ACTIVATIONS[activation.kind].gated_name if activation.gated else ACTIVATIONS[activation.kind].name
 
 
 def _kind_of(trace: Trace) -> int | None:
@@ -46,7 +56,7 @@ def _kind_of(trace: Trace) -> int | None:
         x, found = values[trace.input], values[trace.result].key()
     except NotFusable:
         return None
-    return next((kind for kind, known in ACTIVATIONS.items() if known.formula(x).key() == found), None)
+    return next((kind for kind, formula in FORMULAS if formula(x).key() == found), None)
 
 
 def _prove(act: nn.Module, dtype: torch.dtype) -> tuple[int | None, Guards]:

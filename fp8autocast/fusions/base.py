@@ -63,6 +63,7 @@ class Fusion:
     name = ""
     named: ClassVar[dict[str, Fusion]] = {}  # pickles hold only the name
     replaces_forward = True  # as opposed to preparing something, and then calling it
+    generates_code = False  # its match holds a function, and says whether that `helps_compiler`
     is_norm = False
 
     def __init_subclass__(cls) -> None:
@@ -83,6 +84,7 @@ class Fusion:
         return first
 
     def prove(self, module: nn.Module, signature: Signature, settings: Settings, mixin: type) -> Proof:
+        settings = settings._replace(only_layers=not self.replaces_forward)
         traces, guards = trace_forward(module, signature, settings, mixin)
         try:
             if self.replaces_forward and ANY_OBJECT in (*signature.args, *dict(signature.kwargs).values()):

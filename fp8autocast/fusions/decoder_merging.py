@@ -9,15 +9,27 @@ from typing import Any
 import torch
 
 from . import decoder_steps as steps
+from . import inline_merging, inline_steps
 from .tracing.graph import Path
-from .tracing.statements import Kind, Statement, Variable, every, readers
+from .tracing.statements import (
+    Block,
+    Kind,
+    Method,
+    Statement,
+    Variable,
+    every,
+    has_effect,
+    join_methods,
+    readers,
+    source_of,
+)
 from .tracing.transcriber import MODULE
 
 # Where each step has its input. The norm's producer comes right after it.
 _TAKES_NORM: dict[Any, int] = {steps.linear: 1, steps.child: 1, steps.fused: 2, steps.stacked: 2}
+_TAKES_NORM |= {inline_steps.split: 2, inline_steps.feed_forward: 4}
 _METADATA = "shape", "dtype", "device", "ndim", "size", "dim"
 _NOT_LAST = 0, 1, 2, -2, -3, -4  # of the four dimensions of queries and keys
-Block = list[Statement]
 
 
 @dataclass
@@ -25,6 +37,9 @@ class Merged:
     any: bool = False
     residual_norms: dict[Path, None] = field(default_factory=dict)
     own_rotations: list[tuple[Path, ...]] = field(default_factory=list)  # the norms within each
+    function_norms: dict[Path, None] = field(default_factory=dict)
+    around_norms: dict[str, None] = field(default_factory=dict)
+    around_layers: dict[str, None] = field(default_factory=dict)  # which a compiler would not find by itself
 
 
 def _is_sum(statement: Statement) -> bool:
@@ -32,21 +47,16 @@ def _is_sum(statement: Statement) -> bool:
     return is_add and not statement.kwargs and [type(one) for one in statement.args] == [Variable, Variable]
 
 
-def _source(variable: Any, block: Block) -> Statement | None:
-    return next((one for one in block if one.targets[:1] == (variable,)), None)
-
-
 def _only_reads_metadata(statement: Statement) -> bool:
-    return statement.function is getattr and statement.args[1] in _METADATA
+    return statement.kind is Kind.READ and statement.op in _METADATA
 
 
 def _add_before(norm: Statement, block: Block) -> bool:
     """`total = a + b; norm(total)` becomes one step."""
     site, module, (x,), passes_on = norm.args
-    if (addition := _source(x, block)) is None or not _is_sum(addition):
+    if (addition := source_of(x, block)) is None or not _is_sum(addition):
         return False
-    between = block[block.index(addition) + 1 : block.index(norm)]
-    if readers(x, between) or any(one.kind is Kind.EFFECT for one in between):
+    if len(readers(x, block[: block.index(norm) + 1])) > 1 or has_effect(block, addition, norm):
         return False
     block.remove(addition)
     norm.args, norm.targets = (site, module, addition.args, passes_on), (*norm.targets[:2], x)
@@ -70,33 +80,28 @@ def _pass_on(norm: Statement, block: Block) -> bool:
 
 
 def _hand_over(norm: Statement, block: Block) -> bool:
-    """Only to the very next step: a write through `.data` in between would leave no sign."""
+    """Not past an effect: a write through `.data` would leave no sign."""
     y, producer, _ = norm.targets
-    following = next(one for one in block[block.index(norm) + 1 :] if one.kind is not Kind.READ or one is block[-1])
-    at = _TAKES_NORM.get(following.function)
-    if at is None or following.args[at] != y:
-        return False
-    following.args = (*following.args[: at + 1], producer, *following.args[at + 2 :])
-    return True
+    takers = [one for one in block if one.function in _TAKES_NORM and one.args[_TAKES_NORM[one.function]] == y]
+    takers = [one for one in takers if not has_effect(block, norm, one)]
+    for one in takers:
+        at = _TAKES_NORM[one.function]
+        one.args = (*one.args[: at + 1], producer, *one.args[at + 2 :])
+    return bool(takers)
 
 
 def _norm_of_heads(x: Any, rotary: Statement, block: Block) -> tuple[Block, tuple[Any, ...]] | None:
     """The RMSNorm and the transpositions that lead to x and to nothing else, and their dimensions."""
     chain: Block = []
     dims: list[tuple[int, ...]] = []
-    while (source := _source(x, block)) is not None and len(readers(x, block)) == 1:
+    while (source := source_of(x, block)) is not None and len(readers(x, block)) == 1:
         if source.function is steps.norm:
-            site, _, terms, passes_on = source.args
-            between = block[block.index(source) : block.index(rotary)]
-            is_rms = site.match.weight is not None and site.match.bias is None and not site.match.centered
-            fits = is_rms and len(terms) == 1 and not passes_on and all(one.kind is not Kind.EFFECT for one in between)
-            return ([source, *chain], (*dims,)) if fits else None
-        method = _source(source.function, block)
-        if method is None or method.function is not getattr or method.args[1:] != ("transpose",):
+            match = source.args[0].match
+            is_rms = match.weight is not None and match.bias is None and not match.centered
+            return ([source, *chain], (*dims,)) if is_rms and not has_effect(block, source, rotary) else None
+        if source.function != Method("transpose") or source.kwargs or any(d not in _NOT_LAST for d in source.args[1:]):
             break
-        if len(readers(source.function, block)) > 1 or source.kwargs or any(d not in _NOT_LAST for d in source.args):
-            break
-        x, chain, dims = method.args[0], [method, source, *chain], [source.args, *dims]
+        x, chain, dims = source.args[0], [source, *chain], [source.args[1:], *dims]
     return None
 
 
@@ -116,11 +121,20 @@ def merge(block: Block) -> Merged:
     """In place."""
     merged = Merged()
     for part in [block, *(branch for one in every(block) for branch in one.branches)]:
+        join_methods(part)
         for rotary in [one for one in part if one.function is steps.rotary]:
             norms, merged.any = _norms_before(rotary, part), True
             merged.own_rotations += [norms] * (rotary.args[1] == MODULE)
+        inline_merging.find_function_norms(part)
+        for find in (inline_merging.find_tails, inline_merging.find_gated_sums):
+            merged.around_norms |= dict.fromkeys(find(part))
+        for find in (inline_merging.find_feed_forwards, inline_merging.find_concatenations, inline_merging.find_splits):
+            merged.around_layers |= dict.fromkeys(find(part))
         for norm in [one for one in part if one.function is steps.norm]:
             if _add_before(norm, part) or _pass_on(norm, part):
                 merged.residual_norms[norm.args[0].path], merged.any = None, True
+            if isinstance(norm.args[0], inline_steps.FunctionNorm):
+                merged.function_norms[norm.args[0].path] = None
             merged.any |= _hand_over(norm, part)
+    merged.any |= bool(merged.function_norms or merged.around_norms or merged.around_layers)
     return merged

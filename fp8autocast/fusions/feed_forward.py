@@ -11,13 +11,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ..functional.feed_forward import FeedForwardCall, feed_forward
-from ..kernels.producers import Activation
+from ..kernels.producers import Activation, Producer
 from ..nn.base import for_function, local_operands, parameters_of, weight_of
 from ..nn.lora_layer import Fusable, fusable
 from ..nn.lora_params import with_adapters
 from ..torch_private import shaped_like
 from ..torch_private.parallel_hooks import ROWWISE, redistribute_input, redistribute_output
-from .activations import ACTIVATIONS
+from .activations import FORMULAS, name_of
 from .base import Fusion, ModuleCall, dotted, holders_of
 from .shared_input import has_hooks_as_proved, is_column_parallel
 from .tracing.algebra import Algebra, Formula
@@ -33,17 +33,17 @@ class FeedForwardMatch(NamedTuple):
     parallel: bool = False
 
 
-def _forms(ups: Sequence[Node], values: Algebra) -> Iterator[tuple[Sequence[Node], Activation, Formula]]:
+def forms(ups: Sequence[Node], values: Algebra) -> Iterator[tuple[Sequence[Node], Activation, Formula]]:
     """Each way that the kernels can make `hidden` of these layers' outputs."""
-    for order, (kind, known) in itertools.product(itertools.permutations(ups), ACTIVATIONS.items()):
+    for order, (kind, formula) in itertools.product(itertools.permutations(ups), FORMULAS):
         first, width = values[order[0]], order[0].width or 0
         if len(order) == 2:
-            yield order, Activation(kind, True), known.formula(first) * values[order[1]]
+            yield order, Activation(kind, True), formula(first) * values[order[1]]
             continue
         left, right = (Formula.atom((COLUMNS, first.key(), start, start + width // 2)) for start in (0, width // 2))
-        yield order, Activation(kind), known.formula(first)
-        yield order, Activation(kind, True), known.formula(left) * right
-        yield order, Activation(kind, True, up_first=True), known.formula(right) * left
+        yield order, Activation(kind), formula(first)
+        yield order, Activation(kind, True), formula(left) * right
+        yield order, Activation(kind, True, up_first=True), formula(right) * left
 
 
 def _is_parallel(ups: Sequence[Node], down: Node) -> bool:
@@ -56,6 +56,26 @@ def _is_parallel(ups: Sequence[Node], down: Node) -> bool:
     if parallel or down_style:
         raise NotFusable("its parallel styles do not keep the activation sharded by features")
     return False
+
+
+def run_feed_forward(
+    found: Fusable, activation: Activation, low_memory: bool, x: Tensor, norm: Producer | None
+) -> Tensor:
+    (*ups, down), up_adapters, down_adapters = found
+    (own_x, first, sharded), last = local_operands(ups, x), parameters_of((down,))
+    if sharded is not None:
+        sharded = sharded.followed_by(down.weight, x)
+        last = sharded.local_parameters(last)
+    up_call = ups[0]._fp8_call(ups, own_x, first, sharded is not None, True)
+    if up_adapters:
+        first, up_call = with_adapters(up_adapters, own_x, first, up_call)
+    down_call = down._fp8_call((down,), own_x, last, sharded is not None, True, up_call.plan)
+    if down_adapters:
+        last, down_call = with_adapters(down_adapters, own_x, last, down_call)
+
+    calls, norm = FeedForwardCall(up_call, down_call, activation, low_memory), norm if sharded is None else None
+    y = feed_forward(for_function(own_x), first, last, calls, norm if up_call.plan.reads_norm else None)
+    return shaped_like(y, own_x) if sharded is None else sharded.output(shaped_like(y, own_x), x, down)
 
 
 class FeedForward(Fusion):
@@ -87,41 +107,24 @@ class FeedForward(Fusion):
             raise NotFusable("its hidden widths differ, or are not multiples of 16")
         if down.dtype != ups[0].dtype:
             raise NotFusable("its last layer gets another type than the first gives")
-        for order, activation, formula in _forms(ups, values):
+        for order, activation, formula in forms(ups, values):
             if formula.key() == values[hidden].key():
                 paths = tuple(call.path or () for call in (*order, down))
                 return FeedForwardMatch(paths, len(ups), (*activation,), dropout, _is_parallel(ups, down))
-        raise NotFusable("its activation is not SiLU, GELU or ReLU, gated or plain")
+        raise NotFusable("its activation is not SiLU, GELU, ReLU or its square, gated or plain")
 
     def can_run(self, module: nn.Module, match: FeedForwardMatch, x: Tensor) -> Fusable | None:
         return fusable(holders_of(module, match), match.stacked, x)
 
     def forward(self, module: Any, match: FeedForwardMatch, call: ModuleCall) -> Any:
-        (*ups, down), up_adapters, down_adapters = call.found
         if is_dynamo_compiling() and not has_hooks_as_proved(module, match):
             return call.unfused()
-        x = redistribute_input(ups[0], call.x) if match.parallel else call.x
-        (own_x, first, sharded), last = local_operands(ups, x), parameters_of((down,))
-        if sharded is not None:
-            sharded = sharded.followed_by(down.weight, x)
-            last = sharded.local_parameters(last)
-        up_call = ups[0]._fp8_call(ups, own_x, first, sharded is not None, True)
-        if up_adapters:
-            first, up_call = with_adapters(up_adapters, own_x, first, up_call)
-        down_call = down._fp8_call((down,), own_x, last, sharded is not None, True, up_call.plan)
-        if down_adapters:
-            last, down_call = with_adapters(down_adapters, own_x, last, down_call)
-
-        calls = FeedForwardCall(up_call, down_call, Activation(*match.activation), module._fp8.low_memory)
-        y = feed_forward(
-            for_function(own_x), first, last, calls, call.norm if up_call.plan.reads_norm and sharded is None else None
-        )
-        y = shaped_like(y, own_x)
-        y = y if sharded is None else sharded.output(y, x, down)
-        y = redistribute_output(down, y) if match.parallel else y
+        layers = call.found.layers
+        x = redistribute_input(layers[0], call.x) if match.parallel else call.x
+        y = run_feed_forward(call.found, Activation(*match.activation), module._fp8.low_memory, x, call.norm)
+        y = redistribute_output(layers[-1], y) if match.parallel else y
         return F.dropout(y, match.dropout) if match.dropout else y
 
     def describe(self, module: Any, match: FeedForwardMatch) -> str:
-        activation = Activation(*match.activation)
-        name = ACTIVATIONS[activation.kind].gated_name if activation.gated else ACTIVATIONS[activation.kind].name
+        name = name_of(Activation(*match.activation))
         return f"{name} feed-forward of {dotted(match.layers)}" + ", low memory" * module._fp8.low_memory

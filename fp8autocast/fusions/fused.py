@@ -6,10 +6,12 @@ compute in FP8 one by one.
 
 from __future__ import annotations
 
+import copy
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -18,7 +20,7 @@ from ..frames import local
 from ..functional.plan import autocast_dtype
 from ..kernels.producers import Producer
 from ..nn.base import LinearLayer
-from ..nn.class_swap import Mixin, original_class
+from ..nn.class_swap import Mixin, mix_in, original_class
 from ..nn.forwards import is_ours
 from ..nn.handover import take_norm
 from ..nn.linear import FP8Layer
@@ -52,6 +54,41 @@ def input_name(module: nn.Module) -> str | None:
     return next((one.name for one in forward_parameters(module)), None)
 
 
+class LiveMatches:
+    """For compiled code: `match_N` is the module's match for the Nth kind of call, as the module is now.
+
+    A match with a generated function is no literal, so Dynamo has to read it. Its guards read it again before each
+    call, which checks ours. See runtime/compiling.py for how Dynamo is kept from tracing the read.
+    """
+
+    keys: ClassVar[list[tuple[Any, ...]]] = []
+
+    def __init__(self, module: Fused) -> None:
+        self.module = weakref.ref(module)
+
+    @never_traced
+    def __getattr__(self, name: str) -> Match | None:
+        if not name.startswith("match_") or (module := self.module()) is None:
+            raise AttributeError(name)
+        proof = remembered_proof(module, self.keys[int(name.removeprefix("match_"))])
+        return None if proof is None else proof.match
+
+
+def _show_match(module: Fused, *key: Any) -> str | None:
+    """The name of the attribute, if the match is worth compiling."""
+    live, keys = module._fp8.live, LiveMatches.keys
+    keys += [key] * (key not in keys)
+    match = getattr(live, name := f"match_{keys.index(key)}")
+    if match is None or not match.helps_compiler:
+        return None
+    vars(live)[name] = match
+    return name
+
+
+def _hide_match(module: Fused, name: str) -> None:
+    del vars(module._fp8.live)[name]
+
+
 @dataclass
 class FusedState:
     candidates: tuple[Candidate, ...]
@@ -62,6 +99,7 @@ class FusedState:
     proofs: dict[tuple[Any, ...], list[Proof]] = field(default_factory=dict)  # by candidate and signature
     tracings: int = 0
     among_frozen: bool = False  # frozen layers need no block, and nor do the norms and the RoPE around them
+    live: Any = None  # LiveMatches
 
     def is_on(self) -> bool:
         """For a fusion without layers of its own. Outside a block, a compiler folds norms into the casts by itself."""
@@ -75,7 +113,7 @@ class FusedState:
     def __getstate__(self) -> dict[str, Any]:
         # Guards know objects by their identity, which a copy does not keep. So a copy proves its fusions again.
         plain = tuple((fusion.name, layers, stacked) for fusion, layers, stacked in self.candidates)
-        return self.__dict__ | {"candidates": plain, "proofs": {}, "tracings": 0}
+        return self.__dict__ | {"candidates": plain, "proofs": {}, "tracings": 0, "live": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # 0.2.0 stored each fusion with its match. Several of its fusions may be one of today's.
@@ -130,6 +168,12 @@ def _match_for(module: Fused, index: int, call: ModuleCall, earlier: Any) -> Mat
         proof = remembered_proof(module, key)
         match = None if proof is None else proof.match
         return match if earlier is None else as_in_first_pass(earlier, key, match)
+    if module._fp8.candidates[index].fusion.generates_code:
+        if (name := at_trace_time(_show_match, module, *key)) is None:
+            return None
+        match = getattr(module._fp8.live, name)
+        at_trace_time(_hide_match, module, name)
+        return match
     # One graph may serve many modules, so the guards must be Dynamo's own. It makes them for what it sees being read,
     # so it is shown the module's own forward, in which FP8 layers then do nothing. The compiler drops those ops.
     match = at_trace_time(_match_now, module, *key)
@@ -201,8 +245,14 @@ class Fused(Mixin):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        attach(self, self._fp8 if self._fp8.live is None else copy.copy(self._fp8))  # a shallow copy needs its own
         if all("_modules" in vars(child) for child in self._modules.values() if child is not None):  # or in a cycle
             join_stacks(self)
+
+
+def attach(module: Any, state: FusedState) -> None:
+    vars(module)["_fp8"], state.live = state, LiveMatches(module)
+    mix_in(module, Fused)
 
 
 def join_stacks(module: Any, *_: object) -> None:

@@ -12,13 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from ..errors import InputError
 from ..kernels.enums import MAX_NORM_WIDTH, ActivationKind
 from ..kernels.producers import Activation
-from ..nn.class_swap import mix_in
 from ..nn.layers import assign_scale_rows, stack
 from ..nn.linear import Linear
 from .base import Candidate
 from .decoder_steps import normalized_by
 from .feed_forward import FeedForward
-from .fused import Fused, FusedState
+from .fused import Fused, FusedState, attach
 from .norm import Norm
 
 _NORMS = {"rmsnorm": nn.RMSNorm, "layernorm": nn.LayerNorm}
@@ -43,8 +42,7 @@ def _fused_norm(name: str, width: int, eps: float, factory: dict[str, Any]) -> n
         raise InputError(f"eps={eps!r} is not valid; pass a small positive number.")
     norm = _choice("norm", name, _NORMS)(width, eps=eps, **factory)
     if width % 8 == 0 and width <= MAX_NORM_WIDTH:
-        norm._fp8 = FusedState((Candidate(Norm()),), width, feeds_fp8=True)
-        mix_in(norm, Fused)
+        attach(norm, FusedState((Candidate(Norm()),), width, feeds_fp8=True))
     return norm
 
 
@@ -110,7 +108,7 @@ class MLP(Fused, _Unfused):
         if self.gate is not None:
             stack([self.gate, self.up])
         candidate = Candidate(FeedForward(), tuple((name,) for name in names), len(names) - 1)
-        self._fp8 = FusedState((candidate,), features, low_memory=bool(low_memory))
+        attach(self, FusedState((candidate,), features, low_memory=bool(low_memory)))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if self.norm is None:

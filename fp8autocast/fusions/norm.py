@@ -22,6 +22,7 @@ from .tracing.algebra import Algebra, Formula, standardized
 from .tracing.graph import TENSOR, Node, NotFusable, Path, Trace
 
 SHORT_ROW = 512
+NormParameters = tuple[Any, Any, NormKind]  # the weight, the bias and the settings
 
 
 class NormMatch(NamedTuple):
@@ -40,23 +41,40 @@ def _eps_of(formula: Formula) -> float:
     return dict(atoms[0][1]).get(frozenset(), 0.0) if atoms and atoms[0][0] == "base" else 0.0
 
 
-def _parameters(module: nn.Module, match: NormMatch, x: Tensor) -> tuple[Any, Any, NormKind] | None:
-    """The weight, the bias and the settings. None unless the kernel can read them beside x."""
+def match_norm(trace: Trace) -> NormMatch:
+    trace.require_complete_and_pure()
+    x, y = trace.input, trace.result
+    if not x.width or x.width % 8 or x.width > MAX_NORM_WIDTH:
+        raise NotFusable(f"its width, {x.width}, is not a multiple of 8 up to {MAX_NORM_WIDTH}")
+    algebra = Algebra(trace.steps, x.dtype)
+    if not isinstance(y, Node) or y.dtype != x.dtype:
+        raise NotFusable("its output may have another type than its input")
+    used = {one for step in trace.steps for one in step.operands() if one.op == TENSOR}
+    own = {one.path[0]: algebra[one] for one in used if one.path and len(one.path) == 1 and one.args == ((x.width,),)}
+    found, eps = algebra[y].key(), _eps_of(algebra[y])
+    for weight, bias in itertools.product([*own, None], repeat=2) if len(own) <= 2 else ():
+        for centered, one_plus in itertools.product((False, True), repeat=2):
+            formula = standardized(algebra[x], eps, centered)
+            formula = formula if weight is None else formula * (own[weight] + float(one_plus))
+            if eps >= 0 and (formula if bias is None else formula + own[bias]).key() == found:
+                return NormMatch(eps, centered, one_plus, weight, bias)
+    raise NotFusable("its formula is not that of RMSNorm or LayerNorm over the last dimension")
+
+
+def parameters_of_norm(module: nn.Module, match: NormMatch) -> NormParameters:
     weight = None if match.weight is None else parameter_of(module, match.weight)
     bias = None if match.bias is None else parameter_of(module, match.bias)
-    for one in (weight, bias):
-        if one is not None and (one.dtype != x.dtype or one.device != x.device):
-            return None
     return weight, bias, NormKind(match.eps, match.centered, match.one_plus)
 
 
-def plain_parameters(module: nn.Module, match: NormMatch, x: Tensor) -> tuple[Any, Any, NormKind] | None:
-    """The same, unless a tensor is of a kind that the kernel does not take."""
-    found = _parameters(module, match, x) if x.dtype in HIGH_PRECISION and not x.is_meta else None
-    for one in (x, *found[:2]) if found else ():
-        if one is not None and type(one) is not Tensor and type(one) is not nn.Parameter and not is_plain(one):
-            return None
-    return found
+def kernel_takes(x: Tensor, weight: Any, bias: Any, sharded: bool = False) -> bool:
+    """With `sharded`, tensors of any kind will do."""
+    for one in (x, weight, bias):
+        if one is not None and (one.dtype != x.dtype or one.device != x.device):
+            return False
+        if not (one is None or type(one) is Tensor or type(one) is nn.Parameter or sharded or is_plain(one)):
+            return False
+    return x.dtype in HIGH_PRECISION and not x.is_meta
 
 
 class Norm(Fusion):
@@ -75,25 +93,7 @@ class Norm(Fusion):
         return shape[0] if not shapes and len(shape) == 1 and type(shape[0]) is int and shape[0] > 1 else None
 
     def match(self, module: nn.Module, trace: Trace) -> NormMatch:
-        trace.require_complete_and_pure()
-        x, y = trace.input, trace.result
-        if not x.width or x.width % 8 or x.width > MAX_NORM_WIDTH:
-            raise NotFusable(f"its width, {x.width}, is not a multiple of 8 up to {MAX_NORM_WIDTH}")
-        algebra = Algebra(trace.steps, x.dtype)
-        if not isinstance(y, Node) or y.dtype != x.dtype:
-            raise NotFusable("its output may have another type than its input")
-        used = {one for step in trace.steps for one in step.operands() if one.op == TENSOR}
-        own = {
-            one.path[0]: algebra[one] for one in used if one.path and len(one.path) == 1 and one.args == ((x.width,),)
-        }
-        found, eps = algebra[y].key(), _eps_of(algebra[y])
-        for weight, bias in itertools.product([*own, None], repeat=2) if len(own) <= 2 else ():
-            for centered, one_plus in itertools.product((False, True), repeat=2):
-                formula = standardized(algebra[x], eps, centered)
-                formula = formula if weight is None else formula * (own[weight] + float(one_plus))
-                if eps >= 0 and (formula if bias is None else formula + own[bias]).key() == found:
-                    return NormMatch(eps, centered, one_plus, weight, bias)
-        raise NotFusable("its formula is not that of RMSNorm or LayerNorm over the last dimension")
+        return match_norm(trace)
 
     def can_run(self, module: Any, match: NormMatch, x: Tensor) -> bool:
         state = module._fp8
@@ -103,13 +103,13 @@ class Norm(Fusion):
         return not (is_dynamo_compiling() and not state.feeds_fp8 and state.width < SHORT_ROW)
 
     def forward(self, module: Any, match: NormMatch, call: ModuleCall) -> Any:
-        if (parameters := plain_parameters(module, match, call.x)) is None:
-            found = _parameters(module, match, call.x)
-            return call.unfused() if found is None else _on_shards(call, *found)
+        parameters = parameters_of_norm(module, match)
+        if not kernel_takes(call.x, *parameters[:2]):
+            return _on_shards(call, *parameters)
         y, stats = normalize(x := for_function(call.x), *parameters)
         y = shaped_like(y, call.x)
         if is_dynamo_compiling() and module._fp8.feeds_fp8 and not has_hooks(module):
-            producer = producer_of(x, stats, *parameters)
+            producer: Any = producer_of(x, stats, *parameters)
             y = y.view_as(y)  # under a checkpoint, Dynamo will not annotate an autograd function's output
             y._fp8_norm = NormOutput(producer)  # type: ignore[attr-defined]
         return y
@@ -121,7 +121,7 @@ class Norm(Fusion):
 def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
     """Under sequence parallelism each rank has whole tokens."""
     x: Any = call.x
-    if is_distributed(x):
+    if is_distributed(x) and kernel_takes(x, weight, bias, sharded=True):
         from ..nn import sharded  # imports DTensor
 
         if sharded.has_whole_rows(x, [one for one in (weight, bias) if one is not None]) and is_plain(

@@ -11,18 +11,19 @@ import torch
 from torch import nn
 
 from ..formats import HIGH_PRECISION
-from ..nn.class_swap import hides_forward, mix_in, original_class
+from ..nn.base import LinearLayer, weight_of
+from ..nn.class_swap import hides_forward, original_class
 from ..nn.linear import is_frozen
 from ..nn.lora_layer import adopt
 from ..nn.lora_params import adapters_of, base_of
 from ..torch_private import has_hooks
 from . import FUSIONS
 from .base import Candidate, Fusion, Match, Proof, child_at, holders_of, layers_of
-from .decoder_layer import DecoderLayer
-from .fused import Fused, FusedState, choose, forward_parameters, has_stock_forward, input_name, prove_candidate
+from .decoder_layer import DecoderLayer, holds_blocks
+from .fused import Fused, FusedState, attach, choose, forward_parameters, has_stock_forward, input_name, prove_candidate
 from .norm_links import adds_around_norms, handed_over, overwritten_inputs
 from .tracing.graph import Path
-from .tracing.tracer import PLAIN_VALUE, THE_INPUT, Settings, Signature, trace_forward
+from .tracing.tracer import PLAIN_VALUE, THE_INPUT, USUAL_RANK, Settings, Signature, trace_forward
 
 MAX_DEPTH = 3  # of a fusion's layers below its module
 _ALSO_THE_INPUT = ("key", "value", "k", "v")
@@ -39,7 +40,8 @@ def _likely_calls(module: nn.Module, width: int) -> Iterator[Signature]:
     ]
     optional = [(one.name, PLAIN_VALUE) for one in others if one.default is None]
     for more in ([], *([one] for one in optional), *([optional] if len(optional) > 1 else [])):
-        yield Signature((THE_INPUT,), (*required, *more), dtypes[0] if dtypes else torch.float32, width, None)
+        dtype, named = dtypes[0] if dtypes else torch.float32, (*required, *more)
+        yield Signature((THE_INPUT,), named, dtype, width, None, (USUAL_RANK,) * (1 + len(named)))
 
 
 def _first_proof(module: nn.Module, width: int, prove: Callable[[Signature], Proof]) -> Proof:
@@ -79,6 +81,7 @@ class FusionPlan:
     parents: dict[nn.Module, FusedState] = field(default_factory=dict)  # with residual additions around their norms
     feeders: dict[nn.Module, FusedState] = field(default_factory=dict)  # that only pass a norm's output to a layer
     wrappers: list[nn.Module] = field(default_factory=list)  # of adapters
+    others: list[nn.Module] = field(default_factory=list)  # that may turn out to be blocks; the outermost first
 
     def stacks(self) -> list[list[Any]]:
         firsts = [(module, state.candidates[0]) for module, state in self.states.items()]
@@ -90,8 +93,26 @@ class FusionPlan:
         # A cast gains from reading a norm's input only where backward casts again.
         for module, state in (self.states | self.parents | (self.feeders if recasts else {})).items():
             state.low_memory = low_memory
-            vars(module)["_fp8"] = state
-            mix_in(module, Fused)
+            attach(module, state)
+        _fuse_other_blocks(self.others, low_memory)
+
+
+def _fuse_other_blocks(modules: list[nn.Module], low_memory: bool) -> None:
+    """Those whose transcript has a form that they spell out. That needs their layers and norms as they will run."""
+    covered, verdicts = set[nn.Module](), dict[tuple[type, ...], bool]()
+    for module in modules:
+        layers = [one for one in module.modules() if isinstance(one, LinearLayer)]
+        if module in covered or not layers or holds_blocks(module):
+            continue
+        if not isinstance(module, Fused):
+            widths = [weight_of(one).shape[-1] for one in layers]
+            width, kind = max(widths, key=widths.count), tuple(map(type, module.modules()))
+            if kind not in verdicts:
+                match: Any = _proof_before_fusing(DecoderLayer(), module, width, Settings(_among(layers))).match
+                verdicts[kind] = match is not None and bool(match.description)
+            if verdicts[kind]:
+                attach(module, FusedState((Candidate(DecoderLayer()),), width, input_name(module), low_memory))
+        covered.update(module.modules() if isinstance(module, Fused) else ())
 
 
 def _plan_module(module: nn.Module, layers: set[nn.Module]) -> FusedState | None:
@@ -169,6 +190,7 @@ def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool =
             free -= {layer for one in state.candidates for layer in layers_of(module, one)}
     for module in modules if layers else ():
         _link_norms(module, every, plan)
+        plan.others += [module] * (not every.isdisjoint(module.modules()))
     return plan
 
 

@@ -49,6 +49,11 @@ def has_hooks_as_proved(module: nn.Module, match: Any) -> bool:
     return not any([has_hooks(one) for one in holders_of(module, match)])
 
 
+def may_lose_none(match: SharedInputMatch) -> bool:
+    """In eager mode a layer outside the loss gets None. A compiled graph would give it zeros."""
+    return torch.is_grad_enabled() and not match.inseparable
+
+
 def _changes_only_an_output(step: Node) -> bool:
     target = step.args[0] if step.args else None
     while isinstance(target, Node) and target.op != LAYER:
@@ -148,9 +153,7 @@ class SharedInput(Fusion):
         return [redistribute_output(layer, y) for layer, y in zip(stack.layers, outputs, strict=True)]
 
     def forward(self, module: nn.Module, match: SharedInputMatch, call: ModuleCall) -> Any:
-        # In eager mode a layer outside the loss gets None. A compiled graph would give it zeros.
-        may_lose_none = torch.is_grad_enabled() and not match.inseparable
-        if torch.compiler.is_dynamo_compiling() and (may_lose_none or not has_hooks_as_proved(module, match)):
+        if torch.compiler.is_dynamo_compiling() and (may_lose_none(match) or not has_hooks_as_proved(module, match)):
             return call.unfused()
         x = call.x
         ready = SiblingOutputs(holders_of(module, match), self.outputs(match, call.found, x, call.norm))

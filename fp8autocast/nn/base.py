@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ..errors import InputError
 from ..functional.autograd import linear
 from ..functional.plan import LinearCall, LinearPlan, autocast_dtype
+from ..kernels.enums import ProducerKind
 from ..kernels.producers import Producer
 from ..kernels.quantized import as_matrix
 from ..tensor.frozen import FrozenTensor
@@ -127,17 +128,27 @@ def local_operands(layers: Sequence[Any], x: Tensor) -> tuple[Tensor, list[Any],
 
 
 def project(
-    layers: Sequence[Any], x: Tensor, norm: Producer | None = None, adapters: Sequence[Adapter] = ()
+    layers: Sequence[Any],
+    x: Tensor,
+    producer: Producer | None = None,
+    adapters: Sequence[Adapter] = (),
+    widths: tuple[int, ...] = (),
 ) -> Sequence[Tensor]:
-    """Each layer's output for x, with its adapters' terms. `norm` computes x, and is read in its place."""
+    """Each layer's output for x, with its adapters' terms; with `widths`, those parts of a single layer's.
+
+    `producer` computes x, and is read in its place. A norm is read only where that pays.
+    """
     own_x, parameters, sharded = local_operands(layers, x)
     call = layers[0]._fp8_call(layers, own_x, parameters, sharded is not None)
     if adapters:  # each one's gradient comes from its own layer's output
         parameters, call = with_adapters(adapters, own_x, parameters, call)
-        call = call._replace(plan=call.plan._replace(widths=call.plan.out_features))
+        widths = call.plan.out_features
+    if widths:
+        call = call._replace(plan=call.plan._replace(widths=widths))
     plan = call.plan
-    norm = norm if norm is not None and sharded is None and plan.reads_norm else None
-    outputs = linear(for_function(own_x), parameters, call, norm)
+    if producer is not None and producer.kind == ProducerKind.NORM and not (sharded is None and plan.reads_norm):
+        producer = None
+    outputs = linear(for_function(own_x), parameters, call, producer)
     if len(outputs) < len(layers):  # frozen layers share one GEMM, which is faster on few tokens
         outputs = [part.contiguous() for part in outputs[0].split(list(plan.out_features), -1)]
     if outputs[0].dim() != x.dim():

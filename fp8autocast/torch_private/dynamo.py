@@ -41,16 +41,31 @@ def _trace_time_result() -> Any:
     return _trace_time.result
 
 
+def _value_of(variable: Any) -> Any:
+    """A constant; for a tensor, its fake. A symbolic number becomes static."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if (variable := variable.realize()).is_python_constant():
+        return variable.as_python_constant()
+    if isinstance(vars(variable).get("items"), list):
+        return tuple(map(_value_of, variable.items))
+    example = variable.as_proxy().node.meta["example_value"]
+    return example if isinstance(example, Tensor) else guard_scalar(example)
+
+
 def _call_with_real_values(context: Any) -> None:
     function, owner, constants = (
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
         for name in ("function", "owner", "constants")
     )
-    _trace_time.result = function.fn(owner.value, *constants.as_python_constant())
+    _trace_time.result = function.fn(owner.value, *_value_of(constants))
 
 
 def at_trace_time(function: Callable[..., T], owner: object, *constants: object) -> T:
-    """While Dynamo traces: calls `function` on the real `owner`, and adds no guard. The result must be literals."""
+    """While Dynamo traces: calls `function` on the real `owner`, and adds no guard on that.
+
+    The result must be literals.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(_call_with_real_values)

@@ -144,7 +144,10 @@ UNPROVABLE = {
 def test_what_cannot_be_proved_is_left_with_its_reason_and_no_trace(reason):
     model, states, tracer = Block(UNPROVABLE[reason]), (random.getstate(), torch.get_rng_state()), sys.gettrace()
     report = fp8.summary(fp8.convert(model))
-    assert not report.fused and reason in report.not_fused[""] and reason in str(report) and type(model) is Block
+    if reason in ("index", "branch", "rand", "in place"):  # a transcript keeps these, and fuses what lies between
+        assert "feed-forward of up, down" in report.fused[""]
+    else:
+        assert not report.fused and reason in report.not_fused[""] and reason in str(report) and type(model) is Block
     assert not model.log and random.getstate() == states[0] and torch.equal(torch.get_rng_state(), states[1])
     assert sys.gettrace() is tracer
 

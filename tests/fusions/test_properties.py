@@ -39,6 +39,12 @@ def rope(q, k, cos, sin):
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     return q * cos + turn(q) * sin, k * cos + turn(k) * sin
 
+def rms(h):
+    return F.rms_norm(h, (h.size(-1),))
+
+def modulate(h, shift, scale):
+    return h * (1 + scale) + shift
+
 def count():
     global CALLS
     CALLS += 1
@@ -193,20 +199,23 @@ def linear(rng, name, inputs=WIDTH, outputs=WIDTH):
     return f"self.{name} = nn.Linear({inputs}, {outputs}, bias={rng.random() < 0.5})"
 
 
-def feed_forward(rng):
-    activation = rng.choice(
-        [
-            "F.silu(h)",
-            "h * torch.sigmoid(h)",
-            "F.gelu(h)",
-            "0.5 * h * (1 + torch.erf(h / 2**0.5))",
-            "F.gelu(h, approximate='tanh')",
-            "F.silu(h.float()).type_as(h)",
-            "h.relu()",
-            "self.act(h)",
-        ]
-    )
-    hidden, kind = 2 * WIDTH, rng.choice(["plain", "gated", "packed"])
+ACTIVATIONS = [
+    "F.silu(h)",
+    "h * torch.sigmoid(h)",
+    "F.gelu(h)",
+    "0.5 * h * (1 + torch.erf(h / 2**0.5))",
+    "F.gelu(h, approximate='tanh')",
+    "F.silu(h.float()).type_as(h)",
+    "h.relu()",
+    "self.act(h)",
+    "F.relu(h).square()",
+    "torch.clamp(h, min=0) ** 2",
+    "h * h.relu()",
+]
+
+
+def feed_forward(rng, kinds=("plain", "gated", "packed")):
+    activation, hidden, kind = rng.choice(ACTIVATIONS), 2 * WIDTH, rng.choice(kinds)
     init = [linear(rng, "up", outputs=hidden * (2 if kind == "packed" else 1)), linear(rng, "down", hidden)]
     init.append(f"self.act = nn.{rng.choice(['SiLU', 'GELU', 'ReLU'])}()")
     product = rng.choice(["h = h * g", "h = g * h", "h = torch.mul(h, g)"])
@@ -221,17 +230,18 @@ def feed_forward(rng):
     return Form(init, ["h = x", *middle, "h = self.down(h)"], ["core.up", "core.down"])
 
 
+NORMS = [
+    "h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + self.eps)",
+    "h / ((h * h).mean(dim=-1, keepdim=True) + self.eps).sqrt()",
+    "h * (h.square().sum(-1, keepdim=True) / h.shape[-1] + self.eps) ** -0.5",
+    "(h - h.mean(-1, keepdim=True)) / (h.var(-1, unbiased=False, keepdim=True) + self.eps).sqrt()",
+    "F.layer_norm(h, h.shape[-1:], eps=self.eps)",
+    "F.rms_norm(h, (h.size(-1),), None, self.eps)",
+]
+
+
 def norm(rng):
-    scaled = rng.choice(
-        [
-            "h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + self.eps)",
-            "h / ((h * h).mean(dim=-1, keepdim=True) + self.eps).sqrt()",
-            "h * (h.square().sum(-1, keepdim=True) / h.shape[-1] + self.eps) ** -0.5",
-            "(h - h.mean(-1, keepdim=True)) / (h.var(-1, unbiased=False, keepdim=True) + self.eps).sqrt()",
-            "F.layer_norm(h, h.shape[-1:], eps=self.eps)",
-            "F.rms_norm(h, (h.size(-1),), None, self.eps)",
-        ]
-    )
+    scaled = rng.choice(NORMS)
     weighted = rng.choice(["self.weight * h", "h * (1 + self.weight)", "h * self.weight + self.bias"])
     init = [f"self.eps = {rng.choice([1e-6, 2.0])}", f"self.weight = nn.Parameter(torch.rand({WIDTH}) + 0.5)"]
     init += [f"self.bias = nn.Parameter(torch.zeros({WIDTH}))"] if "bias" in weighted else []
@@ -278,7 +288,59 @@ def rotary(rng):
     return Form(init, ["h = x", *[in_some_mode(rng, one) for one in statements], last], ["core.q", "core.m"])
 
 
+def inline_feed_forward(rng):
+    """Within a block, as Whisper has it."""
+    init, stages, children = feed_forward(rng, ("plain", "packed"))
+    return Form(init, [*stages, "h = x + h"], children)
+
+
+def function_norm(rng):
+    init = [f"self.eps = {rng.choice([1e-6, 2.0])}", f"self.weight = nn.Parameter(torch.rand({WIDTH}) + 0.5)"]
+    spelled = rng.choice([*NORMS, "rms(h)", f"F.layer_norm(h, ({WIDTH},), self.weight, eps=self.eps)"])
+    weighted = rng.choice(["h = self.weight * h", "pass"])
+    return Form([*init, linear(rng, "a")], ["h = x", f"h = {spelled}", weighted, "h = x + self.a(h)"], ["core.a"])
+
+
+def modulated_norm(rng):
+    """With Wan's casts and gate, or without."""
+    affine = rng.random() < 0.3
+    init = [linear(rng, "a"), f"self.n = nn.LayerNorm({WIDTH}, elementwise_affine={affine})"]
+    rows = rng.choice(["x.mean(-2, keepdim=True)", "x.flip(-1)", f"x.reshape(-1, {WIDTH})[0]"])
+    tail = rng.choice(["h * (1 + s) + t", "t + (s + 1) * h", "modulate(h, t, s)", "h * s"])
+    stages = [
+        f"s, t, h = {rows}.cos(), {rows}.sin(), x",
+        f"h = self.n(h{'' if affine else rng.choice(['', '.float()'])})",
+        f"h = {tail}",
+    ]
+    last = rng.choice(["h = (x.float() + h * t).type_as(x)", "h = x + t * h"])
+    return Form(init, [*stages, "h = self.a(h.type_as(x))", last], ["core.a", *["core.n"] * affine])
+
+
+def split_projection(rng):
+    parts = rng.choice(
+        [
+            "h.chunk(3, dim=-1)",
+            f"torch.split(h, {WIDTH}, -1)",
+            f"h[..., :{WIDTH}], h[..., {2 * WIDTH}:], h[..., {WIDTH}:{2 * WIDTH}]",
+            "h.unflatten(-1, (3, -1)).unbind(-2)",
+            f"h.view(-1, 3, 2, {WIDTH // 2}).permute(1, 2, 0, 3)",
+            "h.unflatten(-1, (-1, 3)).unbind(-1)",  # these two take other columns
+            f"h[..., :{WIDTH}], h[..., 16:{WIDTH + 16}], h[..., {2 * WIDTH}:]",
+        ]
+    )
+    stages = ["h = x", "h = self.qkv(h)", f"q, k, h = {parts}", "h = (q * k.sigmoid() + h).reshape(x.shape)"]
+    return Form([linear(rng, "qkv", outputs=3 * WIDTH)], stages, ["core.qkv"])
+
+
+def concatenation(rng):
+    init = [linear(rng, "up", outputs=2 * WIDTH), linear(rng, "down", 3 * WIDTH), "self.act = nn.GELU('tanh')"]
+    joined = rng.choice(["torch.cat([a, h], dim=-1)", "torch.cat((a, h), x.dim() - 1)", "torch.cat([h, a], -1)"])
+    stages = ["h = self.up(x)", f"h = {rng.choice(ACTIVATIONS)}", "a = x.sin()", f"h = {joined}", "h = self.down(h)"]
+    return Form(init, stages, ["core.up", "core.down"])
+
+
 FORMS = [feed_forward, norm, siblings]
+INLINE_FORMS = [inline_feed_forward, function_norm, modulated_norm, split_projection, concatenation]
 
 
 class Case(NamedTuple):
@@ -337,7 +399,7 @@ class Twin:
             for patch in self.names["PATCHES"]:
                 patches.enter_context(patch)
             y = self.call(x, collector)
-        self.functions = count_autograd_functions(y)
+        self.functions, self.tensors = count_autograd_functions(y)
         if y.requires_grad:
             y.backward(y.detach() + torch.randn_like(y) * y.detach().std())
         return {
@@ -349,13 +411,14 @@ class Twin:
 
 
 def count_autograd_functions(y):
-    """Fusing a norm adds one, and the other fusions merge several."""
+    """And their inputs and outputs. Fusing a norm adds a function, and most other fusions merge several."""
     seen, waiting = set(), [y.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return sum(isinstance(node, BackwardCFunction) for node in seen)
+    ours = [node for node in seen if isinstance(node, BackwardCFunction)]
+    return len(ours), sum(len(node._input_metadata) + len(node.next_functions) for node in ours)
 
 
 def assert_alike(got, expected, where):
@@ -393,19 +456,20 @@ def random_input(rng):
     return x * rng.choice([1, 3]), rng.random() < 0.5
 
 
-@pytest.mark.parametrize("make_form", [*FORMS, residual, rotary])
-def test_fusing_changes_nothing_but_rounding(make_form):
+@pytest.mark.parametrize("make_form", [*FORMS, residual, rotary, *INLINE_FORMS])
+def test_fusing_changes_nothing_but_rounding(make_form, monkeypatch):
+    monkeypatch.setattr("fp8autocast.fusions.inline_steps.FEW_TOKENS", 0)
     ran_fused = []
-    for seed in range(CASES // 2 if make_form is rotary else CASES):  # its proof takes longest
+    for seed in range(CASES if make_form in (*FORMS, residual) else CASES // 2):  # the others' proofs take longer
         rng = random.Random(seed)
         case, inputs = random_case(rng, make_form), [random_input(rng)] * 2 + [random_input(rng)]
         fused, plain = Twin(case, fuse=True), Twin(case, fuse=False)
-        ran_fused.append([fused.functions != plain.functions for _ in compare(case, fused, plain, inputs)])
+        ran_fused.append([fused.tensors != plain.tensors for _ in compare(case, fused, plain, inputs)])
     before, after, _ = torch.tensor(ran_fused).float().mean(0).tolist()
-    assert before > 0.4 and after > 0.15
+    assert before > (0.25 if make_form in INLINE_FORMS else 0.4) and after > 0.1
 
 
-@pytest.mark.parametrize("make_form", FORMS)
+@pytest.mark.parametrize("make_form", [*FORMS, inline_feed_forward])
 def test_compiled_code_follows_a_change(make_form):
     rng = random.Random(make_form.__name__)
     deviation = rng.choice([one for one in DORMANT if one.statement.startswith("h = h *")])

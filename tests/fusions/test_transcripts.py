@@ -107,6 +107,7 @@ TRANSCRIBED = {
     "in place": "h += 1\nh[..., :4] = 0\nh = F.relu(h, True)",
     "a buffer changed in place": "self.gain.add_(1)\nh = h * self.gain.clone()",
     "unpacked shapes": "h = h.view(*x.shape[:-1], 2, -1).flip(-2).reshape(x.size()[:-1] + (-1,))",
+    "a shape of unknown length": "g = self.helper(h)[0]\nh = g.view(*g.shape[:-1], 2, -1).flip(-2).flatten(-2)",
     "keywords": "h = h * kwargs.pop('other', 1)\nmore = (len(kwargs),)",
     "a class": "both = self.helper(h)\nh = both[0] if isinstance(both, tuple) else both",
     "random numbers": "h = F.dropout(h, 0.5) + torch.rand_like(h)",
@@ -121,6 +122,7 @@ LEFT = {
     "another grad mode": "with torch.no_grad():\n    h = h * 2",
     "identity": "h = -h if h.contiguous() is h else h",
     "a loop over a tensor": "for row in x.detach():\n    h = h + row.mean()",
+    "the length of such a shape": "g = self.helper(h)[0]\nh = h * len((*g.shape, 1))",
     "text": "more = (len(f'{x.shape}'),)",
     "a try": "try:\n    h = h.view(3, -1)\nexcept RuntimeError:\n    h = -h",
 }

@@ -135,6 +135,8 @@ class Algebra:
             return self._reduction(op, self[x], x.width, options)
         if op == "gelu" and not others and set(options) <= {"approximate"}:
             return gelu(self[x], options.get("approximate", "none"))
+        if op in ("clamp", "clamp_min") and not others and options == {"min": 0}:
+            return self[x].through("clamp")  # unlike ReLU, it passes a gradient on at zero
         if not options and op in _BINARY and len(others) == 1:
             return _BINARY[op](self[x], self[others[0]])
         if not options and op == "pow" and len(others) == 1 and type(others[0]) in (int, float):

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from ...torch_private import MAY_HAVE_HOOKS, has_hooks
-from .codegen import Namespace
+from .codegen import Namespace, is_name
 
 ABSENT = type("Absent", (), {})()
 _CONSTANTS = frozenset(
     {type(None), bool, int, float, str, bytes, type(...), torch.dtype, torch.device, torch.memory_format, CodeType}
 )
+
+
+_COMPARED_BY_IDENTITY = type(None), bool, CodeType, torch.dtype
 
 
 def is_constant(value: object) -> bool:
@@ -33,15 +36,23 @@ def namespace() -> Namespace:
 class Reader:
     """One way to read a value: a Python expression of an owner `{0}` and a key `{1}`. It gives ABSENT for no value."""
 
-    def __init__(self, expression: str, if_present: str | None = None) -> None:
-        self.expression = expression
+    def __init__(self, expression: str, attribute_of: str | None = None, if_present: str | None = None) -> None:
+        self.expression, self.attribute_of = expression, attribute_of
         self.if_present = if_present or expression  # a shorter one, for where a guard has found the value
         self.read = namespace().function("read", ("owner", "key"), ["return " + expression.format("owner", "key")])
 
+    @staticmethod
+    def of_attribute(owner: str) -> Reader:
+        return Reader(f"getattr({owner}, {{1}}, ABSENT)", attribute_of=owner)
 
-ATTRIBUTE = Reader("getattr({0}, {1}, ABSENT)")
-CLASS_ATTRIBUTE = Reader("getattr(type({0}), {1}, ABSENT)")
-ORIGINAL_CLASS_ATTRIBUTE = Reader("getattr(type({0}).__dict__.get('_fp8_original', type({0})), {1}, ABSENT)")
+    def expecting(self, key: object) -> str:
+        """The fastest expression. It may raise AttributeError where there is no value."""
+        return f"{self.attribute_of}.{key}" if self.attribute_of and is_name(key) else self.expression
+
+
+ATTRIBUTE = Reader.of_attribute("{0}")
+CLASS_ATTRIBUTE = Reader.of_attribute("type({0})")
+ORIGINAL_CLASS_ATTRIBUTE = Reader.of_attribute("type({0}).__dict__.get('_fp8_original', type({0}))")
 INHERITED_FORWARD = Reader("super({1}, type({0})).forward if isinstance({0}, {1}) else ABSENT")
 GLOBAL = Reader("{0}.__globals__[{1}] if {1} in {0}.__globals__ else {0}.__builtins__.get({1}, ABSENT)")
 CELL = Reader("ABSENT if {0}.__closure__[{1}] == EMPTY_CELL else {0}.__closure__[{1}].cell_contents")
@@ -54,7 +65,7 @@ PARTS = {
     table: Reader(
         f"{{0}}.{table}[{{1}}] if {{1}} in {{0}}.{table} and {{1}} not in {{0}}.__dict__"
         " and {1} not in type({0}).__dict__ else getattr({0}, {1}, ABSENT)",
-        f"{{0}}.{table}[{{1}}]",
+        if_present=f"{{0}}.{table}[{{1}}]",
     )
     for table in ("_modules", "_parameters", "_buffers")
 }
@@ -79,7 +90,7 @@ def _test_for(value: Any) -> tuple[str, tuple[object, ...]]:
             kind,
             (value.__name__, id(value.__self__)),
         )
-    if is_constant(value) and value == value:
+    if is_constant(value) and value == value and kind not in _COMPARED_BY_IDENTITY:
         return "type({0}) is {1} and {0} == {2}", (kind, value)
     if is_harmless_to_hold(value):
         return "{0} is {1}", (value,)
@@ -107,6 +118,8 @@ class Guards:
         """One function for them all, since a decoder layer has hundreds."""
         names, lines = namespace(), []
         for place, (owner, reader, key, test, constants) in enumerate(self.all, 1):
-            lines.append(f"p{place} = " + reader.expression.format(f"p{owner}", names.literal(key)))
-            lines.append(f"if not ({test.format(f'p{place}', *map(names.literal, constants))}): return False")
-        return names.function("guards_hold", ["p0"], [*lines, "return True"])
+            expression = reader.expression if constants[0] is ABSENT else reader.expecting(key)
+            lines.append(f"    p{place} = " + expression.format(f"p{owner}", names.literal(key)))
+            lines.append(f"    if not ({test.format(f'p{place}', *map(names.literal, constants))}): return False")
+        lines = ["try:", *lines, "    return True", "except AttributeError:", "    return False"]
+        return names.function("guards_hold", ["p0"], lines)

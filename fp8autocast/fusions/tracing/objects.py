@@ -23,6 +23,16 @@ def is_function(value: object) -> bool:
     return type(value) in (FunctionType, MethodType, functools.partial)
 
 
+def has_python_call(value: object) -> bool:
+    """Whether it is an object like diffusers' attention processors."""
+    is_object = not (is_function(value) or isinstance(value, (type, nn.Module)))
+    return is_object and type(inspect.getattr_static(type(value), "__call__", None)) is FunctionType
+
+
+def parameter_names(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
 def is_getter(owner: object, name: str) -> bool:
     return not isinstance(owner, type) and type(inspect.getattr_static(type(owner), name, None)) is property
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import objects, torch_ops
-from .graph import CALL, TENSOR, Node, Path, Trace
+from .graph import CALL, INPUT, TENSOR, Node, Path, Trace
 from .guards import ABSENT, ATTRIBUTE, ITEM, KEYS, PARTS, Guard, Guards, Reader, is_constant
 from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
 from .torch_ops import CAST, COLUMNS, METADATA
@@ -89,6 +89,7 @@ class Recorder:
             return list(keys) if isinstance(what.value, dict) else [self._element(what, key) for key in keys]
         if count is None:
             raise Stop("loops over something that is only known when it runs")
+        count = what.length or count if count < 0 else count
         if count < 0:  # `*shape`: one stand-in for however many there are
             return [self.apply("getitem", (owner, slice(None)), {})]
         return [self.apply("getitem", (owner, index - count), {}) for index in range(count)]
@@ -177,6 +178,8 @@ class Recorder:
             return None
         if (dtype := torch_ops.cast_target(op, node.args, node.kwargs)) is not None:
             return args[0] if dtype == x.dtype else self.add(Node(CAST, (x,), dtype=dtype, width=x.width, rank=x.rank))
+        if op in ("ndim", "dim") and x.op == INPUT and x.rank is not None:
+            return x.rank
         last = node.args[1:] == (-1,) and (op == "size" or (op == "getitem" and x.op == METADATA and x.width))
         if last and x.width is not None:
             return x.width

@@ -80,6 +80,16 @@ def identity_tests_at(code: CodeType, offset: int) -> list[IdentityTest]:
     return [test for test in tests if any(step.offset == running for step in test.steps)]
 
 
+def unpacks_into_a_call() -> bool:
+    """Whether the innermost contained function is at the star of `f(*a, b)` or `f((*a, b))`, and so keeps no tuple."""
+    frame = contained_frames()[0]
+    running = max(one.offset for one in _instructions(frame.f_code) if one.offset <= frame.f_lasti)
+    names = [one.opname for one in _instructions(frame.f_code) if one.offset >= running and one.opname != "PUSH_NULL"]
+    ends = (at for at, name in enumerate(names) if name in ("LIST_TO_TUPLE", "CALL_INTRINSIC_1", "BUILD_LIST"))
+    end = next(ends, None) if names[0] == "LIST_EXTEND" else None
+    return end is not None and names[end] != "BUILD_LIST" and names[end + 1].startswith(("CALL", "PRECALL"))
+
+
 def is_keyword_dictionary(value: object) -> bool:
     """Whether it is the `**kwargs` of the innermost contained function."""
     arguments = inspect.getargvalues(contained_frames()[0])

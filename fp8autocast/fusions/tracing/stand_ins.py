@@ -30,8 +30,8 @@ class Handler(Protocol):
 class Computed:
     """Behind the stand-in for a value that depends on the call. A change in place gives it a new node."""
 
-    def __init__(self, node: Node, trusted: bool) -> None:
-        self.node = node
+    def __init__(self, node: Node, trusted: bool, length: int | None = None) -> None:
+        self.node, self.length = node, length  # of a shape or another tuple
         self.trusted = trusted  # a tensor, number or tuple, whose methods run none of the user's code
 
 

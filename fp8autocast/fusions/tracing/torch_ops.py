@@ -30,7 +30,19 @@ _NOT_IN_ATEN = {"type", "getitem", "T", "mT", *_CASTS, *_METADATA}
 _STATEFUL = {"backward", "retain_grad", "record_stream", "batch_norm", "instance_norm", "embedding", "embedding_bag"}
 _NORMS = {"layer_norm", "rms_norm"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "erf", "tanh"}
-_ELEMENTWISE |= {"sigmoid", "silu", "gelu", "relu", "dropout", "contiguous", "clone", *_NORMS, COLUMNS}
+_ELEMENTWISE |= {
+    "sigmoid",
+    "silu",
+    "gelu",
+    "relu",
+    "dropout",
+    "contiguous",
+    "clone",
+    "clamp",
+    "clamp_min",
+    *_NORMS,
+    COLUMNS,
+}
 _REDUCTIONS = {"mean", "sum", "var"}
 _WIDENED_BY_AUTOCAST = {"pow", "square", "rsqrt", "reciprocal", "sum", *_NORMS}
 # Positional parameters after the tensor itself.
@@ -38,6 +50,8 @@ _PARAMETERS = {
     "mean": ("dim", "keepdim"),
     "sum": ("dim", "keepdim"),
     "var": ("dim", "unbiased", "keepdim"),
+    "clamp": ("min", "max"),
+    "clamp_min": ("min",),
     "silu": ("inplace",),
     "relu": ("inplace",),
     "dropout": ("p", "training", "inplace"),

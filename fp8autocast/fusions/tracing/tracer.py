@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +38,10 @@ from .stand_ins import Computed, Real, StandIn, Stop, behind, is_stand_in
 from .torch_ops import METADATA
 
 MAX_TRACES = 64
+USUAL_RANK = 3  # [batch, tokens, width], as a guess
 _STOCK_CALLS = nn.Module.__call__, LinearLayer.__call__
 # How a Signature marks the arguments whose values are unknown. Any other mark is the argument itself.
-THE_INPUT, PLAIN_VALUE, ANY_OBJECT = "<input>", "<tensor, number or tuple>", "<object>"
+THE_INPUT, PLAIN_VALUE, PAIR, ANY_OBJECT = "<input>", "<tensor, number or tuple>", "<tuple of two>", "<object>"
 # They only call their arguments' special methods, which on a stand-in come back to the tracer.
 _BUILTINS = (
     range,
@@ -49,6 +51,7 @@ _BUILTINS = (
     tuple,
     list,
     dict,
+    set,
     int,
     float,
     bool,
@@ -67,6 +70,13 @@ class Missing(AttributeError):
     """The real object lacks the attribute."""
 
 
+class _OnlyNames(dict[str, Any]):
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Stop("inspects a method's parameters")
+
+    __getitem__ = get = items = values = _refuse
+
+
 class Signature(NamedTuple):
     """All that a trace assumes of a call."""
 
@@ -75,24 +85,41 @@ class Signature(NamedTuple):
     dtype: torch.dtype  # of the input
     width: int
     autocast: torch.dtype | None
-    ranks: tuple[int | None, ...] = ()  # of the arguments that are tensors, for a transcript; without them it guesses
+    ranks: tuple[int | None, ...] = ()  # of the arguments that are tensors, if those are known
+
+    @property
+    def input_rank(self) -> int | None:
+        marks = [*self.args, *dict(self.kwargs).values()]
+        return self.ranks[marks.index(THE_INPUT)] if self.ranks else None
 
 
 class Settings(NamedTuple):
     is_layer: Callable[[nn.Module], bool]  # calls of these are LAYER steps
     inlines: bool = True  # follows calls of other children, as opposed to recording each as one step
     evaluating: bool = False  # as if `eval()` had been called
+    only_layers: bool = False  # matter, so a helper that branches after them, as attention's does, counts as an effect
 
 
 def mark_of(value: object) -> object:
     """For an argument other than the input."""
     if value is None or value is True or value is False:
         return value
+    if type(value) is tuple and len(value) == 2:  # such as RoPE's tables, which code may pass on with a star
+        return PAIR
     return PLAIN_VALUE if isinstance(value, (Tensor, int, float, tuple)) else ANY_OBJECT
 
 
 def is_unknown(mark: object) -> bool:
-    return mark in (THE_INPUT, PLAIN_VALUE, ANY_OBJECT)
+    return mark in (THE_INPUT, PLAIN_VALUE, PAIR, ANY_OBJECT)
+
+
+def objects_in(args: Sequence[Any]) -> list[Any]:
+    return [what.value for one in args if is_stand_in(one) and isinstance(what := behind(one), Real)]
+
+
+def gets_module(args: Sequence[Any]) -> bool:
+    """Or a method of one."""
+    return any(isinstance(one.__self__ if type(one) is MethodType else one, nn.Module) for one in objects_in(args))
 
 
 def _reason(error: BaseException) -> str:
@@ -108,20 +135,22 @@ class Tracer(Recorder):
     def __init__(self, root: Any, autocast: torch.dtype | None, settings: Settings) -> None:
         super().__init__(root, autocast)
         self.settings = settings
+        self._in_helper = False  # a function that is given no module
 
     def arguments(self, signature: Signature) -> list[Any]:
         """The positional ones, and then the others."""
         x = StandIn(self, Computed(self.trace.input, True))
 
         def argument(mark: object) -> Any:
-            if mark in (PLAIN_VALUE, ANY_OBJECT):
-                return StandIn(self, Computed(Node(ARGUMENT), mark == PLAIN_VALUE))
+            if mark in (PLAIN_VALUE, PAIR, ANY_OBJECT):
+                return StandIn(self, Computed(Node(ARGUMENT), mark != ANY_OBJECT, 2 if mark == PAIR else None))
             return x if mark == THE_INPUT else mark
 
         return [argument(mark) for mark in (*signature.args, *dict(signature.kwargs).values())]
 
     def run(self, signature: Signature, choices: list[bool], mixin: type) -> Trace:
-        root = self.begin(Trace(Node(INPUT, dtype=signature.dtype, width=signature.width)), choices)
+        x = Node(INPUT, dtype=signature.dtype, width=signature.width, rank=signature.input_rank)
+        root = self.begin(Trace(x), choices)
         given, count = self.arguments(signature), len(signature.args)
         kwargs = dict(zip(dict(signature.kwargs), given[count:], strict=True))
         return self.run_function(self.forward_under(self._real(root), mixin), (root, *given[:count]), kwargs)
@@ -200,15 +229,35 @@ class Tracer(Recorder):
             return inner(*first, *args, **{name: keywords[name] for name in keywords} | kwargs)
         if value is type and len(args) == 1 and is_stand_in(args[0]) and isinstance(behind(args[0]), Real):
             return self.attribute(args[0], "__class__")
+        if (names := self.signature_of(value, args, kwargs)) is not None:
+            return names
+        if objects.has_python_call(value) and not self.has_effects:
+            return self.read(what, CLASS_ATTRIBUTE, "__call__")(function, *args, **kwargs)
         if name := torch_ops.name_of(value):
             return self.apply(name, args, kwargs)
         if type(value) is BuiltinFunctionType and value.__self__ is math and is_constant(args):
             return value(*args)
         # What follows an effect is past proving, and is followed only far enough to see where values go.
         if type(value) is FunctionType and not self.has_effects and not str(value.__module__).startswith("torch."):
-            return self._follow(function, args, kwargs)
+            outer, self._in_helper = self._in_helper, not gets_module(args)
+            try:
+                return self._follow(function, args, kwargs)
+            finally:
+                self._in_helper = outer
         name = value.__name__ if isinstance(value, (FunctionType, BuiltinFunctionType, type)) else type(value).__name__
         return self.effect(f"calls {name}", args, kwargs, callee=value)
+
+    def next_choice(self) -> bool:
+        if self.settings.only_layers and self._in_helper and sum(one.op == LAYER for one in self.trace.steps) > 1:
+            raise Stop("calls a function that branches on data")
+        return super().next_choice()
+
+    def signature_of(self, callee: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For `inspect.signature` of a method: the names of its parameters, and nothing that could pass for more."""
+        what = behind(args[0]) if callee is inspect.signature and len(args) == 1 and is_stand_in(args[0]) else None
+        if kwargs or not isinstance(what, Real) or type(what.value) is not MethodType:
+            return None
+        return SimpleNamespace(parameters=_OnlyNames.fromkeys(self.read(what, RESULT, objects.parameter_names)))
 
     def _call_module(self, module: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         what = self._real(module)
@@ -341,7 +390,8 @@ def trace_forward(
         # Depth first: the last branch that was not taken is taken next.
         while choices and choices[-1]:
             choices.pop()
-        if not choices:
+        is_impure = traces[-1].stopped or any(step.effect for step in traces[-1].steps)
+        if not choices or (is_impure and settings.inlines and not settings.only_layers):  # then no formula is proved
             return traces, Guards(tracer.guards)
         if len(traces) == MAX_TRACES:
             traces.append(Trace(traces[0].input, stopped="has too many branches that depend on data"))

@@ -21,13 +21,39 @@ from torch import Tensor, nn
 from ...errors import StateError
 from . import objects, sandbox, torch_ops
 from .graph import ARGUMENT, Node, NotFusable, Path, Trace
-from .guards import ABSENT, ATTRIBUTE, GLOBAL, HOOKS, ITEM, KEYS, Reader, is_constant, is_harmless_to_hold
+from .guards import (
+    ABSENT,
+    ATTRIBUTE,
+    CLASS_ATTRIBUTE,
+    GLOBAL,
+    HOOKS,
+    ITEM,
+    KEYS,
+    Reader,
+    is_constant,
+    is_harmless_to_hold,
+)
 from .stand_ins import OPERATORS, Computed, Real, StandIn, Stop, behind, is_stand_in
 from .statements import IF, RETURN, UNPACK, Kind, Statement, Variable
-from .tracer import MAX_TRACES, THE_INPUT, Missing, Settings, Signature, Tracer, is_unknown
+from .tracer import (
+    MAX_TRACES,
+    PAIR,
+    THE_INPUT,
+    USUAL_RANK,
+    Missing,
+    Settings,
+    Signature,
+    Tracer,
+    gets_module,
+    is_unknown,
+    objects_in,
+)
 
 MODULE, ORIGINAL = Variable("self"), Variable("original")  # the latter calls the module's own forward
 _ASKS_ONLY = torch.is_grad_enabled, torch.compiler.is_compiling, isinstance, len, hasattr, type
+MAX_OPTIONAL_BRANCHES = 3
+_UNKNOWN_LOOP = "loops over something that is only known when it runs"
+_NORMS_AND_ACTIVATIONS = {"rms_norm", "layer_norm", "rsqrt", "sqrt", "relu", "gelu", "silu", "erf", "tanh", "sigmoid"}
 _SEE_THE_CALLER = globals, locals, eval, exec, breakpoint, sys._getframe, inspect.currentframe, inspect.stack
 
 
@@ -43,8 +69,10 @@ class Held(Computed):
         self.variable = variable
         self.origin = origin  # the instruction that computed it, if it may yet turn out to be None
         self.rank: int | None = None  # of a tensor
-        self.length: int | None = None  # of a shape
+        self.rank_of_parts: int | None = None  # of a tuple of them
         self.method: tuple[Held, str] | None = None  # whose attribute it is
+        self.dtype: torch.dtype | None = None  # of a tensor that was just cast
+        self.number: float | None = None  # as it was when it was read
 
 
 def held(value: Any) -> Held | None:
@@ -59,6 +87,17 @@ def _held_in(value: Any, depth: int = 4) -> list[Held]:
     if type(value) in (tuple, list, dict) and depth:
         return [one for part in (value.values() if type(value) is dict else value) for one in _held_in(part, depth - 1)]
     return [found] if (found := held(value)) else []
+
+
+def _is_helper(function: FunctionType, args: Sequence[Any]) -> bool:
+    """Whether it may call a module's layers, compute a norm or an activation, or do no more than arithmetic."""
+    names = function.__code__.co_names
+    is_likely = gets_module(args) or len(names) < 2 or not _NORMS_AND_ACTIVATIONS.isdisjoint(names)
+    return is_likely and not str(function.__globals__.get("__name__")).startswith(("torch.", "fp8autocast."))
+
+
+def _joined(before: tuple[Any, ...], sizes: Any, after: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *before, *sizes, *after
 
 
 def _require_unchanged(name: str, found: Any, expected: Any) -> None:
@@ -107,6 +146,7 @@ class Transcriber(Tracer):
             del block[block.index(fork := self.statements[forks[len(choices)]]) + 1 :]
             fork.branches = tuple(self._all_branches([*choices, taken], count) for taken in (False, True))
             return block
+        trace.stopped = trace.stopped or (_UNKNOWN_LOOP if self._starred is not None else None)
         if trace.stopped is None and not self.made_text:
             return [*block, Statement((), RETURN, (trace.result,))]
         if not (trace.raised and choices):
@@ -125,6 +165,7 @@ class Transcriber(Tracer):
         self.marks: dict[Variable, object] = {}  # of the arguments
         self.failed_in: Hashable = None
         self.made_text = False
+        self._starred: Any = None  # stands for sizes of an unknown number, on their way into a `view`
         self._variables = {0: MODULE}  # by place
         self._touched: set[int] = set()  # objects whose own code has run, and may have changed them
         return super().begin(trace, choices)
@@ -135,9 +176,9 @@ class Transcriber(Tracer):
         variables = [
             self.parameters[2 + (marks.index(mark) if mark == THE_INPUT else at)] for at, mark in enumerate(marks)
         ]
-        for variable, mark, rank in zip(variables, marks, signature.ranks or [3] * len(marks), strict=True):
+        for variable, mark, rank in zip(variables, marks, signature.ranks or [USUAL_RANK] * len(marks), strict=True):
             what, self.marks[variable] = Held(variable), mark
-            what.rank = rank
+            what.rank, what.length = rank, 2 if mark == PAIR else None
             found.setdefault(variable, StandIn(self, what) if is_unknown(mark) else mark)
         return [found[variable] for variable in variables]
 
@@ -147,6 +188,8 @@ class Transcriber(Tracer):
         """What a statement holds for a value of the transcribed code."""
         kind = type(value)
         if kind is StandIn:
+            if value is self._starred:
+                raise Stop(_UNKNOWN_LOOP)
             what = behind(value)
             return what.variable if isinstance(what, Held) else self.variable_for(what)  # type: ignore[arg-type]
         if kind in (tuple, list):
@@ -201,8 +244,9 @@ class Transcriber(Tracer):
             raise Restart
 
     def was_raised(self, error: BaseException) -> bool:
-        """Also on a branch that the module is not made for, where it misses an attribute or uses None."""
-        return super().was_raised(error) or isinstance(error, Missing) or "'NoneType' object" in str(error)
+        """Also on a branch that the module is not made for, where it misses a name or uses None."""
+        misses = isinstance(error, (Missing, UnboundLocalError)) or "'NoneType' object" in str(error)
+        return misses or super().was_raised(error)
 
     def effect(self, what: str, *operands: Any, callee: object = None) -> Any:
         if what != "formats a value":  # the message of an exception, unless forward returns after all
@@ -223,9 +267,11 @@ class Transcriber(Tracer):
         value = reader.read(owner.value, key)
         if not (self.has_effects and is_data and (value is ABSENT or is_constant(value))):
             return super().read(owner, reader, key, path)
-        (now,) = self.emit(reader, (self._variable_at(owner.place), key), Kind.READ).targets
+        (now,) = self.emit(reader, (self._variable_at(owner.place), key), Kind.READ, known=value).targets
         if type(value) in (int, float):
-            return self._unknown(now)
+            if number := held(found := self._unknown(now)):
+                number.number = value
+            return found
         self.emit(_require_unchanged, (str(key or "a container"), now, value), Kind.READ, 0)
         return super().read(owner, reader, key, path)
 
@@ -256,17 +302,40 @@ class Transcriber(Tracer):
         is_slice = type(key) is slice and is_constant((key.start, key.stop, key.step))
         if shape and shape.length is not None and is_slice and (part := held(found)):
             part.length = len(range(shape.length)[key])
+        if (
+            shape
+            and type(key) is tuple
+            and all(one is ... or type(one) is slice for one in key)
+            and (part := held(found))
+        ):
+            part.rank = shape.rank
         return found
 
     def elements(self, owner: StandIn, count: int | None = None) -> list[Any]:
         if self._is_settled(owner):
             return super().elements(owner, count)
-        if count is None or count < 0:
-            count = what.length if (what := held(owner)) else None
+        what, is_star = held(owner), count is not None and count < 0
+        if count is None or is_star:
+            count = what.length if what else None
+        if count is None and what and is_star and self._starred is None and sandbox.unpacks_into_a_call():
+            self._starred = StandIn(self, Held(what.variable))
+            return [self._starred]
         if count is None:
-            raise Stop("loops over something that is only known when it runs")
+            raise Stop(_UNKNOWN_LOOP)
         targets = self.emit(UNPACK, (self.as_nodes(owner),), Kind.READ, count).targets
-        return [self._unknown(one, index) for index, one in enumerate(targets)]
+        parts = [self._unknown(one, index) for index, one in enumerate(targets)]
+        for part in filter(None, map(held, parts)):
+            part.rank = what.rank_of_parts if what else None
+        return parts
+
+    def _without_star(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`x.view(*sizes, -1)` becomes `x.view((*sizes, -1))`, of a tuple that a statement makes."""
+        sizes, what = args[0] if len(args) == 1 and type(args[0]) is tuple else args, held(function)
+        at = next((at for at, one in enumerate(sizes) if one is self._starred), None)
+        if at is None or not (what and what.method and what.method[1] in ("view", "reshape")):
+            return args
+        self._starred = None
+        return (self._compute(_joined, (sizes[:at], sizes[at], sizes[at + 1 :]), Kind.READ),)
 
     def truth(self, value: StandIn) -> bool:
         if self._is_settled(value):
@@ -328,15 +397,42 @@ class Transcriber(Tracer):
             if is_own and value.__code__ not in self.not_followed:
                 return self.follow(value.__code__, function, args, kwargs)
             self._touched.add(id(owner))
+        elif (names := self.signature_of(value, args, kwargs)) is not None:
+            return names
+        elif objects.has_python_call(value) and isinstance(owner, nn.Module):
+            return self.call(self.read(self._real(function), CLASS_ATTRIBUTE, "__call__"), (function, *args), kwargs)
+        follows = type(value) is FunctionType and value.__code__ not in self.not_followed and _is_helper(value, args)
+        if follows and (fixed := self._with_fixed_numbers(args)) is not None:
+            return self.follow(value.__code__, function, fixed, kwargs, optional=True)  # type: ignore[union-attr]
         return self.call_as_it_is(function, args, kwargs)
 
-    def follow(self, name: Hashable, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _with_fixed_numbers(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A helper that is given a method may loop over it, as `apply_chunking_to_forward` does.
+
+        So it is followed for its integers as they are now. On the other branch, which gets None, it is only called.
+        """
+        if not any(type(one) is MethodType for one in objects_in(args)):
+            return args
+        fixed = [what.number if (what := held(one)) and type(what.number) is int else one for one in args]
+        changed = [(one, number) for one, number in zip(args, fixed, strict=True) if one is not number]
+        return tuple(fixed) if all(self.apply("eq", pair, {}) for pair in changed) else None
+
+    def follow(
+        self, name: Hashable, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], optional: bool = False
+    ) -> Any:
+        """An `optional` function is followed only in the hope of a merge, and so is not worth many branches."""
         self.followed += [name] * (name not in self.followed)
+        branches, starred = self._branches, self._starred
         try:
-            return self._inline(function, args, kwargs)
+            result = self._inline(function, args, kwargs)
+            if self._starred is not None and self._starred is not starred:
+                raise Stop(_UNKNOWN_LOOP)
+            if optional and self._branches - branches > MAX_OPTIONAL_BRANCHES:
+                raise Stop("has too many branches that depend on data")
         except (Stop, Exception):
             self.failed_in = self.failed_in or name
             raise
+        return result
 
     def touch(self, module: nn.Module) -> None:
         self._touched.update(map(id, module.modules()))
@@ -369,6 +465,7 @@ class Transcriber(Tracer):
 
     def call_as_it_is(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], through: Any = ()) -> Any:
         """`through` is a step that makes the call, and what it takes between the function and the arguments."""
+        args = args if self._starred is None else self._without_star(function, args)
         kind, given = self._kind_of(function, args, kwargs), [*args, *kwargs.values()]
         operands = list(self.as_nodes(given))
         lent = self._lend(given, operands) if kind is Kind.EFFECT else []
@@ -387,8 +484,12 @@ class Transcriber(Tracer):
         """Enough to unpack the usual shapes. The statement that unpacks one would raise if this were wrong."""
         what = held(function)
         owner, name = what.method if what and what.method else (None, None)
-        if not what and self._real(function).value is torch.chunk:
-            name, args = "chunk", args[1:]
+        if not what and args and any(self._real(function).value is one for one in (torch.chunk, torch.split)):
+            owner, name, args = held(args[0]), self._real(function).value.__name__, args[1:]
+        if owner and name in ("chunk", "split"):
+            result.rank_of_parts = owner.rank
+        if name == "float" or (name == "to" and len(args) == 1 and args[0] is torch.float32):
+            result.dtype = torch.float32
         if name == "chunk" and args and type(args[0]) is int:
             result.length = args[0]
         elif owner and name == "size" and not (args or kwargs):
