@@ -117,13 +117,13 @@ def _part_of(whole: Tensor, view: Any) -> Part | None:
     return Part(int(view.storage_offset()), width, tuple(order)) if expected in (width, whole.numel()) else None
 
 
-def _parts_of(_: object, whole: Tensor, *views: Any) -> tuple[Part, ...] | None:
-    """If the views take each column once."""
+def _parts_of(_: object, whole: Tensor, *views: Any) -> tuple[tuple[Any, ...], ...] | None:
+    """If the views take each column once. As plain tuples, which Dynamo takes for literals."""
     parts: list[Any] = [_part_of(whole, view) for view in views]
     if None in parts:
         return None
     ends = [0, *(one.start + one.width for one in sorted(parts))]
-    return tuple(parts) if ends == [*(one.start for one in sorted(parts)), whole.shape[-1]] else None
+    return tuple(map(tuple, parts)) if ends == [*(one.start for one in sorted(parts)), whole.shape[-1]] else None
 
 
 def split(region: Region, layer: Any, x: Any, norm: Producer | None, *inputs: Any) -> Any:
