@@ -88,7 +88,7 @@ class GraphCache:
     def _add(self, module: nn.Module, signature: Hashable, kind: Hashable, capture: Callable[[bool], Graph]) -> Graph:
         """`capture(True)` checks each op. That is slow, and is only a trial."""
         if kind not in self._checked:
-            capture(True)
+            self.graphs[signature] = capture(True)  # until the real one exists: CUDA frees a pool with its last graph
             if self.state is None or not self.state.still_describes(module):
                 raise NotCapturable("its forward changes the model's attributes", passing=True)  # or a lazy import did
             self._checked.add(kind)
