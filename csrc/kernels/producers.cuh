@@ -171,11 +171,13 @@ __device__ inline float exp2_fast(float x) {
   return result;
 }
 
-__device__ inline float sigmoid(float x) {
+__device__ inline float reciprocal_fast(float x) {
   float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + exp2_fast(x * -kLog2E)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+__device__ inline float sigmoid(float x) { return reciprocal_fast(1.f + exp2_fast(x * -kLog2E)); }
 
 // The activation of eight values, and its slope there. The compiler drops a slope that nobody reads.
 __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)[8], float (&slope)[8]) {
@@ -186,10 +188,16 @@ __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)
       y[j] = x[j] * s, slope[j] = fmaf(y[j], 1.f - s, s);
     }
   } else if (kind == Activation::Gelu) {
+    // erff would make the cast wait for arithmetic. This is formula 26.2.17 of Abramowitz and Stegun, which is within
+    // 3e-7 of the distribution function in float32.
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const float cdf = fmaf(0.5f, erff(x[j] * 0.70710678f), 0.5f);
-      y[j] = x[j] * cdf, slope[j] = fmaf(x[j] * 0.39894228f, __expf(-0.5f * x[j] * x[j]), cdf);
+      const float density = 0.39894228f * exp2_fast(x[j] * x[j] * (-0.5f * kLog2E));
+      const float t = reciprocal_fast(fmaf(0.2316419f, fabsf(x[j]), 1.f));
+      const float series =
+          fmaf(fmaf(fmaf(fmaf(1.330274429f, t, -1.821255978f), t, 1.781477937f), t, -0.356563782f), t, 0.319381530f);
+      const float tail = density * t * series, cdf = x[j] > 0.f ? 1.f - tail : tail;
+      y[j] = x[j] * cdf, slope[j] = fmaf(x[j], density, cdf);
     }
   } else if (kind == Activation::Relu) {
 #pragma unroll
