@@ -41,6 +41,8 @@ struct SlotSet {
 
 constexpr int kMaxParts = 4;
 constexpr int kTile = 128;
+// The tensor cores' own accumulator has about 14 bits, and drops the rest. So a longer sum is taken in parts.
+constexpr int kTermsAtOnce = 4096;
 constexpr int kMaxNormWidth = 8192;
 constexpr int kMaxHeadWidth = 512;
 

@@ -1,6 +1,7 @@
 // FP8 GEMMs through cuBLASLt. It is column-major, so it computes out.T = b @ a.T: its A is our b.
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
@@ -51,7 +52,7 @@ struct Descriptors {
     check_blas(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof(value)));
   }
 
-  explicit Descriptors(const Gemm& p) {
+  Descriptors(const Gemm& p, int64_t stride) {
     check_blas(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(p.fast_accum));
@@ -66,8 +67,8 @@ struct Descriptors {
       set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, blas_type(p.element));
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
     }
-    check_blas(cublasLtMatrixLayoutInit(&a, blas_type(p.a.encoding), p.k, p.m, p.k));
-    check_blas(cublasLtMatrixLayoutInit(&b, blas_type(p.b.encoding), p.k, p.n, p.k));
+    check_blas(cublasLtMatrixLayoutInit(&a, blas_type(p.a.encoding), p.k, p.m, stride));
+    check_blas(cublasLtMatrixLayoutInit(&b, blas_type(p.b.encoding), p.k, p.n, stride));
     check_blas(cublasLtMatrixLayoutInit(&out, blas_type(p.element), p.n, p.m, p.n));
   }
 };
@@ -87,7 +88,7 @@ Kernel ask_heuristic(const Gemm& p, cublasLtHandle_t handle) {
   for (auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
     check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, operand, &alignment, sizeof(alignment)));
-  Descriptors d(p);
+  Descriptors d(p, p.k);
   Kernel kernel{handle};
   int found = 0;
   const auto status = cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.b, &d.a, &d.out, &d.out, &preference, 1,
@@ -130,10 +131,10 @@ Gemm at_end_of_range(Gemm p) {
   return p;
 }
 
-}  // namespace
-
-void gemm(const Gemm& p, int device, const std::function<void*(size_t)>& scratch, cudaStream_t stream) {
-  Descriptors d(p);
+// The operands' rows are `stride` apart.
+void multiply(const Gemm& p, int64_t stride, int device, const std::function<void*(size_t)>& scratch,
+              cudaStream_t stream) {
+  Descriptors d(p, stride);
   const float alpha = 1, beta = p.accumulate;
   const auto launch = [&](const Kernel& kernel) {
     const size_t bytes = kernel.choice.workspaceSize;
@@ -142,6 +143,22 @@ void gemm(const Gemm& p, int device, const std::function<void*(size_t)>& scratch
   };
   const cublasStatus_t status = launch(kernel_for(at_end_of_range(p), device));
   check_blas(status == CUBLAS_STATUS_NOT_SUPPORTED ? launch(kernel_for(p, device)) : status);
+}
+
+}  // namespace
+
+void gemm(const Gemm& p, int device, const std::function<void*(size_t)>& scratch, cudaStream_t stream) {
+  // See `sums_in_parts` in fp8autocast/kernels/gemm.py.
+  const bool in_parts = p.fast_accum && p.bias && p.a.granularity == Granularity::Row && p.k > kTermsAtOnce;
+  const int64_t terms = in_parts ? round_up(ceil_div(p.k, ceil_div(p.k, kTermsAtOnce)), kTile) : p.k;
+  Gemm part = p;
+  for (int64_t start = 0; start < p.k; start += terms) {
+    part.a.data = static_cast<const uint8_t*>(p.a.data) + start;
+    part.b.data = static_cast<const uint8_t*>(p.b.data) + start;
+    part.k = std::min(terms, p.k - start);
+    multiply(part, p.k, device, scratch, stream);
+    part.bias = nullptr, part.accumulate = true;
+  }
 }
 
 }  // namespace fp8

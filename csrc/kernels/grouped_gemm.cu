@@ -11,9 +11,6 @@ constexpr int kWorkers = 8, kThreads = 32 * (kWorkers + 1);  // in warps, beside
 constexpr int kWarpRows = kTile / kWorkers;
 constexpr int kOperandBytes = 192 << 10, kOutBytes = kWarpRows * kLineBytes;  // a warp has two of the latter
 constexpr int kAlignment = 1024, kSharedBytes = kAlignment + kOperandBytes + 2 * kWorkers * kOutBytes + 128;
-// The tensor cores' own accumulator has about 14 bits, and drops the rest. Without `fast_accum`, a longer sum is
-// computed in parts of so many terms, which are added up in float32.
-constexpr int kTermsAtOnce = 4096;
 
 struct Maps {
   CUtensorMap a, b, out;

@@ -19,7 +19,7 @@ from .library import define, in_place
 from .quantized import Quantized, inverse_scales, mx_grid
 
 FEW_TOKENS = 64
-MAX_FAST_TERMS = 4096  # as kTermsAtOnce in csrc/kernels/grouped_gemm.cu
+MAX_FAST_TERMS = 4096  # as kTermsAtOnce in csrc/kernels/api.h
 _BLOCK_SCALED = Granularity.BLOCK_1X128, Granularity.BLOCK_128X128, Granularity.MX
 
 
@@ -141,7 +141,7 @@ def gemm(
 ) -> Tensor:
     """`a[m, k] @ b[n, k].T + bias`, padded and cut back where the hardware needs it."""
     m, n, granularity = a.data.shape[0], b.data.shape[0], a.granularity
-    fast_accum = accumulates_fast(fast_accum, a.data.shape[1])
+    by_default, fast_accum = fast_accum is None, accumulates_fast(fast_accum, a.data.shape[1])
     if granularity == Granularity.NONE:
         return (a.data @ b.data.t().to(a.data.dtype)).to(dtype)
     if granularity == Granularity.ROW or b.granularity == Granularity.ROW:
@@ -155,6 +155,10 @@ def gemm(
     if bias is not None and not ragged and not in_blocks and dtype != torch.float32:
         inside, bias = bias.to(dtype), None
     op = gemm_op if _gemm_op_takes(granularity, a.data.device) else portable_gemm_op
+    # With row scales and a bias, cuBLASLt's precise kernel is an eighth slower. So the extension takes a long sum in
+    # short parts, each with fast accumulation.
+    sums_in_parts = granularity == Granularity.ROW and inside is not None and op is gemm_op
+    fast_accum = fast_accum or (by_default and sums_in_parts)
     out = op(a.data, a.scale, granularity, b.data, b.scale, b.granularity, inside, dtype, fast_accum and not in_blocks)
     if ragged:
         out = out[:m, :n].clone(memory_format=torch.contiguous_format)

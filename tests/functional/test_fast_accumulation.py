@@ -80,6 +80,16 @@ def test_data_with_a_mean_is_accurate_at_every_width(route, width, tmp_path):
     assert found < 0.08
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [4112, 5120, 13824, 32768])
+@pytest.mark.parametrize("mean, limit", [(0, 0.045), (2, 0.08)])
+def test_a_long_sum_with_row_scales_and_a_bias_is_taken_in_parts(width, mean, limit):
+    layer, x = nn.Linear(width, 272, device="cuda").bfloat16(), torch.randn(300, width, device="cuda").bfloat16() + mean
+    layer.weight.data.normal_(mean, 1), layer.bias.data.normal_(0, 100)
+    exact = x.double() @ layer.weight.double().t() + layer.bias.double()
+    assert error(frozen(layer, None, None)(x), exact) < limit
+
+
 @pytest.mark.parametrize("setting", [None, True, False])
 def test_a_copy_keeps_the_setting(setting):
     assert copy.deepcopy(fp8.DelayedScaling(fast_accum_fprop=setting)).fast_accum_fprop is setting
