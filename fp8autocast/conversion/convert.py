@@ -23,7 +23,7 @@ from ..runner.generation import speed_up_generation
 from ..runner.runner import ALWAYS
 from ..runner.setup import check_options, configure
 from . import cost
-from .roles import OUTSIDE_BLOCKS, in_a_block, outer_layers_of_diffusion_models
+from .roles import OUTSIDE_BLOCKS, in_a_block, left_in_diffusion_models
 from .selection import (
     Candidate,
     FilterFn,
@@ -112,10 +112,10 @@ def _convert(
     candidates = [one for one in everything if is_linear(one.module)]
     apply_fused_loss = None if fuse_loss is False else plan_fused_loss(model, fuse_loss)
     by_default = blocks_only is None and filter_fn is None
-    outer = outer_layers_of_diffusion_models(named_modules(model)) if by_default else ()
+    left = left_in_diffusion_models(named_modules(model)) if by_default else {}
     for one in everything:
-        if one.module in outer or (blocks_only and not in_a_block(one.name)):
-            one.reason = one.reason or OUTSIDE_BLOCKS
+        is_outside = blocks_only and not in_a_block(one.name)
+        one.reason = one.reason or (OUTSIDE_BLOCKS if is_outside else left.get(one.module))
     # Without a filter, a later call respects what an earlier one left out.
     for one in everything:
         if filter_fn is None or not is_linear(one.module):

@@ -1,4 +1,4 @@
-"""Finds the layers whose role makes them sensitive to FP8: heads, routers, and a diffusion model's outer layers."""
+"""Finds the layers whose role makes them sensitive to FP8: heads, routers, and some of a diffusion model's."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from torch import nn
 
 NamedModules = Sequence[tuple[str, nn.Module]]
 OUTSIDE_BLOCKS = "outside the numbered blocks (blocks_only)"
+MODULATION = "modulation, which gets one row for each sample"
 LM_HEAD, OUTPUT_HEAD = "language-model head", "output head"
 
 _IN_A_BLOCK = re.compile(r"(^|\.)(\w*blocks?|\w*layers?|h)\.\d+(\.|$)")
 _HEAD = re.compile(r"\w*_heads?|heads?|score|\w*classifier|qa_outputs|unembed\w*|(to_)?logits")
 _LAST_LAYER = re.compile(r"fc|output|output_(layer|proj\w*)")  # names that a head shares with other layers
 _PEFT_SEGMENTS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)")
+_MODULATION = re.compile(r"adaLN_modulation|modulation|(img|txt)_mod")
 _TIMESTEP_EMBEDDING = re.compile(r"(t|time\w*|condition)_(embed\w*|in|mlp)")
 
 
@@ -70,11 +72,14 @@ def _is_diffusion_transformer(module: nn.Module) -> bool:
     return is_named_so or any(map(_TIMESTEP_EMBEDDING.fullmatch, module._modules.keys()))
 
 
-def outer_layers_of_diffusion_models(modules: NamedModules) -> set[nn.Module]:
-    """All that lies outside their numbered blocks: conditioning, input and output."""
-    found: set[nn.Module] = set()
+def left_in_diffusion_models(modules: NamedModules) -> dict[nn.Module, str]:
+    """Their modulation, and all that lies outside their numbered blocks: conditioning, input and output."""
+    found: dict[nn.Module, str] = {}
     for model in [module for _, module in modules if _is_diffusion_transformer(module)]:
         parts = dict(model.named_modules())
-        if any(map(in_a_block, parts)):
-            found.update(module for name, module in parts.items() if not in_a_block(name))
+        for name, module in parts.items() if any(map(in_a_block, parts)) else ():
+            if not in_a_block(name):
+                found[module] = OUTSIDE_BLOCKS
+            elif type(module).__name__.startswith("AdaLayerNorm") or _MODULATION.fullmatch(name.rpartition(".")[2]):
+                found |= dict.fromkeys(module.modules(), MODULATION)
     return found

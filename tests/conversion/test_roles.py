@@ -52,6 +52,7 @@ def test_so_does_one_of_diffusers():
     sizes = dict(num_attention_heads=2, attention_head_dim=16, num_layers=1, sample_size=8, norm_num_groups=2)
     layers = fp8.summary(fp8.convert(pytest.importorskip("diffusers").DiTTransformer2DModel(**sizes))).layers
     assert {layer.name.split(".")[0] for layer in layers if layer.fp8} == {"transformer_blocks"}
+    assert [layer.reason[:10] for layer in layers if layer.name.endswith("norm1.linear")] == ["modulation"]
 
 
 def test_state_that_was_saved_with_the_head_in_fp8_still_loads(tmp_path):
