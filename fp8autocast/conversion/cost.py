@@ -16,6 +16,10 @@ BF16_FLOPS, FP8_FLOPS = 7.78e14, 1.85e15
 BYTES_PER_SECOND = 1.73e12
 BF16_OVERHEAD, FP8_OVERHEAD = 1.9e-5, 3.25e-5
 
+# The CPU's time for each GEMM of a block in eager mode, with all around it, on the hosts of our H100s and H200s. The
+# whole block takes this many times as long as its GEMMs in bf16.
+HOST_SECONDS, BLOCK_OVER_GEMMS = 2e-4, 1.5
+
 # Below this many weights, holding their FP8 copies for backward costs less than casting them again.
 RECOMPUTE_FROM_WEIGHTS = 2**29
 
@@ -34,6 +38,12 @@ def is_small(stack: Sequence[nn.Module]) -> bool:
     """Whether layers that share one input are expected to be slower in FP8."""
     shapes = [weight_shape(layer) for layer in stack]
     return expected_speedup(sum(outputs for outputs, _ in shapes), shapes[0][1]) < 1
+
+
+def fewest_tokens(layers: int, weights: float) -> int:
+    """From which bf16's kernels take longer than the CPU needs to launch ours. To two digits, which is generous."""
+    tokens = layers * HOST_SECONDS * BF16_FLOPS / (2 * BLOCK_OVER_GEMMS * weights) if weights else 0
+    return int(float(f"{tokens:.2g}"))
 
 
 def should_recompute(layers: Iterable[Any]) -> bool:

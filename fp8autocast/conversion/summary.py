@@ -52,11 +52,16 @@ class Summary:
     flop_share: float = 0.0  # of a token's GEMMs with those weights, forward and backward
     patched: dict[str, str] = field(default_factory=dict)  # the library whose kernel runs a module, such as Liger
     features: dict[str, str] = field(default_factory=dict)  # fuse_loss, unpad, cuda_graphs and recompute
+    fewest_tokens: int = 0  # in a call that is no CUDA graph, for FP8 to be faster than bf16; an estimate
 
     def __repr__(self) -> str:
         count = sum(layer.fp8 for layer in self.layers)
         head = f"{count} of {len(self.layers)} layers run in FP8: {self.coverage:.1%} of matrix weights."
         head += f" So do {self.flop_share:.1%} of a token's FLOPs in GEMMs with weights."
+        if self.fewest_tokens:
+            head += (
+                f"\nWithout CUDA graphs, a call of under about {self.fewest_tokens:,} tokens can be slower than bf16."
+            )
         rows = [(layer.name, " x ".join(map(str, layer.shape)), _status(layer)) for layer in self.layers]
         parts = [head, table(("layer", "weight", "runs in"), _folded(rows))]
         if self.fused:
@@ -67,7 +72,7 @@ class Summary:
             reasons = [(name, printable(reason)) for name, reason in self.not_fused.items()]
             parts.append(table(("not fused", "because"), _folded(reasons)))
         if self.features:
-            parts.append(table(("in training", "is"), [(name, printable(how)) for name, how in self.features.items()]))
+            parts.append(table(("feature", "is"), [(name, printable(how)) for name, how in self.features.items()]))
         return "\n\n".join(parts)
 
 
@@ -212,7 +217,7 @@ def _why_not(module: nn.Module, name: str, weight: Tensor) -> str | None:
 
 
 def summary(model: nn.Module) -> Summary:
-    """Print it, or read `.layers`, `.fused`, `.not_fused`, `.patched`, `.features`, `.coverage` and `.flop_share`."""
+    """Print it, or read its fields."""
     with unsharded_shapes(model):
         return _summary(model)
 
@@ -242,4 +247,6 @@ def _summary(model: nn.Module) -> Summary:
     coverage = _share([(one.size, one.forward_in_fp8) for one in matrices.values()])
     patched = {name: library for name, module in modules if (library := _patched_by(module))}
     not_fused = {name: why for name, why in not_fused.items() if name not in patched}
-    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()), patched, features(model))
+    in_fp8 = [one.size * one.used for one in matrices.values() if one.forward_in_fp8]
+    fewest = cost.fewest_tokens(len(in_fp8), sum(in_fp8))
+    return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()), patched, features(model), fewest)

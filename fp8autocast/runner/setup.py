@@ -10,12 +10,13 @@ from torch import nn
 from ..errors import ConversionError
 from ..fusions.loss import language_model_in, why_loss_is_not_fused
 from ..nn.class_swap import hides_forward, mix_in
-from ..nn.layers import has_fp8_layers, is_pretrained, named_modules
+from ..nn.layers import has_fp8_layers, is_pretrained, named_modules, scaled_weights
 from .decoder import DecoderRunner, NotesLabels
+from .generation import Generates, why_decodes_eagerly
 from .runner import ALWAYS, CUDA_GRAPHS, IF_NEEDED, RECOMPUTE, UNPAD, Options, Runner, RunsThroughRunner, device_of
 from .survey import take_survey
 
-ON = "on"
+ON, DECODING_GRAPHS = "on", "graphs in generate"
 
 
 def check_options(**options: Any) -> None:
@@ -95,4 +96,6 @@ def features(model: nn.Module) -> dict[str, str]:
         reasons[UNPAD] = runner.why_padded(module) or runner.off.get(UNPAD)
         reasons[CUDA_GRAPHS] = runner.why_no_graphs(device_of(module)) or runner.off.get(CUDA_GRAPHS)
         recomputed = _recomputation(runner)
+    for module in [one for one in model.modules() if isinstance(one, Generates) and not scaled_weights(one)][:1]:
+        reasons[DECODING_GRAPHS] = why_decodes_eagerly(module)
     return {name: ON if why is None else f"off: {why}" for name, why in reasons.items()} | {RECOMPUTE: recomputed}

@@ -175,6 +175,7 @@ def test_what_cannot_be_replayed_runs_as_it_would(obstacle, replayed, graphs):
         model.model.norm.register_forward_hook(lambda *_: calls.append(None))
     replayed(model, **options.get(obstacle, {}))
     assert (model._fp8_decoding.replays > 2) == (obstacle == "one token") and len(calls) == 18 * (obstacle == "hook")
+    assert fp8.summary(model).features["graphs in generate"].endswith("has a hook" if obstacle == "hook" else "on")
 
 
 def test_the_returned_cache_goes_on_and_is_never_overwritten(graphs):
