@@ -24,7 +24,11 @@ from ..torch_private import version
 MAX_DEPTH = 8  # of plain objects and functions below a module
 LARGE = 10_000  # a container or array with more elements is data, and is watched only for being replaced
 # Their functions are known to keep no state that a forward pass reads.
-LIBRARIES = "torch.", "transformers.", "peft.", "kernels.", "liger_kernel.", "fp8autocast.", "builtins.", "logging."
+LIBRARIES = (
+    *("torch.", "transformers.", "diffusers.", "timm.", "peft.", "kernels.", "liger_kernel.", "fp8autocast."),
+    *("builtins.", "logging."),
+)
+_SETTINGS = "Config", "FrozenStack", "Processor", "Processor2_0"  # their objects that a forward pass does read
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -154,7 +158,7 @@ class ModuleState:
             self._visit_function(value, depth)
         elif isinstance(value, (ModuleType, Tensor)) or not hasattr(value, "__dict__"):
             return
-        elif not _is_library(kind.__module__) or kind.__name__.endswith(("Config", "FrozenStack")):
+        elif not _is_library(kind.__module__) or kind.__name__.endswith(_SETTINGS):
             self._watch(vars(value), depth)
 
     def _visit_class(self, kind: type, depth: int) -> None:

@@ -25,6 +25,7 @@ from ..torch_private import tree_map_only
 from ..unpadding.attention import Sequences, as_mask
 from ..unpadding.families import is_known_decoder, why_keeps_padding
 from ..unpadding.packing import KeepsPadding, Packing, bucket, plan_packing
+from .masks import with_eager_masks
 from .runner import UNPAD, Runner, in_training_call, size_of
 from .survey import take_survey
 
@@ -214,7 +215,9 @@ class DecoderRunner(Runner):
         size, given = _size_in_tokens(given), given | {"return_dict": True} | ({"use_cache": False} if caches else {})
         if self.outside(module) and "input_ids" in given and "inputs_embeds" not in given:
             given["inputs_embeds"] = module.get_input_embeddings()(given.pop("input_ids"))
-        return self.run(module, forward, (), given, size)
+        mask, may_build_masks = given.get("attention_mask"), bool(self.options.cuda_graphs)
+        may_build_masks = may_build_masks or (type(mask) is Tensor and mask.dim() == 2 and not fetch(mask)().all())
+        return self.run(module, functools.partial(with_eager_masks, forward), (may_build_masks,), given, size)
 
     def _run_on_sequences(
         self, module: Any, forward: Callable[..., Any], given: dict[str, Any], packing: Packing | None, trains: bool

@@ -95,7 +95,7 @@ class Runner:
             return "cuda_graphs=False"
         if not GraphPool.serves(device):
             return NO_GPU
-        unproved = (survey.unknown or survey.compiled) if self.options.cuda_graphs is None else None
+        unproved = (survey.unknown or survey.compiled_unknown) if self.options.cuda_graphs is None else None
         return survey.sharded or survey.hooked or (unproved and f"{unproved}; cuda_graphs=True tries it")
 
     def look_at(self, module: nn.Module) -> torch.device:

@@ -13,9 +13,11 @@ from ..nn.forwards import written_at
 from ..nn.tensors import is_plain
 from ..tensor.frozen import FrozenTensor
 from ..torch_private import COMPILED_CALL, forward_hooks, has_backward_hooks, has_global_readers, has_hooks, is_sharded
+from ..torch_private.dynamo import is_plain_inductor
 
 # Code that keeps no hidden state and calls no collective of its own.
-_KNOWN = "torch.", "transformers.", "peft.", "kernels.", "liger_kernel.", "fp8autocast."
+_KNOWN: tuple[str, ...] = "torch.", "transformers.", "peft.", "kernels.", "liger_kernel.", "fp8autocast.", "timm."
+_KNOWN += "diffusers.models.", "diffusers.utils."  # not its hooks, which cache results
 _DYNAMO = "torch._dynamo."  # wraps a function that is compiled, or a hook that must not be
 # Those of its modules that a decoder may have without letting tokens meet outside attention.
 _TOKENWISE = (
@@ -39,6 +41,7 @@ class Survey:
     unknown: str | None = None
     mixes_tokens: str | None = None
     compiled: str | None = None
+    compiled_unknown: str | None = None  # in a way that may not be captured
     sharded: str | None = None
     gathers_when_recomputed: bool = False  # so all ranks must recompute the same layers
     trained: list[Tensor] = field(default_factory=list)
@@ -55,9 +58,9 @@ def _origins(function: Any) -> Iterator[str]:
 def _note_code(survey: Survey, forwards: list[Any], name: str) -> None:
     origins = [origin for forward in forwards for origin in _origins(forward)]
     if any(origin.startswith(_DYNAMO) for origin in origins):
-        survey.compiled = f"a {name} is compiled"
+        survey.compiled = survey.compiled_unknown = f"a {name} is compiled"
     if not all(origin.startswith(_KNOWN) for origin in origins):
-        survey.unknown = survey.unknown or f"{name} runs code that is not torch's, transformers' or PEFT's"
+        survey.unknown = survey.unknown or f"{name} runs code of its own"
     if not all(origin.startswith(_TOKENWISE) for origin in origins):
         survey.mixes_tokens = survey.mixes_tokens or f"{name} is not known to treat each token alone"
 
@@ -81,11 +84,14 @@ def take_survey(root: nn.Module, ignored: Collection[nn.Module] = ()) -> Survey:
         if type(module) not in kinds:
             kinds.add(type(module))
             _note_code(survey, [vars(one)["forward"] for one in type(module).__mro__ if "forward" in vars(one)], name)
+        if callable(processor := vars(module).get("processor")):  # diffusers' attention leaves all to this
+            _note_code(survey, [type(processor).__call__], type(processor).__name__)
         if module is not root and has_hooks(module):
             _note_code(survey, [vars(module).get("forward")], name)
             survey.hooked = survey.hooked or (f"a {name} has a hook" if _has_foreign_hooks(module) else None)
-        if getattr(module, COMPILED_CALL) is not None or "_orig_mod" in module._modules:
+        if (compiled := getattr(module, COMPILED_CALL)) is not None or "_orig_mod" in module._modules:
             survey.compiled = f"a {name} is compiled"
+            survey.compiled_unknown = survey.compiled_unknown if is_plain_inductor(compiled) else survey.compiled
         if vars(module).get("is_causal") is False:
             survey.mixes_tokens = f"a {name} is not causal"
         is_fsdp1 = "_fsdp_wrapped_module" in module._modules or "_flat_param" in module._parameters

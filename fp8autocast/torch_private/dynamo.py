@@ -162,6 +162,12 @@ def room_to_compile() -> contextlib.AbstractContextManager[Any]:
     return config.patch(recompile_limit=max(config.recompile_limit, 128))
 
 
+def is_plain_inductor(compiled: Any) -> bool:
+    """Of what `torch.compile` returned: whether Inductor runs it, without CUDA graphs of its own."""
+    config = compiled.get_compiler_config() if hasattr(compiled, "get_compiler_config") else None
+    return config is not None and not config.get("triton.cudagraphs")
+
+
 def inductor_cache_dir() -> str:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 

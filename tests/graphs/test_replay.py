@@ -1,5 +1,6 @@
 """`convert(cuda_graphs=True)` against the same model without it, bit for bit."""
 
+import copy
 import functools
 import gc
 import random
@@ -351,3 +352,48 @@ def test_a_bad_option_is_refused_before_anything_changes(option):
     with pytest.raises(fp8.ConversionError, match=f"{next(iter(option))}="):
         fp8.convert(model := nn.Linear(16, 16), **option)
     assert type(model) is nn.Linear
+
+
+def test_a_diffusion_transformer_is_captured_unless_its_attention_is_the_users(graphs):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = dict(joint_attention_dim=32, pooled_projection_dim=32, attention_head_dim=64, axes_dims_rope=(16, 24, 24))
+    model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, num_attention_heads=1, **sizes)
+    eager, model = fp8.always_fp8(copy.deepcopy(model).to(graphs), cuda_graphs=False), fp8.always_fp8(model.to(graphs))
+
+    def steps_agree(count):
+        for _ in range(count):
+            shapes = (2, 16, 64), (2, 8, 32), (2, 32), (2,), (16, 3), (8, 3)
+            inputs = [torch.rand(shape, device=graphs) for shape in shapes]
+            losses = [loss_of(one(*inputs).sample) for one in (model, eager)]
+            torch.autograd.backward(losses)
+            torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
+            torch.testing.assert_close(model.x_embedder.weight.grad, eager.x_embedder.weight.grad, rtol=0.05, atol=1e-3)
+
+    steps_agree(4)
+    assert replays(model) >= 2
+    attention = model.single_transformer_blocks[0].attn
+    stock = type(attention.processor)
+    attention.processor = type("Own", (stock,), {"__call__": lambda *args: stock.__call__(*args)})()
+    steps_agree(1)
+    assert "Own runs code of its own" in fp8.summary(model).features["cuda_graphs"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_compiled_blocks_are_captured_unless_they_have_graphs_of_their_own(mode):
+    torch.compiler.reset()
+    layers = [
+        nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH)) for _ in "ab"
+    ]
+    model, outcomes = nn.Sequential(*layers).cuda(), []
+    for setting in (None, False):
+        twin, found = fp8.always_fp8(copy.deepcopy(model), cuda_graphs=setting), []
+        for block in twin:
+            block.compile(mode=mode)
+        for x in batches("cuda")[:4] if mode is None else ():
+            loss_of(twin(x)).backward()
+            found.append([one.grad.clone() for one in twin.parameters()])
+        outcomes.append(found)
+        is_on = fp8.summary(twin).features["cuda_graphs"] == "on"
+        assert is_on == bool(replays(twin)) == (setting is None and mode is None)
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import fp8autocast as fp8
 from fp8autocast.integrations import always_fp8
@@ -134,3 +135,20 @@ def test_an_integration_turns_everything_on(graphs):
     for _ in range(4):
         model(**chats(device=graphs)).loss.backward()
     assert list(fp8.summary(model).features.values())[:3] == ["on"] * 3 and replays(model) >= 2
+
+
+@pytest.mark.parametrize(
+    "family, mask, replayed",
+    [("bert", None, True), ("bert", "padded", True), ("bert", "ones", False), ("opt", "ones", False)],
+)
+def test_a_replay_has_the_attention_of_the_eager_call(graphs, family, mask, replayed):
+    sizes = dict(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, intermediate_size=64, vocab_size=64)
+    config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes)
+    model = fp8.always_fp8(transformers.AutoModel.from_config(config).to(graphs, torch.bfloat16).eval(), "tensorwise")
+    ids, results = torch.randint(64, (2, 32), device=graphs), []
+    given = {None: None, "ones": torch.ones_like(ids), "padded": (ids > 8).long()}[mask]
+    for _ in range(4):
+        results.append(model(input_ids=ids, attention_mask=given).last_hidden_state)
+        results[-1].sum().backward()
+    assert torch.equal(results[0], results[-1]) and bool(replays(model)) == replayed
+    assert replayed or "a slower attention" in fp8.summary(model).features["cuda_graphs"]

@@ -73,7 +73,7 @@ class Recording(TorchDispatchMode):
                 torch.set_rng_state(draws.setdefault(offset, torch.get_rng_state()))
             args, kwargs = tree_map_only(Address, Address.tensor, arguments)
             for place, value in zip(results, tree_leaves(op(*args, **kwargs)), strict=True):
-                if place:
+                if place and "empty" not in op.name():
                     place.tensor().copy_(value)
 
 
