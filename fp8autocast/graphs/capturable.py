@@ -38,6 +38,10 @@ class OnlyDeviceWork(TorchDispatchMode):
         super().__init__()
         self.device = device
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo runs a compiled block eagerly, now and ever after
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         devices = {one.device.type for one in tensors_in((args, kwargs))}

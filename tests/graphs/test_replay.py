@@ -397,3 +397,22 @@ def test_compiled_blocks_are_captured_unless_they_have_graphs_of_their_own(mode)
         is_on = fp8.summary(twin).features["cuda_graphs"] == "on"
         assert is_on == bool(replays(twin)) == (setting is None and mode is None)
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
+
+
+def test_a_compiled_block_stays_compiled_in_a_graph_and_after_it(graphs):
+    class Squashes(nn.Module):
+        def forward(self, x):
+            return x.tanh()
+
+    def doubling(graph, _):
+        return lambda *args: [2 * one for one in graph(*args)]
+
+    torch.compiler.reset()
+    model = fp8.always_fp8(nn.Sequential(nn.Linear(WIDTH, WIDTH), Squashes()).to(graphs), cuda_graphs=True)
+    model[1].compile(backend=doubling)
+    x = 100 * batches(graphs)[0]
+    for _ in range(4):
+        (y := model(x)).sum().backward()
+        assert y.max() == 2
+    with torch.no_grad():
+        assert replays(model) >= 2 and model(x).max() == 2

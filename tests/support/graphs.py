@@ -44,6 +44,10 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.is_forward, self.steps, self.before = is_forward, [], {}
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         given = [one.untyped_storage() for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
         self.before |= {one: one.clone() for one in given if one not in self.before}
