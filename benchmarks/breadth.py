@@ -69,11 +69,8 @@ class Entrant:
 
     def prepare(self) -> None:
         """Beside the other processes."""
-        import transformers.modeling_utils  # noqa: F401
-
-        if self.who.compiles:
-            self.step()
-            torch.cuda.empty_cache()
+        self.step()
+        torch.cuda.empty_cache()
 
     def measure(self, args: Any, _: object) -> tuple[str, dict[str, Any]]:
         row = median_time(self.step, self.device, args.rounds, args.seconds)
