@@ -136,11 +136,23 @@ class _Activation(NamedTuple):
     name: str
 
 
+def _layers_behind(value: Variable, block: Block) -> Iterator[Statement]:
+    """Those that lead to the value through nothing but an activation's ops."""
+    wanted = {value}
+    for one in reversed(block):
+        if wanted.isdisjoint(one.targets):
+            continue
+        if one.function is steps.linear:
+            yield one
+        elif one.op in _ACTIVATIONS:
+            wanted.update(one.operands())
+
+
 def _activation_before(reader: Statement, hidden: Any, block: Block) -> _Activation | None:
     """The layer and the activation that make `hidden`, if nothing but the reader sees any of their values."""
     if type(hidden) is not Variable or only_reader(hidden, block) is not reader:
         return None
-    for layer in _having(block[: block.index(reader)], steps.linear):
+    for layer in _layers_behind(hidden, block):
         found = between(pre := layer.targets[0], [hidden], block, _ACTIVATIONS)
         if found and not escapes([layer, *found], [hidden], block) and not has_effect(block, layer, found[-1]):
             region, inputs = cut_out(found, pre, hidden)

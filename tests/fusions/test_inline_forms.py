@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fp8autocast as fp8
+from fp8autocast.fusions import inline_merging
 from fp8autocast.kernels.enums import ProducerKind
 from tests.support.ops import counting_ops
 from tests.support.zoo import as_if_large, error, gradients
@@ -231,3 +232,10 @@ def test_diffusion_transformers(device, name, how):
     if how != "compiled":  # where tracing counts too
         assert ops["fp8autocast::cast_lines"] < plain_ops["fp8autocast::cast_lines"]
         assert not ops["aten::native_layer_norm"] and ops["_Unwritten"] == (name == "Flux, single")
+
+
+def test_a_long_chain_tries_each_layer_with_its_neighbour_alone(monkeypatch):
+    searches, between = [], inline_merging.between
+    monkeypatch.setattr(inline_merging, "between", lambda *args: searches.append(args[0]) or between(*args))
+    model = fp8.convert(nn.Sequential(*[one for _ in range(40) for one in (nn.Linear(16, 16), nn.ReLU())]))
+    assert len(searches) < 80 and "ReLU feed-forward" in fp8.summary(model).fused[""]
