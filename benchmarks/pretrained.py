@@ -63,11 +63,12 @@ def quick_cpu_gemms() -> Iterator[None]:
         yield
 
 
-def parser_for(description: str | None, length: int, batch: int) -> argparse.ArgumentParser:
+def parser_for(description: str | None, length: int | None, batch: int) -> argparse.ArgumentParser:
     parser = tables.parser_for(description, required=True)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence")
+    if length:
+        parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence")
     parser.add_argument("--batch", type=positive, default=batch, help="sequences in a step")
     parser.add_argument("--seed", type=int, default=0)
     return parser
@@ -92,7 +93,8 @@ def run(
 
 def provenance(report: tables.Report) -> str:
     settings = report["settings"]
+    unit = f"x {settings['length']} tokens" if "length" in settings else "examples"
     return (
         f"`{report['command']}` on the {report['device']}, with torch {report['torch']} and Python {report['python']}: "
-        f"{settings['model']}, {settings['batch']} x {settings['length']} tokens a step."
+        f"{settings['model']}, {settings['batch']} {unit} a step."
     )
