@@ -21,15 +21,29 @@ from setuptools.command.build_ext import build_ext
 SOURCES = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in (".cu", ".cpp"))
 HEADERS = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in (".h", ".cuh"))
 WANTED = os.environ.get("FP8AUTOCAST_CUDA", "")
-ARCHS = re.findall(r"[^\s,;]+", os.environ.get("FP8AUTOCAST_ARCHS", "").replace(".", "")) or ["89", "90", "100", "120"]
-# For later generations. Not from Ada's code, whose guard does not wait for the cast, nor from Hopper's own.
-PTX = sorted(arch for arch in ARCHS if len(arch) > 2)[-1:]
+EVERY_ARCH = ["89", "90", "100", "120"]
 OLDEST_CUDA = (12, 9)  # the first with row and block scales in cuBLASLt
 OLDEST_TORCH = (2, 11)
 TORCH_ABI = "0x020b000000000000"  # the stable ABI of torch 2.11
 TORCH_FOR_HEADERS = "torch>=2.11"  # as in pyproject.toml, so that pip fetches the same file for both
 # pip's build environment hides the installed packages from import. Their headers save a download of several GB.
 PACKAGE_ROOTS = [Path(folder) for folder in (*sys.path, sysconfig.get_path("platlib"))]
+
+
+def default_archs() -> list[str]:
+    """Those of this machine's GPUs with FP8, which compiles several times as fast. If it has others or none, all."""
+    if not (program := shutil.which("nvidia-smi")):
+        return EVERY_ARCH
+    listed = subprocess.run(
+        [program, "--query-gpu=compute_cap", "--format=csv,noheader"], capture_output=True, text=True
+    )
+    found = {one for one in listed.stdout.replace(".", "").split() if one.isdecimal() and int(one) >= 89}
+    return sorted(found, key=int) if found and found <= set(EVERY_ARCH) else EVERY_ARCH
+
+
+ARCHS = re.findall(r"[^\s,;]+", os.environ.get("FP8AUTOCAST_ARCHS", "").replace(".", "")) or default_archs()
+# For later generations. Not from Ada's code, whose guard does not wait for the cast, nor from Hopper's own.
+PTX = sorted(arch for arch in ARCHS if len(arch) > 2)[-1:]
 
 
 def find_torch() -> Path | None:

@@ -63,6 +63,36 @@ def test_the_build_says_what_is_wrong_with_the_toolchain(tmp_path, nvcc, variabl
     assert child.returncode == status and message in child.stdout + child.stderr
 
 
+ARCHS_OF_THE_BUILD = """
+import runpy, setuptools
+setuptools.setup = lambda **_: None
+print(*runpy.run_path("setup.py")["ARCHS"])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the extension builds only on Linux")
+@pytest.mark.parametrize(
+    ("answer", "chosen", "archs"),
+    [
+        ("9.0\n9.0", "", "90"),
+        ("12.0\n7.5\n8.9", "", "89 120"),
+        ("9.0", "89,100", "89 100"),
+        ("8.0", "", "89 90 100 120"),
+        ("9.0\n13.0", "", "89 90 100 120"),
+        ("NVIDIA-SMI has failed", "", "89 90 100 120"),
+        (None, "", "89 90 100 120"),
+    ],
+)
+def test_the_build_is_for_the_gpus_of_the_machine(tmp_path, answer, chosen, archs):
+    pytest.importorskip("setuptools", minversion="77")
+    if answer:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    variables = os.environ | {"PATH": str(tmp_path), "FP8AUTOCAST_ARCHS": chosen, "FP8AUTOCAST_CUDA": "0"}
+    output = subprocess.check_output([sys.executable, "-c", ARCHS_OF_THE_BUILD], cwd=ROOT, env=variables, text=True)
+    assert output.splitlines()[-1] == archs
+
+
 UNTOUCHED = """
 import torch, torch.utils.checkpoint as c
 from torch.optim import optimizer
