@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .records import FREQUENT_RATE, GRAD_OUTPUT, INPUT, WEIGHTED_GRAD, Record, repair_rate, totals, worst_first
 
 BAD, WARN, NOTE, GOOD = "bad", "warn", "note", "good"
-OUTLIER_FACTOR = 100
+OUTLIER_FACTOR, SPIKE_FACTOR = 100, 1000
 HEADER = "layer", "tensor", "amax", "scale", "swing", "casts", "overflows", "underflows", "non-finite", "stale"
 
 
@@ -94,7 +94,7 @@ def _frequent(records: list[Record], overflowing: bool) -> Finding | None:
 def _repairs(records: list[Record]) -> Finding | None:
     if not any(record.repairs for record in records):
         return None
-    remedy = "That costs one more cast. With guard=False, values were clipped or lost instead."
+    remedy = "That costs one more cast, and loses nothing. Only under guard=False would values be clipped or lost."
     return Finding(NOTE, "The guard repairs each overflow and underflow.", remedy)
 
 
@@ -110,6 +110,22 @@ def _outliers(records: list[Record]) -> Finding | None:
         f"the largest is that of {worst.name}, at {figure(worst.median)}."
     )
     remedy = 'Beside outliers, small values lose precision; set_recipe(model, LAYER, "rowwise") scales each token.'
+    return Finding(NOTE, fact, remedy)
+
+
+def _spikes(records: list[Record]) -> Finding | None:
+    spiked = [record for record in records if record.swing > SPIKE_FACTOR]
+    if not spiked:
+        return None
+    worst = max(spiked, key=lambda record: record.swing)
+    fact = (
+        f"The amax of {counted(len(spiked), 'tensor')} has been over {SPIKE_FACTOR:,}x its median; "
+        f"the largest swing is that of {_where(worst)}, at {figure(worst.swing)}x."
+    )
+    remedy = (
+        "Look at the batch and the loss of that step. "
+        "The scale stays low until that amax leaves the history, which a shorter amax_history_len hastens."
+    )
     return Finding(NOTE, fact, remedy)
 
 
@@ -131,4 +147,4 @@ def findings(records: list[Record]) -> list[Finding]:
     faults = [one for one in (_nonfinite(records), _frequent(records, True), _frequent(records, False)) if one]
     if not faults and any(record.casts for record in records):
         faults = [Finding(GOOD, "Healthy: no NaN or infinity, and no tensor's scale was often stale.", "")]
-    return faults + [one for one in (_repairs(records), _outliers(records), _idle(records)) if one]
+    return faults + [one for one in (_repairs(records), _outliers(records), _spikes(records), _idle(records)) if one]

@@ -10,11 +10,11 @@ import numpy as np
 from . import advice, pictures
 from .advice import counted, figure, percent
 from .pictures import DIVERGING, SEQUENTIAL, Palette
-from .records import GRAD_OUTPUT, INPUT, WEIGHT, Record, repair_rate, totals, worst_first
+from .records import GRAD_OUTPUT, INPUT, OUTPUT, WEIGHT, WEIGHTED_GRAD, Record, repair_rate, totals, worst_first
 from .style import STYLE
 
 CURVES, BARS = 6, 12
-_MAP_HEIGHT, _LABEL_HEIGHT, _LABEL_LENGTH = 960, 16, 34
+_MAP_HEIGHT, _LABEL_HEIGHT, _LABEL_LENGTH = 960, 16, 44
 _OCTAVES = 3  # on each side of a layer's median, before the colours saturate
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -80,22 +80,31 @@ def _map(tensor: str, records: list[Record], steps: int) -> str:
     return f'<div><h3>{tensor}</h3>{legends}<div class="map">{images}{"".join(map(hover, records))}</div>{axis}</div>'
 
 
-def _history(records: list[Record]) -> str:
-    steps = max(len(record.history) for record in records)
-    if not steps:
+def _maps(tensors: tuple[str, ...], records: list[Record], steps: int) -> str:
+    """Side by side, for tensors that the same layers have."""
+    columns = {tensor: [one for one in records if one.tensor == tensor] for tensor in tensors}
+    if not (layers := columns[tensors[0]]):
         return ""
-    columns = {tensor: [one for one in records if one.tensor == tensor] for tensor in (INPUT, WEIGHT, GRAD_OUTPUT)}
-    layers = columns[INPUT]
     height = min(max(_MAP_HEIGHT // len(layers), 2), 20)
     every = math.ceil(_LABEL_HEIGHT / height)
     labels = "".join(
         f'<div style="top:{(index + 0.5) * height:g}px">{_name(layers[index], _LABEL_LENGTH)}</div>'
         for index in range(0, len(layers), every)
     )
-    merged = pictures.binned(layers[0].history, steps).shape[1]
+    maps = "".join(_map(tensor, column, steps) for tensor, column in columns.items())
+    letters = min(max(len(record.name) for record in records), _LABEL_LENGTH)
+    grid = (
+        f'<div class="maps" style="--row:{height}px;--letters:{letters}"><div class="names">{labels}</div>{maps}</div>'
+    )
+    return grid + f"<p>One name in {every} is shown.</p>" * (every > 1)
+
+
+def _history(records: list[Record]) -> str:
+    steps = max(len(record.history) for record in records)
+    if not steps:
+        return ""
+    merged = pictures.binned(records[0].history, steps).shape[1]
     notes = "A row is a layer, in the model's order; point at it for its figures."
-    if every > 1:
-        notes += f" One name in {every} is shown."
     if merged > 1:
         notes += f" A column is the largest of {merged} steps."
     notes += ' Hatching means no record.<br><i class="key warn"></i>frequent repairs <i class="key bad"></i>non-finite'
@@ -104,12 +113,8 @@ def _history(records: list[Record]) -> str:
         '<label for="relative">Against each layer\'s median</label>'
         '<input type="radio" name="view" id="absolute"><label for="absolute">Absolute</label>'
     )
-    maps = "".join(_map(tensor, column, steps) for tensor, column in columns.items())
-    letters = min(max(len(record.name) for record in layers), _LABEL_LENGTH)
-    grid = (
-        f'<div class="maps" style="--row:{height}px;--letters:{letters}"><div class="names">{labels}</div>{maps}</div>'
-    )
-    return f'<section><h2>Amax history</h2><p>{notes}</p>{switch}<div class="wide">{grid}</div></section>'
+    grids = "".join(_maps(one, records, steps) for one in ((INPUT, WEIGHT, GRAD_OUTPUT), (OUTPUT,), (WEIGHTED_GRAD,)))
+    return f'<section><h2>Amax history</h2><p>{notes}</p>{switch}<div class="wide">{grids}</div></section>'
 
 
 def _events(record: Record) -> str:
@@ -136,8 +141,8 @@ def _telling(worst: list[Record]) -> list[Record]:
 
 def _curves(worst: list[Record]) -> str:
     figures = [
-        f"<figure><figcaption>{_name(record, 44)}<span><b>{record.tensor}</b>: {_events(record)}</span></figcaption>"
-        f"{pictures.curve(record)}</figure>"
+        f"<figure><figcaption>{_name(record, _LABEL_LENGTH)}"
+        f"<span><b>{record.tensor}</b>: {_events(record)}</span></figcaption>{pictures.curve(record)}</figure>"
         for record in _telling(worst)
     ]
     if not figures:

@@ -28,7 +28,7 @@ input:checked + label { border-color: var(--ink); background: var(--ink); color:
 input:focus-visible + label { outline: 2px solid #3f7fc0; outline-offset: 1px; }
 #relative:checked ~ * .absolute, #absolute:checked ~ * .relative { display: none; }
 .maps { display: grid; grid-template-columns: max-content repeat(3, minmax(256px, 1fr)); gap: 0 20px;
-  padding-right: 12px; }
+  padding: 0 12px 8px 0; }
 .names { position: relative; width: calc(var(--letters) * 1ch); margin: 56px -12px 0 0;
   font: 12px/16px ui-monospace, monospace; }
 .names div { position: absolute; right: 0; margin-top: -8px; white-space: pre; }

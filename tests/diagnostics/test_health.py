@@ -17,6 +17,7 @@ from fp8autocast.diagnostics import ReportError, health
 from fp8autocast.diagnostics.pictures import DIVERGING
 from fp8autocast.profiler.workloads import SwiGLU
 from fp8autocast.scaling.archive import write_archive
+from tests.support.language_models import llama, tokens
 
 HOSTILE = "<script>alert(1)</script>\"'><img src=x onerror=y>&amp;\x1b[31m\u202e\nend"
 
@@ -119,6 +120,21 @@ def test_low_memory_adds_the_kept_pre_activation():
     with fp8.fp8_autocast():
         model(torch.randn(16, 16)).sum().backward()
     assert [one["layer"] for one in health(model).rows() if one["tensor"] == "output"] == ["w1", "w3"]
+
+
+def test_every_tensor_of_experts_has_a_row_in_a_heat_map_under_its_whole_name(tmp_path):
+    model = fp8.convert(llama("Qwen3Moe", num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16))
+    with fp8.fp8_autocast():
+        model(input_ids=tokens(), labels=tokens()).loss.backward()
+    page, rows = Page(health(model), tmp_path), health(model).rows()
+    for tensor in ("input", "weight", "grad_output", "weighted_grad"):
+        assert len(page.pixels(f"relative amax of each {tensor} ")) == sum(one["tensor"] == tensor for one in rows)
+    assert "…" not in page.text
+
+
+def test_a_single_large_swing_is_named():
+    assert "the input of b, at 300,000x" in prose(health(trained(a=[1, 1, 2000], b=[1, 3e5, 1])))
+    assert "its median" not in prose(health(trained(a=[1, 1, 500])))
 
 
 def test_the_table_is_worst_first_with_advice_for_each_fault():
