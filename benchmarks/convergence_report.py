@@ -9,11 +9,11 @@ from typing import Any
 
 VARIANTS = {
     "bf16": "bf16",
-    "delayed": "guarded delayed",
-    "unguarded": "guard=False",
-    "low_memory": "low_memory",
-    "fuse_loss": "fuse_loss",
-    "tensorwise": "tensorwise",
+    "delayed": "FP8",
+    "unguarded": "FP8, guard=False",
+    "low_memory": "FP8, low_memory",
+    "fuse_loss": "FP8 with the fused loss",
+    "tensorwise": "FP8, tensorwise",
 }
 COLOURS = dict(zip(VARIANTS, ("#222222", "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7"), strict=True))
 Run = dict[str, Any]
@@ -85,20 +85,7 @@ def _draw_curves(axes: Any, groups: dict[str, dict[int, Run]]) -> None:
         points = zip(*(run["held_out_curve"] for run in runs.values()), strict=True)
         means = [fmean(loss for _, loss in point) for point in points]
         axes.plot(steps, means, color=COLOURS[variant], label=VARIANTS[variant], linewidth=1.2)
-    axes.set(title="Held-out loss, mean of seeds", xlabel="step", ylabel="nats per byte")
-
-
-def _draw_gaps(axes: Any, groups: dict[str, dict[int, Run]]) -> None:
-    axes.set(title="Final loss of each seed, and the mean", ylabel="% above bf16's mean (band: 0.25%)")
-    if "bf16" not in groups:
-        return
-    baseline = fmean(run["loss"] for run in groups["bf16"].values())
-    axes.axhspan(-0.25, 0.25, color="#eeeeee")
-    for place, (variant, runs) in enumerate(groups.items()):
-        gaps = [100 * (run["loss"] / baseline - 1) for run in runs.values()]
-        axes.scatter([place + 0.1 * (seed - (len(runs) - 1) / 2) for seed in runs], gaps, color=COLOURS[variant], s=18)
-        axes.hlines(fmean(gaps), place - 0.3, place + 0.3, color=COLOURS[variant])
-    axes.set_xticks(range(len(groups)), [VARIANTS[variant] for variant in groups], rotation=20, ha="right")
+    axes.set(title="Loss on an eighth of the held-out text, mean of seeds", xlabel="step", ylabel="nats per byte")
 
 
 def _draw_shocks(axes: Any, groups: dict[str, dict[int, Run]], steps: int) -> None:
@@ -117,14 +104,13 @@ def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     shocked = grouped(results, True)
-    figure = Figure((13 if shocked else 9, 4.2), layout="constrained")
-    curves, gaps, *shocks = figure.subplots(1, 3 if shocked else 2)
+    figure = Figure((12 if shocked else 9, 3.8), layout="constrained")
+    curves, *shocks = figure.subplots(1, 2 if shocked else 1, squeeze=False)[0]
     _draw_curves(curves, grouped(results, False))
-    _draw_gaps(gaps, grouped(results, False))
     for axes in shocks:
         _draw_shocks(axes, shocked, results["settings"]["steps"])
     curves.legend(frameon=False)
-    for axes in (curves, gaps, *shocks):
+    for axes in (curves, *shocks):
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(caption(results), fontsize=10)
     figure.savefig(path, dpi=130)

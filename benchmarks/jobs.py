@@ -2,23 +2,40 @@
 
 python benchmarks/jobs.py --out jobs.json
 python benchmarks/jobs.py llama_1b:packed,ours
-python benchmarks/jobs.py --render jobs.json        (needs no GPU)
+python benchmarks/jobs.py --render jobs.json --chart jobs.png        (needs no GPU)
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
+from pathlib import Path
 from typing import Any
 
 import turns
+from charts import Bar, Series, bar_chart
 from jobs_plan import CONTENDERS, WORKLOADS
 from jobs_worker import Entrant
 from tables import Report, Rows, by_workload, failures, origin
 
+SERIES = (
+    Series("bf16, packed, FlashAttention-2", ["packed"], "#b8bec6"),
+    Series("the same with Liger's kernels and loss", ["packed_liger"], "#e8c186"),
+    Series("the same with Liger, and checkpointing turned off", ["packed_liger_saved"], "#c98a2b"),
+    Series("the stock padded script with FP8Callback()", ["ours"], "#1f63b5"),
+)
+LABELS = {
+    "qwen3_0.6b": "Qwen3 0.6B",
+    "llama_1b": "Llama 1B",
+    "qwen3_4b": "Qwen3 4B,\ncheckpointed",
+    "llama_8b_lora": "Llama 8B with LoRA,\ncheckpointed, batch 2",
+    "llama_8b_lora_wide": "Llama 8B with LoRA,\ncheckpointed, batch 16",
+}
+
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    args = turns.parser_of(__doc__, WORKLOADS, CONTENDERS).parse_args(argv)
+    args = turns.parser_of(__doc__, WORKLOADS, CONTENDERS, charts=True).parse_args(argv)
     args.pairs = turns.chosen_pairs(args.runs, {name: one.contenders for name, one in WORKLOADS.items()}, CONTENDERS)
     return args
 
@@ -54,8 +71,24 @@ def markdown(report: Report) -> str:
     return "\n\n".join([origin(report), by_workload(report["workloads"], body), *failures(report)])
 
 
+def _bar(key: str, alike: list[str], rows: Rows, series: Series) -> Bar | None:
+    """Its length is a share of the job's largest figure under any of the keys that are `alike`."""
+    shown = [rows.get(one.contenders[0], {}) for one in SERIES]
+    value = rows.get(series.contenders[0], {}).get(key)
+    return value and Bar(value / max(row.get(one, 0) for row in shown for one in alike), f"{value:,.0f}")
+
+
+def chart(report: Report, path: Path) -> None:
+    panels = {
+        "Milliseconds a step, by the clock": functools.partial(_bar, "ms", ["ms", "busy_ms"]),
+        "The GPU's kernels alone": functools.partial(_bar, "busy_ms", ["ms", "busy_ms"]),
+        "Peak GiB allocated": functools.partial(_bar, "gib", ["gib"]),
+    }
+    bar_chart(report, path, "Fine-tuning under Hugging Face's Trainer", LABELS, SERIES, panels)
+
+
 def main(argv: list[str]) -> int:
-    return turns.main(turns.Benchmark("jobs.py", parse, case, markdown), argv)
+    return turns.main(turns.Benchmark("jobs.py", parse, case, markdown, chart=chart), argv)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import argparse
 import functools
 import math
 import sys
-from pathlib import Path
 from typing import Any
 
 import speed_render
@@ -29,14 +28,12 @@ from fp8autocast.profiler.workloads import CPU_SHRINK, WORKLOADS
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = turns.parser_of(__doc__, WORKLOADS, CONTENDERS)
+    parser = turns.parser_of(__doc__, WORKLOADS, CONTENDERS, charts=True)
     parser.add_argument("--kernels", nargs="+", default=[], choices=CONTENDERS, metavar="CONTENDER", help="break down")
     parser.add_argument("--rounds", type=int, default=options.ROUNDS)
     parser.add_argument("--seconds", type=float, default=0.18, help="of one turn (default: 0.18)")
-    parser.add_argument("--chart", type=Path, metavar="IMAGE", help="with --render, also draw the chart")
     args = parser.parse_args(argv)
     options.require_timing(args.rounds, args.seconds)
-    options.require(args.render or not args.chart, "chart", str(args.chart), "it needs --render")
     # The largest comes last, when the others have given their memory back.
     by_size = sorted(
         WORKLOADS, key=lambda name: WORKLOADS[name].layers * WORKLOADS[name].width * WORKLOADS[name].hidden
@@ -79,15 +76,9 @@ def in_rounds(crew: turns.Crew, args: argparse.Namespace, report: Report, _: Row
     return [(name, rows[name]) for name in CONTENDERS if name in rows]
 
 
-def draw(report: Report, args: argparse.Namespace) -> None:
-    if args.chart:
-        speed_render.chart(report, args.chart)
-
-
 def main(argv: list[str]) -> int:
-    return turns.main(
-        turns.Benchmark("speed.py", parse, case, speed_render.markdown, deal, in_rounds, draw, CPU_SHRINK), argv
-    )
+    markdown, chart = speed_render.markdown, speed_render.chart
+    return turns.main(turns.Benchmark("speed.py", parse, case, markdown, deal, in_rounds, chart, CPU_SHRINK), argv)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from charts import Bar, Series, bar_chart
 from tables import Report, Rows, by_workload, failures, provenance, table
 
 TITLES = {
@@ -41,12 +42,22 @@ RECIPE_TITLES = {
 # No peer is run under a CUDA graph, so comparisons leave graphs out.
 OURS, BF16 = ("ours_eager", "ours_compile"), ("bf16_eager", "bf16_compile")
 TE, TORCHAO = ("te_swap_delayed", "te_fused_delayed", "te_fused_current"), ("torchao_compile",)
-BARS = (
-    ("torchao, compiled", TORCHAO, "#b8bec6"),
-    ("Transformer Engine, Linear swap", TE[:1], "#e8c186"),
-    ("Transformer Engine, model rebuilt", TE[1:], "#c98a2b"),
-    ("fp8autocast", OURS, "#1f63b5"),
+SERIES = (
+    Series("torchao, compiled", TORCHAO, "#b8bec6"),
+    Series("Transformer Engine, Linear swap", TE[:1], "#e8c186"),
+    Series("Transformer Engine, model rebuilt", TE[1:], "#c98a2b"),
+    Series("fp8autocast", OURS, "#1f63b5"),
+    GRAPHED := Series("fp8autocast against bf16, both as CUDA graphs", ("ours_graph",), "#6fb1e8"),
 )
+LABELS = {
+    "linear": "Linear,\n2,048 tokens",
+    "ln_linear": "LayerNorm + Linear,\n16,384 tokens",
+    "norm_ffn_norm": "wide SwiGLU MLP,\n8,192 tokens",
+    "norm_ffn_norm_small": "narrow SwiGLU MLP,\n2,048 tokens",
+    "llama_8b_x4": "4 layers of Llama 8B,\n8,192 tokens",
+    "llama_1b_x8": "8 layers of Llama 1B,\n8,192 tokens",
+    "llama_135m_x8": "8 layers of Llama 135M,\n16,384 tokens",
+}
 
 
 def _fastest(rows: Rows, names: Sequence[str]) -> dict[str, Any]:
@@ -109,37 +120,20 @@ def markdown(report: Report) -> str:
     return "\n\n".join(parts + failures(report))
 
 
-def _memory_ratio(rows: Rows, names: Sequence[str]) -> float | None:
-    peak, base = _fastest(rows, names).get("peak_mb"), rows.get("bf16_compile", {}).get("peak_mb")
-    return peak / base if peak and base else None
+def _speed_bar(rows: Rows, series: Series) -> Bar | None:
+    ratio = _speedup(rows, series.contenders, ["bf16_graph"] if series is GRAPHED else BF16)
+    return Bar(ratio, f"{ratio:.2f}x") if ratio else None
+
+
+def _memory_bar(rows: Rows, series: Series) -> Bar | None:
+    peak, base = _fastest(rows, series.contenders).get("peak_mb"), rows.get("bf16_compile", {}).get("peak_mb")
+    return Bar(peak / base, f"{peak / base:.2f}x") if peak and base else None
 
 
 def chart(report: Report, path: Path) -> None:
-    """Speed and memory against bf16, each library in its fastest form without a CUDA graph."""
-    from matplotlib.figure import Figure
-
-    workloads = report["workloads"]
-    figure = Figure(figsize=(10, 1.5 + 0.72 * len(workloads)), layout="constrained")
+    """Speed and memory against bf16, each library in its fastest form."""
     panels = {
-        "Speed against the faster bf16 (longer is better)": lambda rows, names: _speedup(rows, names, BF16),
-        "Peak memory against compiled bf16 (shorter is better)": _memory_ratio,
+        "Speed against the faster bf16 (longer is better)": _speed_bar,
+        "Peak memory against compiled bf16 (shorter is better)": _memory_bar,
     }
-    for axes, (title, ratio) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
-        for index, (label, names, colour) in enumerate(BARS):
-            values = [ratio(rows, names) or 0 for rows in workloads.values()]
-            places = [row + (index - (len(BARS) - 1) / 2) * 0.2 for row in range(len(workloads))]
-            bars = axes.barh(places, values, 0.19, color=colour, label=label)
-            weight = "bold" if names == OURS else "normal"
-            axes.bar_label(bars, [f"{x:.2f}" if x else "" for x in values], padding=3, fontsize=8, fontweight=weight)
-        axes.axvline(1, color="#777777", linewidth=0.8, linestyle=":", zorder=0)
-        axes.set_yticks(range(len(workloads)), list(workloads))
-        axes.set_ylim(len(workloads) - 0.5, -0.5)
-        axes.margins(x=0.1)
-        axes.tick_params(axis="y", length=0)
-        axes.set_title(title, fontsize=10, loc="left")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(BARS), frameon=False, fontsize=9
-    )
-    figure.suptitle(f"Forward + backward on {report['device']}", x=0.01, ha="left", fontweight="bold")
-    figure.savefig(path, dpi=120)
+    bar_chart(report, path, "Forward + backward", LABELS, SERIES, panels)

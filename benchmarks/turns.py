@@ -17,6 +17,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -76,12 +77,16 @@ class Benchmark(NamedTuple):
     markdown: Callable[[Report], str]
     teams: Callable[[str, list[str]], list[list[str]]] = lambda _, names: [[name] for name in names]
     measure: Callable[..., Iterable[tuple[str, dict[str, Any]]]] = one_by_one
-    draw: Callable[[Report, argparse.Namespace], None] = lambda *_: None
+    chart: Callable[[Report, Path], None] | None = None
     cpu_shrink: int = 64
 
 
-def parser_of(description: str | None, workloads: Collection[str], contenders: Collection[str]) -> Any:
+def parser_of(
+    description: str | None, workloads: Collection[str], contenders: Collection[str], charts: bool = False
+) -> Any:
     parser = parser_for(description)
+    if charts:
+        parser.add_argument("--chart", type=Path, metavar="IMAGE", help="with --render, also draw the chart")
     among = f"among {', '.join(workloads)} (default: all), and {', '.join(contenders)}"
     parser.add_argument("runs", nargs="*", metavar="WORKLOAD[:CONTENDER,...]", help=among)
     parser.add_argument("--shrink", type=int, help="divides the sizes (default: 1 on a GPU, and more without)")
@@ -156,9 +161,12 @@ def main(benchmark: Benchmark, argv: list[str]) -> int:
     try:
         args = benchmark.parse(argv)
         options.require_count("at-once", args.at_once, 64)
+        image = vars(args).get("chart")
+        options.require(args.render or not image, "chart", str(image), "it needs --render")
         if args.render is not None:
             print(benchmark.markdown(report := read(args.render, benchmark.markdown)))
-            benchmark.draw(report, args)
+            if image and benchmark.chart:
+                benchmark.chart(report, image)
             return 0
         if args.out:
             options.output_folder("out", args.out.parent)

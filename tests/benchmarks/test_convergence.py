@@ -25,7 +25,7 @@ def test_a_study_trains_saves_and_reports(tmp_path, capsys, monkeypatch):
     assert first["training_curve"][9] != shocked["training_curve"][9]
     assert first["start"] != second["start"] and first["loss"] < first["held_out_curve"][0][1]
     assert first["after_warm_up"]["input"]["casts"] == 7 * 16  # layers, and steps after the first four
-    assert "guarded delayed, with shocks" in capsys.readouterr().out
+    assert "FP8, with shocks" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("experts", [0, 4])

@@ -3,6 +3,8 @@ import json
 import pytest
 import torch
 
+from tests.support.paths import ROOT
+
 pytest.importorskip("peft")
 import jobs
 from jobs_plan import CONTENDERS, WORKLOADS
@@ -22,3 +24,9 @@ def test_a_run_is_saved_and_rendered(tmp_path, capsys):
     ms = json.loads(out.read_text())["workloads"]["qwen3_0.6b"]["ours"]["ms"]
     assert jobs.main(["--render", str(out)]) == 0
     assert f"`FP8Callback()` | {ms:.0f} |" in capsys.readouterr().out
+
+
+def test_the_chart_needs_only_the_saved_run(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert jobs.main([f"--render={ROOT / 'benchmarks/results/jobs.json'}", f"--chart={tmp_path / 'jobs.png'}"]) == 0
+    assert (tmp_path / "jobs.png").read_bytes().startswith(b"\x89PNG")
