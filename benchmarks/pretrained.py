@@ -63,9 +63,12 @@ def quick_cpu_gemms() -> Iterator[None]:
         yield
 
 
-def parser_for(description: str | None, length: int | None, batch: int) -> argparse.ArgumentParser:
+def parser_for(
+    description: str | None, length: int | None, batch: int, takes_model: bool = True
+) -> argparse.ArgumentParser:
     parser = tables.parser_for(description, required=True)
-    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
+    if takes_model:
+        parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     if length:
         parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence")

@@ -11,27 +11,22 @@ import argparse
 import contextlib
 import itertools
 import random
-import statistics
 import sys
-import tempfile
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import peft
 import pretrained
 import tables
-import torch
 import transformers
 from finetuning import FULL_RATE, LORA_RATE
 from torch import Tensor, nn
-from torch.nn import functional as F
+from trainer_runs import IGNORED, Example, evaluate, mean_and_error, train
 
 import fp8autocast as fp8
 from fp8autocast.cli.arguments import positive
 from fp8autocast.integrations.huggingface import FP8Callback
 
-Example = dict[str, list[int]]
-IGNORED = -100
 PAIRS = list(itertools.combinations(range(50), 2))  # with larger numbers, the model learns few sums in so short a run
 
 
@@ -108,40 +103,11 @@ class EndsInBf16(transformers.TrainerCallback):
         self.block.close()
 
 
-@torch.no_grad()
-def evaluate(model: nn.Module, held_out: list[Example], collate: Any, device: str) -> dict[str, float]:
-    """Greedy decoding gives the answer exactly if each of its tokens is the likeliest after the right ones."""
-    model.eval()
-    right, losses = [], []
-    for start in range(0, len(held_out), 64):
-        batch = collate(held_out[start : start + 64]).to(device)
-        labels = batch.pop("labels")[:, 1:]
-        with torch.autocast(device, torch.bfloat16), fp8.fp8_autocast(enabled=False):
-            logits = model(**batch, use_cache=False).logits[:, :-1].float()
-        right.append(((logits.argmax(-1) == labels) | (labels == IGNORED)).all(1))
-        losses.append(F.cross_entropy(logits[labels != IGNORED], labels[labels != IGNORED], reduction="none"))
-    return {"exact": torch.cat(right).float().mean().item(), "loss": torch.cat(losses).mean().item()}
-
-
-def train(variant: Variant, seed: int, data: list[Example], collate: Any, args: argparse.Namespace) -> Any:
-    """A seed fixes the order of the examples and the adapters' first values."""
-    transformers.set_seed(seed)
+def fine_tuned(variant: Variant, seed: int, data: list[Example], collate: Any, args: argparse.Namespace) -> Any:
+    transformers.set_seed(seed)  # for the adapters' first values
     model = build(variant, args)
     callbacks = [FP8Callback(variant.recipe), EndsInBf16(variant.share_in_fp8 * args.steps)] if variant.baseline else []
-    with tempfile.TemporaryDirectory() as folder:
-        settings = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=args.batch,
-            max_steps=args.steps,
-            learning_rate=LORA_RATE if variant.lora else FULL_RATE,
-            warmup_steps=args.steps // 10,
-            bf16=True,
-            use_cpu=args.device == "cpu",
-            seed=seed,
-            save_strategy="no",
-            report_to=[],
-        )
-        transformers.Trainer(model, settings, collate, data, callbacks=callbacks).train()
+    train(model, data, collate, callbacks, LORA_RATE if variant.lora else FULL_RATE, seed, args)
     return model
 
 
@@ -154,15 +120,10 @@ def study(args: argparse.Namespace) -> dict[str, Any]:
     before = evaluate(pretrained.load_model(args), held_out, collate, args.device)
     for seed in range(args.seed, args.seed + args.seeds):
         for name, rows in runs.items():
-            model = train(VARIANTS[name], seed, data[args.held_out :], collate, args)
+            model = fine_tuned(VARIANTS[name], seed, data[args.held_out :], collate, args)
             rows.append(evaluate(model, held_out, collate, args.device))
             print(name, seed, rows[-1], flush=True)
     return {"before": before, "runs": runs}
-
-
-def _with_error(values: list[float], form: str) -> str:
-    error = f" ± {statistics.stdev(values) / len(values) ** 0.5:{form.lstrip('+')}}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):{form}}{error}"
 
 
 def markdown(report: tables.Report) -> str:
@@ -172,8 +133,8 @@ def markdown(report: tables.Report) -> str:
         pairs = list(zip(rows, runs.get(VARIANTS[name].baseline, ()), strict=False))
         points = [100 * (ours["exact"] - bf16["exact"]) for ours, bf16 in pairs]
         gaps = [ours["loss"] / bf16["loss"] - 1 for ours, bf16 in pairs]
-        exact = _with_error([100 * row["exact"] for row in rows], ".1f"), _with_error(points, "+.1f") if pairs else ""
-        loss = _with_error([row["loss"] for row in rows], ".4f"), _with_error(gaps, "+.1%") if pairs else ""
+        exact = mean_and_error([100 * row["exact"] for row in rows], ".1f"), mean_and_error(points, "+.1f")
+        loss = mean_and_error([row["loss"] for row in rows], ".4f"), mean_and_error(gaps, "+.1%")
         body.append([VARIANTS[name].label, *exact, *loss])
     sizes = f"{settings['steps']} steps, {settings['seeds']} seeds, and {settings['held_out']:,} held-out sums."
     table = tables.table(["", "Exact answers, %", "Against bf16, points", "Held-out loss", "Against bf16"], body)
