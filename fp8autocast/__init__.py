@@ -37,7 +37,7 @@ from .saving import load_meta, save_meta
 from .scaling.meta import FP8TensorMeta, amax_and_scale_update
 from .tensor import Float8Tensor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MLP",

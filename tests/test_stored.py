@@ -15,6 +15,8 @@ from tests.support.language_models import frozen, tokens
 from tests.support.paths import FIXTURES
 from tests.support.zoo import error
 
+SINCE_0_3 = "hand_written", "exact_scales", "packed", "adapters_on_experts"
+
 
 class Lenient:
     """In pickle's place. An empty module stands in for a class that this release of another library lacks."""
@@ -35,6 +37,8 @@ class Release:
         self.expected = torch.load(self.folder / "expected.pt")
 
     def unpickled(self, name, **options):
+        if name in SINCE_0_3 and self.version in ("0.1.1", "0.2.0"):
+            pytest.skip("this release had no such model")
         return torch.load(self.folder / f"{name}.pt", weights_only=False, **options)
 
     def assert_computes(self, model, name):
@@ -47,12 +51,12 @@ class Release:
         assert error(*(torch.cat([one.flatten() for one in both]) for both in (grads, old_grads))) < 0.02
 
 
-@pytest.fixture(params=["0.1.1", "0.2.0"])
+@pytest.fixture(params=["0.1.1", "0.2.0", "0.3.0"])
 def release(request):
     return Release(request.param)
 
 
-@pytest.fixture(params=["0.2.0"])
+@pytest.fixture(params=["0.2.0", "0.3.0"])
 def with_experts(request):
     pytest.importorskip("transformers")
     return Release(request.param)
@@ -67,7 +71,10 @@ def test_a_pickled_model_goes_on_where_it_stopped(name, release):
         release.assert_computes(one, name)
     old, new = fp8.summary(model), fp8.summary(stored.MODELS[name]())
     known_then = [name for name, how in new.fused.items() if release.version != "0.1.1" or "residual" not in how]
-    if name in ("frozen_rowwise", "frozen_encoder"):  # only their layers were fused then
+    if name in ("frozen_rowwise", "frozen_encoder") and release.version in (
+        "0.1.1",
+        "0.2.0",
+    ):  # only their layers were fused then
         known_then = [name for name in known_then if "feed-forward" in new.fused[name] or "one cast" in new.fused[name]]
     assert old.layers == new.layers and list(old.fused) == known_then
 
@@ -119,7 +126,7 @@ def test_a_pickled_language_model(name, with_experts, tmp_path):
     """transformers and peft can run only their own release's objects. What is ours in them serves under any."""
     old, new = with_experts.unpickled(name, pickle_module=Lenient), stored_mixtures.MODELS[name]()
     new.load_state_dict(old.state_dict())
-    if name == "experts":
+    if name in ("experts", "packed"):
         fp8.save_meta(old, tmp_path / "meta.npz")
         fp8.load_meta(new, tmp_path / "meta.npz")
     with_experts.assert_trains(new, name)

@@ -15,7 +15,7 @@ from torch import nn
 import fp8autocast as fp8
 from fp8autocast.distributed import ScalingState, enable_fp8_all_gather
 from tests.support import stored_mixtures
-from tests.support.zoo import Layer, loss_of
+from tests.support.zoo import Layer, SpelledOut, loss_of
 
 WIDTH = 16
 RECIPE = fp8.DelayedScaling(amax_history_len=4)
@@ -73,6 +73,10 @@ MODELS = {
     "frozen_rowwise": lambda: frozen(Layer(WIDTH, True), "rowwise"),
     "frozen_static": lambda: frozen(trained(fp8.convert(Layer(WIDTH))), "static"),
     "frozen_encoder": lambda: frozen(encoder(), "rowwise"),
+    "hand_written": lambda: trained(fp8.convert(SpelledOut(WIDTH), cuda_graphs=None)),
+    "exact_scales": lambda: trained(
+        fp8.set_recipe(fp8.convert(Layer(WIDTH)), "ffn", fp8.RowwiseScaling(power_of_two=False, fast_accum_fprop=True))
+    ),
 }
 
 

@@ -37,6 +37,10 @@ MODELS = {
     "experts": lambda: trained(fp8.convert(small(), fuse_loss=True)),
     "frozen_experts": lambda: frozen(small(), "rowwise", None),
     "adapters": lambda: trained(fp8.convert(with_lora(frozen(llama(**SIZES), "rowwise", None)))),
+    "packed": lambda: trained(fp8.always_fp8(llama(**SIZES), RECIPE, unpad=True)),
+    "adapters_on_experts": lambda: with_lora(
+        frozen(small(), "rowwise", None), [], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+    ),
 }
 
 

@@ -158,3 +158,14 @@ def saved_bytes(run, exclude=()):
     excluded = {tensor.untyped_storage().data_ptr() for tensor in exclude}
     del result
     return sum(size for address, size in sizes.items() if address not in excluded)
+
+
+class SpelledOut(nn.Module):
+    """A block whose norm and activation are no modules."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.up(nn.functional.rms_norm(x, x.shape[-1:])).relu().square())
