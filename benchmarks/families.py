@@ -201,7 +201,10 @@ def markdown(report: dict[str, Any]) -> str:
             _vllm_cell(engine["families"].get(name), schemes),
         )
         groups.setdefault(cells, []).append(_label(name, row["kind"]))
-    alike = [[", ".join(names), *cells] for cells, names in sorted(groups.items(), key=lambda item: -len(item[1]))]
+    alike = [
+        [", ".join(sorted(names, key=str.lower)), *cells]
+        for cells, names in sorted(groups.items(), key=lambda item: -len(item[1]))
+    ]
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     return "\n\n".join(
         [

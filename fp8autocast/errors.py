@@ -34,4 +34,4 @@ class HardwareError(FP8Error, RuntimeError):
 
 
 class FP8Warning(UserWarning):
-    """Results are right, but something is slower than it could be."""
+    """The call went ahead, but more slowly or in another way than the caller may expect."""

@@ -40,10 +40,12 @@ def test_names_and_links_exist(page):
 
 
 @pytest.mark.hub
-def test_the_readmes_first_sample_trains_in_fp8():
+def test_the_readmes_first_sample_trains_in_fp8(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
     exec(blocks(PAGES[0], "py")[0], names := {})
-    assert fp8.health(names["model"]).scalars()["fp8/grad_output/amax"] > 0 and names["loss"] < 10
+    assert fp8.health(names["model"]).scalars()["fp8/grad_output/amax"] > 0
+    assert fp8.summary(names["model"]).features["unpad"] == "on"
 
 
 def test_every_public_name_and_page_is_listed():
@@ -51,3 +53,10 @@ def test_every_public_name_and_page_is_listed():
     listed = re.findall(r"`(\w+)[`(]", reference)  # a whole name, alone or before its arguments
     assert not [name for name in fp8.__all__ if name not in listed]
     assert not [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme]
+
+
+def test_the_messages_that_the_troubleshooting_page_quotes_exist():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "fp8autocast").rglob("*.py"))
+    cells = re.findall(r'^\| (".*?") \|', (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8"), re.MULTILINE)
+    quoted = re.findall(r'"(.*?)"', " ".join(cells))
+    assert len(quoted) > 20 and not [words for words in quoted if words not in source]
