@@ -133,7 +133,7 @@ class fp8_autocast(contextlib.ContextDecorator):
                 warnings.warn(message, FP8Warning, stacklevel=2)
 
     def _stray_frame(self) -> AutocastFrame:
-        return next((one for one in self._frames[::-1] if one.thread is vars(local)), self._frames[-1])
+        return next((frame for frame in self._frames[::-1] if frame.thread is vars(local)), self._frames[-1])
 
 
 class autocast(fp8_autocast):

@@ -144,7 +144,9 @@ class RowwiseScaling(_Accumulating):
 
     @cached_property
     def quantizers(self) -> LinearQuantizers:
-        row, grad = (RowwiseQuantizer(one.code, self.power_of_two) for one in (E4M3, self.fp8_format.gradients))
+        row, grad = (
+            RowwiseQuantizer(fp8_type.code, self.power_of_two) for fp8_type in (E4M3, self.fp8_format.gradients)
+        )
         if not self.high_precision_weight_grad:
             return symmetric(row, row, grad, self._fast_accum)
         exact, weight_t = HighPrecision(), CurrentQuantizer(pow2=self.power_of_two)
@@ -160,7 +162,7 @@ class BlockwiseScaling(Recipe):
 
     @cached_property
     def quantizers(self) -> LinearQuantizers:
-        x, grad = (BlockQuantizer(one.code, self.power_of_two) for one in (E4M3, self.fp8_format.gradients))
+        x, grad = (BlockQuantizer(fp8_type.code, self.power_of_two) for fp8_type in (E4M3, self.fp8_format.gradients))
         return symmetric(x, TileQuantizer(pow2=self.power_of_two), grad, FastAccum())
 
 

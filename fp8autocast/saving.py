@@ -34,7 +34,9 @@ def expected_in(saved: Collection[str], model: nn.Module) -> list[str]:
     They left experts and subclasses of nn.Linear in high precision, and converted layers that are now spared.
     """
     layers = scaled_weights(model)
-    later = {name for name, one in layers.items() if isinstance(one, ExpertWeight) or one._fp8.own_forward is not None}
+    later = {
+        name for name, layer in layers.items() if isinstance(layer, ExpertWeight) or layer._fp8.own_forward is not None
+    }
     reasons = {name: vars(module).get("_fp8_reason") for name, module in named_modules(model)}
     spared = [
         name for name in saved if name not in layers and reasons.get(name) in (LM_HEAD, OUTPUT_HEAD, OUTSIDE_BLOCKS)

@@ -36,7 +36,7 @@ def _is_from_a_dataset(model: nn.Module, batch: Mapping[str, Any]) -> bool:
 def _column(name: str, value: Any, lengths: list[int]) -> Tensor:
     """One with a value for each token becomes [rows, tokens], padded on the right."""
     rows = [value] if len(lengths) == 1 and np.ndim(value) == 1 and len(value) == lengths[0] else value
-    if not (hasattr(rows, "__len__") and [np.shape(row)[:1] for row in rows] == [(one,) for one in lengths]):
+    if not (hasattr(rows, "__len__") and [np.shape(row)[:1] for row in rows] == [(length,) for length in lengths]):
         return torch.atleast_1d(torch.as_tensor(value))
     fill = IGNORED_LABEL if name == "labels" else 0
     return nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=fill)
@@ -48,7 +48,7 @@ def _as_batch(model: nn.Module, row: Mapping[str, Any]) -> dict[str, Tensor]:
     names, ids = {"input_ids", *inspect.signature(inner.forward).parameters}, row["input_ids"]
     is_one_row = len(ids) > 0 and np.ndim(ids[0]) == 0
     try:
-        lengths = [len(ids)] if is_one_row else [len(one) for one in ids]
+        lengths = [len(ids)] if is_one_row else [len(row) for row in ids]
         if not lengths or not all(lengths):
             raise ValueError("it has no tokens")
         columns = {"attention_mask": [[1] * length for length in lengths]} | dict(row)

@@ -33,7 +33,7 @@ def read_examples(path: Path, limit: int, field: str | None = None, encoding: st
     found: list[Any] = list(up_to(limit, _examples(path, field, encoding), path))
     if not found:
         raise CalibrationError(f"{path} is empty; pass a file with text in it.")
-    return [one for _, one in found] if found[0][0] else ["".join(one for _, one in found)]
+    return [piece for _, piece in found] if found[0][0] else ["".join(piece for _, piece in found)]
 
 
 def read_pieces(

@@ -51,13 +51,15 @@ def _encoding_of(sample: bytes, path: Path) -> str:
     )
     # Almost any bytes decode as UTF-16, but then without white space.
     names = [
-        one.could_be_from_charset
-        for one in matches
-        if one.bom or {*"\n "} & {*str(one)} or "utf_16" not in one.encoding
+        match.could_be_from_charset
+        for match in matches
+        if match.bom or {*"\n "} & {*str(match)} or "utf_16" not in match.encoding
     ]
-    if b"\0" not in sample and any("utf_8" in one for one in names):
+    if b"\0" not in sample and any("utf_8" in aliases for aliases in names):
         return "utf_8"
-    if believed := [one for best in names[:1] for one in best if one.startswith(("utf_16", "utf_32", "cp1252"))]:
+    if believed := [
+        encoding for best in names[:1] for encoding in best if encoding.startswith(("utf_16", "utf_32", "cp1252"))
+    ]:
         return believed[0]
     if b"\0" in sample or not names:
         raise CalibrationError(f"{path} is not plain text; unpack it, or save it as UTF-8.")
@@ -121,10 +123,12 @@ def _json_array(lines: Iterator[str], path: Path) -> Records:
 def _table(lines: Iterator[str], path: Path, columns: Collection[str]) -> Records:
     """The header is the first row that names a wanted column, and shows the delimiter. Titles may stand above."""
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    top, wanted = list(itertools.islice(lines, HEADER_ROWS)), {one.lower(): one for one in columns}
+    top, wanted = list(itertools.islice(lines, HEADER_ROWS)), {column.lower(): column for column in columns}
     delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
     for above, delimiter in itertools.product(range(len(top)), delimiters):
-        header = [wanted.get(one.strip().lower(), one) for one in next(csv.reader([top[above]], delimiter=delimiter))]
+        header = [
+            wanted.get(column.strip().lower(), column) for column in next(csv.reader([top[above]], delimiter=delimiter))
+        ]
         if not set(header).isdisjoint(columns):
             break
     else:
@@ -144,7 +148,7 @@ def _table(lines: Iterator[str], path: Path, columns: Collection[str]) -> Record
 def _without_nulls(value: Any) -> Any:
     """Arrow gives each object the fields of all the others too."""
     if isinstance(value, dict):
-        return {name: _without_nulls(one) for name, one in value.items() if one is not None}
+        return {name: _without_nulls(entry) for name, entry in value.items() if entry is not None}
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 

@@ -32,7 +32,9 @@ def _parsed(value: Any) -> Any:
 def _text_of(content: Any) -> str:
     """Many templates pass over content that comes in parts. Images and sound are left out."""
     if isinstance(content, list):
-        return "\n".join(filter(None, (_text_of(one.get("text") if isinstance(one, dict) else one) for one in content)))
+        return "\n".join(
+            filter(None, (_text_of(part.get("text") if isinstance(part, dict) else part) for part in content))
+        )
     if isinstance(content, dict):
         return json.dumps(content, ensure_ascii=False)
     return "" if content is None else str(content)
@@ -47,7 +49,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    message = {name: one for name, one in turn.items() if one is not None and name not in ("from", "value")}
+    message = {name: value for name, value in turn.items() if value is not None and name not in ("from", "value")}
     role, content = turn.get("role") or turn["from"], turn.get("content") or turn.get("value")
     if role == "function_call":
         role, content, calls = "assistant", "", _parsed(content)
@@ -65,7 +67,7 @@ def _chat(turns: Any, record: dict[str, Any], field: str, where: str) -> Chat:
             f"{where} holds a {type(turns).__name__} in {field!r}; it needs text, or a list of messages "
             'that each have a "role" and a "content", or a "from" and a "value".'
         ) from None
-    if record.get("system") and not any(one["role"] == "system" for one in messages):
+    if record.get("system") and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": _text_of(record["system"])})
     return Chat(messages, _parsed(record.get("tools")) or None)
 
@@ -77,8 +79,10 @@ def _with_answer(record: dict[str, Any], field: str, where: str) -> str | Chat:
     if field == "instruction":
         question = "\n".join(filter(None, (_text_of(question), _text_of(record.get("input")))))
     history = _parsed(record.get("history")) if field == "instruction" else None
-    earlier = [one for pair in history if isinstance(pair, list) for one in pair] if isinstance(history, list) else []
-    turns = [{"role": ("user", "assistant")[at % 2], "content": one} for at, one in enumerate(earlier)]
+    earlier = (
+        [content for pair in history if isinstance(pair, list) for content in pair] if isinstance(history, list) else []
+    )
+    turns = [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(earlier)]
     for role, part in (("user", question), ("assistant", answer)):
         turns += part if isinstance(part, list) else [{"role": role, "content": part}] * (part != "")
     return _chat(turns, record, field, where)._replace(needs_template=field == "prompt")
@@ -87,7 +91,11 @@ def _with_answer(record: dict[str, Any], field: str, where: str) -> str | Chat:
 def _has_text(example: str | Chat) -> bool:
     if isinstance(example, str):
         return bool(example.strip())
-    return any(one["content"].strip() or "tool_calls" in one for one in example.messages if one["role"] != "system")
+    return any(
+        message["content"].strip() or "tool_calls" in message
+        for message in example.messages
+        if message["role"] != "system"
+    )
 
 
 def example_in(record: Any, field: str | None, where: str) -> str | Chat:
@@ -97,7 +105,7 @@ def example_in(record: Any, field: str | None, where: str) -> str | Chat:
     if not present:
         wanted = repr(field or "text")
         raise CalibrationError(f"{where} has no field {wanted}, only {some(record) or 'none'}; name one with --field.")
-    name = next((one for one in present if record[one]), present[0])
+    name = next((key for key in present if record[key]), present[0])
     if field is None and name in ("instruction", "prompt"):
         example = _with_answer(record, name, where)
     else:
@@ -114,14 +122,15 @@ def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 def _through_template(chat: Chat, tokenizer: Any, where: str) -> str:
     """Some templates take content only as a string, and some only in parts. Either may drop the other in silence."""
-    said, reason = [one["content"].strip() for one in chat.messages if one["content"].strip()], "its text is left out"
+    said = [message["content"].strip() for message in chat.messages if message["content"].strip()]
+    reason = "its text is left out"
     for messages in (chat.messages, [*map(_in_parts, chat.messages)]):
         try:
             text = tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False)
         except Exception as error:  # a template may raise anything
             reason = str(error) if messages is chat.messages else reason
         else:
-            if not said or any(one in text for one in said):
+            if not said or any(content in text for content in said):
                 return text
     raise CalibrationError(f"{where} does not fit the model's chat template ({reason}).")
 
@@ -133,6 +142,6 @@ def as_text(example: str | Chat, tokenizer: Any, end: str, where: str = "A chat"
     elif getattr(tokenizer, "chat_template", None):
         text = _through_template(example, tokenizer, where)
     else:
-        text = "\n".join(f"{one['role']}: {one['content']}" for one in example.messages) + end
+        text = "\n".join(f"{message['role']}: {message['content']}" for message in example.messages) + end
     # JSON can spell half a surrogate pair, which tokenizers refuse.
     return text.encode("utf-8", "replace").decode().replace("\r\n", "\n")

@@ -20,8 +20,10 @@ _KEYWORDS = ("cache", "past_key_values", "past_key_value")
 def attention_layers(model: nn.Module) -> dict[str, nn.Module]:
     """By the prefix of their tensors' names. The amaxes are kept in the output slots of k_proj and v_proj."""
     modules = named_modules(model)
-    found = {f"{name}.".lstrip("."): one for name, one in modules if {"k_proj", "v_proj"} <= one._modules.keys()}
-    if not found or not all(_keyword(one) for one in found.values()):
+    found = {
+        f"{name}.".lstrip("."): module for name, module in modules if {"k_proj", "v_proj"} <= module._modules.keys()
+    }
+    if not found or not all(_keyword(attention) for attention in found.values()):
         raise CalibrationError(
             "kv_cache=True needs Hugging Face attention layers that have a k_proj and a v_proj and take a cache. "
             "This model's do not; drop the option."

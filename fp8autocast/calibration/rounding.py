@@ -89,7 +89,7 @@ def _rounded(weight: Tensor, scale_inv: Tensor, moments: Tensor) -> Tensor:
     order, feedback = _feedback(moments.to(weight.device))
     scale = stored.scale_of_each(weight, scale_inv).reciprocal().expand_as(weight)
     # [in, out], so that a column is contiguous.
-    values, limits, scale = (one.t()[order] for one in (weight.float(), _limits(weight), scale))
+    values, limits, scale = (matrix.t()[order] for matrix in (weight.float(), _limits(weight), scale))
     reach = REACH * limits * (values.abs() < limits)
     low, high = (values - reach).maximum(-limits), (values + reach).minimum(limits)
     data = torch.empty_like(values, dtype=E4M3.dtype)

@@ -183,7 +183,8 @@ def calibrate(
         raise CalibrationError("The model has no linear layer that can run in FP8; fp8autocast.summary says why.")
     if group is not None:
         reduction.require_same_layout(model_scales_of(root), group)
-    earlier, measured = meta_of(root), {one: (one.measured_at, one.calibrated_on) for one in model_scales_of(root)}
+    earlier = meta_of(root)
+    measured = {scales: (scales.measured_at, scales.calibrated_on) for scales in model_scales_of(root)}
     try:
         install_meta(root, _afresh(earlier))
         seen = _observe(root, itertools.chain(first, remaining), forward or call, observer != MAX, attention)

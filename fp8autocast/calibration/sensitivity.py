@@ -167,7 +167,9 @@ def rank_sensitivity(
     total = sum(sizes.values())
     rows = [
         Sensitivity(
-            tuple(map(LayerName, names)), sum(errors[one] for one in names), sum(sizes[one] for one in names) / total
+            tuple(map(LayerName, names)),
+            sum(errors[name] for name in names),
+            sum(sizes[name] for name in names) / total,
         )
         for names in plan.groups
     ]

@@ -21,9 +21,9 @@ class WeightUses(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for value in () if _only_describes(function) else (*args, *(kwargs or {}).values()):
-            for one in value if isinstance(value, (list, tuple)) else [value]:
-                if id(one) in self._owners:
-                    self.names.add(self._owners[id(one)])
+            for tensor in value if isinstance(value, (list, tuple)) else [value]:
+                if id(tensor) in self._owners:
+                    self.names.add(self._owners[id(tensor)])
         return function(*args, **(kwargs or {}))
 
 

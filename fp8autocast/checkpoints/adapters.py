@@ -26,7 +26,9 @@ def _active_part(wrapper: Any) -> nn.Module:
     if "token_adapter" in wrapper._modules:
         return wrapper.token_adapter
     active = (
-        [] if wrapper.disable_adapters else [one for one in wrapper.active_adapters if one in wrapper.modules_to_save]
+        []
+        if wrapper.disable_adapters
+        else [adapter for adapter in wrapper.active_adapters if adapter in wrapper.modules_to_save]
     )
     return wrapper.modules_to_save[active[0]] if active else wrapper.original_module
 
@@ -39,7 +41,9 @@ def _merged_into(wrapper: Any, base: nn.Module) -> None:
     if is_tuner(wrapper.base_layer):
         _merged_into(wrapper.base_layer, base)
     if not (wrapper.disable_adapters or set(wrapper.active_adapters) <= set(wrapper.merged_adapters)):
-        twin.merge(adapter_names=[one for one in wrapper.active_adapters if one not in wrapper.merged_adapters])
+        twin.merge(
+            adapter_names=[adapter for adapter in wrapper.active_adapters if adapter not in wrapper.merged_adapters]
+        )
 
 
 class Merged:
@@ -49,7 +53,9 @@ class Merged:
         self._wrappers: dict[nn.Module, nn.Module] = {}
         self._last: tuple[nn.Module, nn.Module] | None = None
         configs = getattr(model, "peft_config", None) or {}
-        if unmergeable := [name for name, one in configs.items() if one.is_prompt_learning or one.is_adaption_prompt]:
+        if unmergeable := [
+            name for name, config in configs.items() if config.is_prompt_learning or config.is_adaption_prompt
+        ]:
             raise CheckpointError(f"The adapters {some(unmergeable)} learn prompts, which no weight can hold.")
         self.model = self._unwrapped(model.get_base_model() if hasattr(type(model), "get_base_model") else model)
 
@@ -59,15 +65,15 @@ class Merged:
         if module is not None and is_tuner(module):
             self._wrappers[module.get_base_layer()] = module
             return module.get_base_layer()
-        children = {} if module is None else {name: self._unwrapped(one) for name, one in module._modules.items()}
-        if all(one is module._modules[name] for name, one in children.items()):
+        children = {} if module is None else {name: self._unwrapped(child) for name, child in module._modules.items()}
+        if all(child is module._modules[name] for name, child in children.items()):
             return module
         twin = _shallow_copy(module)
         twin._modules.update(children)
         return twin
 
     def adapters(self) -> list[Tensor]:
-        return [one for wrapper in self._wrappers.values() for one in wrapper.parameters()]
+        return [parameter for wrapper in self._wrappers.values() for parameter in wrapper.parameters()]
 
     def is_adapted(self, module: nn.Module) -> bool:
         return module in self._wrappers
@@ -79,7 +85,7 @@ class Merged:
         if self._last is None or self._last[0] is not module:
             self._last = None
             base = _shallow_copy(module, nn.Linear if isinstance(module, nn.Linear) else original_class(module))
-            for key in [key for key, one in module._parameters.items() if one is not None]:
+            for key in [key for key, parameter in module._parameters.items() if parameter is not None]:
                 base._parameters[key] = nn.Parameter(getattr(module, key).detach().clone(), requires_grad=False)
             try:
                 with torch.no_grad():

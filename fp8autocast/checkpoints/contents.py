@@ -89,15 +89,17 @@ class Contents:
             return "the layout cannot express Conv1D layers"
         if len(names) > 1:
             return "the layout cannot express layers with several names"
-        for link in [self._link_from[layout.dotted(name, one)] for one in matrices_of(module)]:
-            are_layers = all(one.dim() == 2 and target.endswith(".weight") for target, one in link.targets.items())
+        for link in [self._link_from[layout.dotted(name, matrix)] for matrix in matrices_of(module)]:
+            are_layers = all(
+                tensor.dim() == 2 and target.endswith(".weight") for target, tensor in link.targets.items()
+            )
             if not (are_layers and (is_linear(module) or all(map(engines.expert_stack, link.targets)))):
                 return "engines cannot read FP8 in the form that it has on disk"
             if link.conversion is None:
                 continue
             if is_linear(module) and self.scheme != ROWWISE:
                 return "transformers splits or joins it as it loads, which only row scales survive"
-            shapes = [matrices_of(self.module_of(one))[one.rpartition(".")[2]].shape for one in link.sources]
+            shapes = [matrices_of(self.module_of(source))[source.rpartition(".")[2]].shape for source in link.sources]
             if (rows := self.rows(link)) is None or (self.scheme == BLOCKWISE and not keeps_blocks(shapes, rows)):
                 return "its scales would not fit the matrices that it has on disk"
         return None
@@ -106,7 +108,7 @@ class Contents:
         return not all(map(is_linear, self.choice.modules.values()))
 
     def _narrow(self) -> None:
-        names = {one.name: one.names for one in select_layers(self.model, experts=True)}
+        names = {candidate.name: candidate.names for candidate in select_layers(self.model, experts=True)}
         frozen = [name for name, module in self.choice.modules.items() if isinstance(module, FrozenModule)]
         has_experts = self._has_experts()  # of the choice before it is narrowed
         for name, module in list(self.choice.modules.items()):
@@ -132,7 +134,7 @@ class Contents:
 
     def _require_loadable(self) -> None:
         """Some of transformers' own conversions break once a checkpoint has any quantization_config."""
-        layers = [f"{name}.weight" for name, one in self.choice.modules.items() if is_linear(one)]
+        layers = [f"{name}.weight" for name, module in self.choice.modules.items() if is_linear(module)]
         for pattern in links.split_weights(self.model):
             if self.scheme == BLOCKWISE or not any(re.search(f"{pattern}$", name) for name in layers):
                 raise CheckpointError(

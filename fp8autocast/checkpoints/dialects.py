@@ -151,12 +151,14 @@ def matching_dialects(settings: Any) -> list[Dialect]:
     def agreement(dialect: Dialect) -> list[bool]:
         return [settings.get(key) in allowed for key, allowed in dialect.settings.items()]
 
-    if not (found := [one for one in DIALECTS if all(agreement(one))]):
+    if not (found := [dialect for dialect in DIALECTS if all(agreement(dialect))]):
         for key, allowed in max(DIALECTS, key=agreement).settings.items():
             _require(settings, where, key, *allowed)
-    return [one._replace(schemes=one.schemes or _schemes_of_groups(settings, where)) for one in found]
+    return [dialect._replace(schemes=dialect.schemes or _schemes_of_groups(settings, where)) for dialect in found]
 
 
 def most_fitting(dialects: Sequence[Dialect], names: Collection[str]) -> Dialect:
     """Some differ only in the names of their scales."""
-    return max(dialects, key=lambda one: sum(scale in names for name in names for scale in one.scale_names(name)))
+    return max(
+        dialects, key=lambda dialect: sum(scale in names for name in names for scale in dialect.scale_names(name))
+    )

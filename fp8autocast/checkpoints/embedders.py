@@ -24,7 +24,7 @@ def body_of(model: nn.Module) -> nn.Module:
     if not _is_embedder(model := unwrapped(model)):
         return model
     first = next(model.children(), model)
-    bodies = [one for one in first.children() if is_pretrained(one) or hasattr(one, "peft_config")]
+    bodies = [child for child in first.children() if is_pretrained(child) or hasattr(child, "peft_config")]
     if len(bodies) != 1 or not getattr(first, "save_in_root", False):
         raise CheckpointError(
             f"The first module of this {type(model).__name__} is a {type(first).__name__}, and not one model of "
@@ -47,6 +47,6 @@ def write_around(model: nn.Module, folder: Path) -> None:
     if (body := body_of(model)) is unwrapped(model):
         return
     rest: Any = copy.deepcopy(unwrapped(model), {id(body): _Unsaved(body.config)})
-    for module in [one for one in rest.modules() if isinstance(one, FrozenModule)]:
+    for module in [module for module in rest.modules() if isinstance(module, FrozenModule)]:
         thaw(module, "sentence-transformers cannot read it in FP8")
     rest.save(str(folder), create_model_card=False)

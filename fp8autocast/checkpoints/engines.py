@@ -58,7 +58,7 @@ def objection(model: Any, name: str, module: nn.Module, scheme: str, has_fp8_exp
         return None
     if is_linear(module) and original_class(module).__module__.startswith("transformers."):
         return "transformers reads blocks only into a plain nn.Linear"
-    widths = [width for one in matrices_of(module).values() for width in one.shape[-2:]]
+    widths = [width for matrix in matrices_of(module).values() for width in matrix.shape[-2:]]
     if ragged := [width for width in widths if width % TILE and (width > TILE or not is_linear(module))]:
         return f"its width of {ragged[0]} is no multiple of {TILE}, and loaders misread or refuse part of a block"
     return None

@@ -86,7 +86,7 @@ class ModelWeights:
         """Adapters on one of two tied modules change both, as they do when PEFT merges them."""
         places = self._contents.places[name].places
         return self._merged.values(
-            *next((one for one in places.values() if self._merged.is_adapted(one[0])), places[name])
+            *next((place for place in places.values() if self._merged.is_adapted(place[0])), places[name])
         )
 
     def _convert(self, link: Link) -> Tensors:

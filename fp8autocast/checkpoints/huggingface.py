@@ -36,8 +36,8 @@ def is_diffusers(model: nn.Module) -> bool:
 def own_class(model: nn.Module) -> type:
     """Without the subclasses that FSDP2 and this package make."""
     wrappers = Mixin, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", Mixin)
-    classes = (one for one in type(model).__mro__ if not issubclass(one, wrappers))
-    return next(one for one in classes if issubclass(one, nn.Module))
+    classes = (kind for kind in type(model).__mro__ if not issubclass(kind, wrappers))
+    return next(kind for kind in classes if issubclass(kind, nn.Module))
 
 
 def stock_class(model: nn.Module) -> type | None:
@@ -68,7 +68,9 @@ def predicts_more_tokens(config: dict[str, Any], name: str) -> bool:
 
 def dtype_for(model: nn.Module, name: str, declared: torch.dtype, stored: torch.dtype) -> torch.dtype:
     """The type of a tensor in a model built from a config: the config's, except where the model wants more bits."""
-    lists = [getattr(model, one, None) or () for one in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")]
+    lists = [
+        getattr(model, attribute, None) or () for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    ]
     exempt = stored == torch.float32 and any(part in name for names in lists for part in names)
     return stored if exempt or not is_wide_float(stored) else declared
 
@@ -98,9 +100,9 @@ def write_beside(model: Any, config: dict[str, Any], folder: Path) -> None:
 
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         (folder / GENERATION_CONFIG).write_text(model.generation_config.to_json_string(), encoding="utf-8")
-    for one in (model, model.config):
-        if one._auto_class is not None and stock_class(model) is None:
-            custom_object_save(one, folder, config)
+    for holder in (model, model.config):
+        if holder._auto_class is not None and stock_class(model) is None:
+            custom_object_save(holder, folder, config)
 
 
 def drop_absent_code(config: dict[str, Any], folder: Path) -> None:
@@ -175,10 +177,8 @@ def with_architecture(config: dict[str, Any]) -> dict[str, Any]:
     """Older configs name no class, or one that has since been renamed. Theirs is the family's causal model."""
     if "_class_name" in config or "auto_map" in config or not isinstance(config.get("model_type"), str):
         return config
-    transformers, names = (
-        library("transformers", repr(config["model_type"]), CheckpointError),
-        config.get("architectures"),
-    )
+    transformers = library("transformers", repr(config["model_type"]), CheckpointError)
+    names = config.get("architectures")
     if isinstance(names, list) and names and hasattr(transformers, str(names[0])):
         return config
     causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])

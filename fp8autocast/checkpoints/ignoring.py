@@ -32,7 +32,7 @@ def _holders_of_matrices(tensors: Tensors) -> list[str]:
     def is_matrix(name: str, dimensions: int) -> bool:
         return (dimensions == 2 and name.endswith(".weight")) or (dimensions == 3 and ".experts." in name)
 
-    return [name.rpartition(".")[0] for name, one in tensors.items() if is_matrix(name, one.dim())]
+    return [name.rpartition(".")[0] for name, tensor in tensors.items() if is_matrix(name, tensor.dim())]
 
 
 def _renamings(config: Any, kind: str) -> dict[str, Any]:
@@ -66,13 +66,15 @@ def _pattern_for_experts(stack: str, in_fp8: Collection[str]) -> str:
     """The widest that spares the stacks in FP8, since engines rename both the matrices and the modules above them."""
     numbers = [part for part in stack.split(".") if part.isdigit()]
     wide = [EXPERT_LAYERS, *(rf"re:.*\.{number}\.(.*\.)?experts\.\d+\..*" for number in numbers[-1:])]
-    sparing = (one for one in wide if not any(re.match(one[3:], f"{other}.0.up_proj") for other in in_fp8))
+    sparing = (pattern for pattern in wide if not any(re.match(pattern[3:], f"{other}.0.up_proj") for other in in_fp8))
     return next(sparing, rf"re:{re.escape(stack)}\.\d+\..*")
 
 
 def _kept_under_every_name(contents: Contents) -> dict[str, str]:
     kept, candidates = contents.choice.kept, select_layers(contents.model, experts=True)
-    return {name: kept[one.name] for one in candidates if one.name in kept for name in one.names}
+    return {
+        name: kept[candidate.name] for candidate in candidates if candidate.name in kept for name in candidate.names
+    }
 
 
 def _also_on_disk(contents: Contents, kept: dict[str, str]) -> dict[str, str]:

@@ -55,7 +55,7 @@ class LastLink(Generic[Result]):
 
 
 def same_names(tensors: Tensors) -> list[Link]:
-    return [Link({name: one}, {name: one}) for name, one in tensors.items()]
+    return [Link({name: tensor}, {name: tensor}) for name, tensor in tensors.items()]
 
 
 def _converting(sources: Tensors, conversion: Callable[[Tensors], Tensors]) -> Link:
@@ -87,8 +87,8 @@ def _split_llama_4_experts(model: Any) -> list[Any]:
 
 def _by_kind(table: list[Any]) -> tuple[list[Any], list[Any]]:
     """Renamings, and converters."""
-    converters = [one for one in table if hasattr(one, "operations")]
-    return [one for one in table if not hasattr(one, "operations")], converters
+    converters = [transform for transform in table if hasattr(transform, "operations")]
+    return [transform for transform in table if not hasattr(transform, "operations")], converters
 
 
 def note_names(model: Any, stored: Iterable[str]) -> None:
@@ -102,7 +102,7 @@ def note_names(model: Any, stored: Iterable[str]) -> None:
     renamings, converters = _by_kind(table)
     for name in sorted(stored, key=dot_natural_key):
         rename_source_key(name, renamings, converters)
-    model._weight_conversions = [one for one in table if one.was_used()]
+    model._weight_conversions = [transform for transform in table if transform.was_used()]
 
 
 def _table_for_saving(model: Any, used: list[Any] | None) -> list[Any]:
@@ -110,13 +110,13 @@ def _table_for_saving(model: Any, used: list[Any] | None) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     def rules(table: Iterable[Any]) -> set[Any]:
-        return {(type(one), *one.source_patterns) for one in table}
+        return {(type(transform), *transform.source_patterns) for transform in table}
 
     everything = get_model_conversion_mapping(model, add_legacy=False)
-    family = [one for one in everything if type(one).__name__ != "PrefixChange"]
+    family = [transform for transform in everything if type(transform).__name__ != "PrefixChange"]
     if used is not None and not _by_kind(family)[1] and rules(family).isdisjoint(rules(used)):
         return list(used)
-    return [one for one in everything if rules([one]) <= rules(family) | rules(used or ())]
+    return [transform for transform in everything if rules([transform]) <= rules(family) | rules(used or ())]
 
 
 def to_disk(model: Any, tensors: Tensors, split_experts: bool, used: list[Any] | None) -> list[Link]:
@@ -130,12 +130,14 @@ def to_disk(model: Any, tensors: Tensors, split_experts: bool, used: list[Any] |
     stand_in = copy.copy(model)
     vars(stand_in)["_weight_conversions"] = table
     revert = functools.partial(revert_weight_conversion, stand_in)
-    renamed = {id(one): name for name, one in _converting(tensors, revert).targets.items()}
+    renamed = {id(tensor): name for name, tensor in _converting(tensors, revert).targets.items()}
     _, converters = _by_kind(table)
-    reverses = [one.reverse_transform() for one in converters[::-1]]
+    reverses = [converter.reverse_transform() for converter in converters[::-1]]
     groups: dict[str, Tensors] = {}
-    for name, one in tensors.items():
-        groups.setdefault(name if id(one) in renamed else rename_source_key(name, [], reverses)[0], {})[name] = one
+    for name, tensor in tensors.items():
+        groups.setdefault(name if id(tensor) in renamed else rename_source_key(name, [], reverses)[0], {})[name] = (
+            tensor
+        )
     found = [
         Link(group, {renamed[id(first)]: first})
         if id(first := next(iter(group.values()))) in renamed
@@ -148,8 +150,12 @@ def to_disk(model: Any, tensors: Tensors, split_experts: bool, used: list[Any] |
 
 def _turned_by_shape(converters: list[Any]) -> tuple[str, ...]:
     """How the names end of the stacks that transformers transposes only if their shape asks for it."""
-    turning = [one for one in converters if any(getattr(step, "check_dims", False) for step in one.operations)]
-    return tuple(pattern for one in turning for pattern in one.target_patterns)
+    turning = [
+        converter
+        for converter in converters
+        if any(getattr(step, "check_dims", False) for step in converter.operations)
+    ]
+    return tuple(pattern for converter in turning for pattern in converter.target_patterns)
 
 
 def _as_published(link: Link, turned: tuple[str, ...]) -> Link:
@@ -165,9 +171,11 @@ def split_weights(model: Any) -> list[str]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     _, converters = _by_kind(get_model_conversion_mapping(model))
-    splitting = [one for one in converters if len(one.target_patterns) > 1]
+    splitting = [converter for converter in converters if len(converter.target_patterns) > 1]
     return [
-        one.target_patterns[0] for one in splitting if all(name.endswith(".weight") for name in one.source_patterns)
+        converter.target_patterns[0]
+        for converter in splitting
+        if all(name.endswith(".weight") for name in converter.source_patterns)
     ]
 
 
@@ -176,7 +184,7 @@ def _apply(converter: Any, target: str, patterns: Mapping[str, str], model: Any,
     for name, pattern in patterns.items():
         converter.add_tensor(target, name, pattern, values[name])
     results = converter.convert(target, model=model, config=model.config)
-    return {name: one[0] if isinstance(one, list) else one for name, one in results.items()}
+    return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
 
 def _require_counting_up(patterns: Mapping[str, str]) -> None:
@@ -194,7 +202,7 @@ def from_disk(model: Any, tensors: Tensors, wanted: Tensors) -> list[Link]:
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     renamings, converters = _by_kind(get_model_conversion_mapping(model) + _split_llama_4_experts(model))
-    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     links, groups = list[Link](), dict[str, dict[str, str]]()
     for name in sorted(tensors, key=dot_natural_key):
         target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
@@ -210,10 +218,11 @@ def from_disk(model: Any, tensors: Tensors, wanted: Tensors) -> list[Link]:
         link = _converting(
             {name: tensors[name] for name in patterns}, functools.partial(_apply, converter, target, patterns, model)
         )
-        is_stack = all(one.dim() == 3 for one in link.sources.values())
+        is_stack = all(tensor.dim() == 3 for tensor in link.sources.values())
         links.append(
             link._replace(
-                only_transposes=is_stack and [type(one).__name__ for one in converter.operations] == ["Transpose"]
+                only_transposes=is_stack
+                and [type(operation).__name__ for operation in converter.operations] == ["Transpose"]
             )
         )
     return links

@@ -94,7 +94,7 @@ def _load(
     match = Match(checkpoint, body_of(model))
     if given is not None and (again := _tied_twice(match)) and checkpoint.manifest:
         raise CheckpointError(f"the checkpoint has {some(again)}, which the model ties to another tensor.")
-    homes = {name: _home(next(iter(matrices_of(one).values())), device) for name, one in match.frozen.items()}
+    homes = {name: _home(next(iter(matrices_of(module).values())), device) for name, module in match.frozen.items()}
     if trainable and has_frozen(model):
         raise CheckpointError("the model is frozen already, so it cannot train; pass an unquantised one.")
     for home in () if trainable else set(homes.values()):
@@ -110,7 +110,7 @@ def _load(
         return match.encoded(layout.dotted(name, attribute), homes[name])
 
     fuse = should_fuse(model, False if fuse is None and checkpoint.manifest.get("fuse") is False else fuse)
-    layers = {one for one in match.frozen.values() if is_linear(one)}
+    layers = {module for module in match.frozen.values() if is_linear(module)}
     fusions = plan_fusions(model, layers, frozen=True) if fuse and not trainable else None
     with bookkeeping():
         _fill_all(match, body_of(model), bool(checkpoint.manifest), device)

@@ -35,7 +35,11 @@ def pair(model: nn.Module, stored: dict[str, Spec], converted: bool) -> tuple[di
     else:
         found = links.same_names(tensors)
     unused = {name for link in found if not link.targets.keys() <= places.keys() for name in link.sources}
-    return places, [link for link in found if unused.isdisjoint(link.sources)], [one for one in stored if one in unused]
+    return (
+        places,
+        [link for link in found if unused.isdisjoint(link.sources)],
+        [name for name in stored if name in unused],
+    )
 
 
 def absent(places: dict[str, Tied], filled: Iterable[str]) -> list[str]:
@@ -67,7 +71,7 @@ class Match:
         self._links.sort(key=lambda link: checkpoint.scaled.isdisjoint(link.sources))  # their faults say the most
         in_fp8 = {name for link in self._links if self._checked(link) for name in link.targets}
         self.frozen = self._to_freeze(model, in_fp8)
-        frozen = {layout.dotted(name, one) for name, module in self.frozen.items() for one in matrices_of(module)}
+        frozen = {layout.dotted(name, matrix) for name, module in self.frozen.items() for matrix in matrices_of(module)}
         self.plain = [name for name in self._link_to if name not in frozen]
         if unfit := [name for name in self.plain if not self._stored.keys().isdisjoint(self._link_to[name].sources)]:
             raise CheckpointError(
@@ -92,9 +96,11 @@ class Match:
     def _require_all_paired(self, model: nn.Module, unused: list[str]) -> None:
         # Scales for an engine's cache, and parts that transformers lacks, such as a module for speculative decoding.
         known = set(self._checkpoint.manifest.get("unused", ()))
-        known |= {one for one in unused if huggingface.predicts_more_tokens(self._checkpoint.config, one)}
+        known |= {name for name in unused if huggingface.predicts_more_tokens(self._checkpoint.config, name)}
         extra = [
-            one for one in unused if not (one in known or CACHE_SCALE.search(one) or huggingface.ignores(model, one))
+            name
+            for name in unused
+            if not (name in known or CACHE_SCALE.search(name) or huggingface.ignores(model, name))
         ]
         if layers := [name.removesuffix(".weight") for name in extra if name in self._checkpoint.scaled]:
             raise CheckpointError(f"the model has no linear layer {some(layers)}.")
@@ -139,7 +145,9 @@ class Match:
         if link.only_transposes:  # a square matrix does not show which way it lies
             return len(set(link.sources[scaled[0]].shape[1:])) > 1
         rows = trace_rows(link, [name for name in scaled if self._stored[name].transposed], flipped)
-        shapes = [(one.mT if self._stored[name].transposed else one).shape for name, one in link.sources.items()]
+        shapes = [
+            (tensor.mT if self._stored[name].transposed else tensor).shape for name, tensor in link.sources.items()
+        ]
         if rows is None or (BLOCKWISE in schemes and not keeps_blocks(shapes, rows)):
             return False
         self._rows |= rows
@@ -148,15 +156,16 @@ class Match:
     def _to_freeze(self, model: nn.Module, in_fp8: set[str]) -> dict[str, nn.Module]:
         # With a filter, only what cannot run in FP8 gets a reason.
         able = [
-            one
-            for one in select_layers(model, (), lambda *_: True, True)
-            if one.reason is None or isinstance(one.module, FrozenModule)
+            candidate
+            for candidate in select_layers(model, (), lambda *_: True, True)
+            if candidate.reason is None or isinstance(candidate.module, FrozenModule)
         ]
         return {
-            name: one.module
-            for one in able
-            for name in one.names
-            if not unfit_form(one.module) and all(layout.dotted(name, own) in in_fp8 for own in matrices_of(one.module))
+            name: candidate.module
+            for candidate in able
+            for name in candidate.names
+            if not unfit_form(candidate.module)
+            and all(layout.dotted(name, own) in in_fp8 for own in matrices_of(candidate.module))
         }
 
     def _encoded_source(self, name: str) -> Encoded:

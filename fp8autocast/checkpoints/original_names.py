@@ -19,12 +19,12 @@ class _Origins(TorchFunctionMode):
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
-        self.of = WeakIdKeyDictionary({one: (name,) for name, one in tensors.items()})
+        self.of = WeakIdKeyDictionary({tensor: (name,) for name, tensor in tensors.items()})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        names = sorted({name for one in tensors_in((args, kwargs)) for name in self.of.get(one, ())})
-        self.of.update({one: tuple(names) for one in tensors_in(result)})
+        names = sorted({name for tensor in tensors_in((args, kwargs)) for name in self.of.get(tensor, ())})
+        self.of.update({tensor: tuple(names) for tensor in tensors_in(result)})
         return result
 
 
@@ -48,13 +48,13 @@ def from_original_names(model: Any, tensors: Tensors) -> list[Link]:
     except Exception as error:  # each function has its own
         raise CheckpointError(f"its tensors are not those of a {type(model).__name__} ({error!r}).") from error
     groups: dict[tuple[str, ...], Tensors] = {}
-    for name, one in targets.items():
-        if sources := origins.of.get(one):
-            groups.setdefault(sources, {})[name] = one
+    for name, tensor in targets.items():
+        if sources := origins.of.get(tensor):
+            groups.setdefault(sources, {})[name] = tensor
     found = []
     for sources, made in groups.items():
         is_renamed = [*map(id, made.values())] == [id(tensors[name]) for name in sources]
         conversion = None if is_renamed else functools.partial(convert, list(made))
         found.append(Link({name: tensors[name] for name in sources}, made, conversion))
     used = {name for sources in groups for name in sources}
-    return found + links.same_names({name: one for name, one in tensors.items() if name not in used})
+    return found + links.same_names({name: tensor for name, tensor in tensors.items() if name not in used})

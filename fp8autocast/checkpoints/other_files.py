@@ -27,7 +27,7 @@ _REPLACED = (
 
 def _matches(path: Path, patterns: Collection[str]) -> bool:
     """A pattern without a slash is for the top of the folder only."""
-    return any(fnmatch(path.as_posix(), one) for one in patterns if ("/" in one) == (len(path.parts) > 1))
+    return any(fnmatch(path.as_posix(), pattern) for pattern in patterns if ("/" in pattern) == (len(path.parts) > 1))
 
 
 class OtherFiles:
@@ -38,7 +38,7 @@ class OtherFiles:
         self.left_out: dict[str, None] = {}
         for folder in folders:
             for place, inner, names in os.walk(folder, followlinks=True):
-                inner[:] = [one for one in inner if not one.startswith(".") and one != "__pycache__"]
+                inner[:] = [entry for entry in inner if not entry.startswith(".") and entry != "__pycache__"]
                 for path in (Path(place, name) for name in sorted(names) if not name.startswith(".")):
                     if _matches(relative := path.relative_to(folder), OTHER_FORMS + _TRAINING_STATE):
                         self.left_out[relative.parts[0]] = None

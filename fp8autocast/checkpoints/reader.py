@@ -114,7 +114,7 @@ class Checkpoint:
 
     def companions(self, weight: str) -> list[str]:
         """The tensors that only describe a weight that has a scale."""
-        zero_points = (layout.scale_name(weight, f"{one}_zero_point") for one in ("weight", "input"))
+        zero_points = (layout.scale_name(weight, f"{role}_zero_point") for role in ("weight", "input"))
         names = (*self.dialect.scale_names(weight), *zero_points)
         return [name for name in names if name in self.specs]
 
@@ -141,7 +141,7 @@ class Checkpoint:
         names, (*stack, rows, columns) = self.dialect.scale_names(weight), spec.shape
         if STATIC not in self.dialect.schemes:  # each token is scaled as it comes
             scales.pop(names[1], None)
-        is_one_each = all(one.numel() == 1 or one.squeeze().shape == tuple(stack) for one in scales.values())
+        is_one_each = all(scale.numel() == 1 or scale.squeeze().shape == tuple(stack) for scale in scales.values())
         for scheme in self.dialect.schemes:
             _, *needed = layout.encoded_specs(weight, spec.shape, scheme, names, transposed).items()
             if len(needed) != len(scales):
@@ -152,7 +152,7 @@ class Checkpoint:
             if (is_one_each and scheme != BLOCKWISE) or is_flat or (found_shape == shape and scheme != STATIC):
                 return scheme
         has, needs = (
-            ", ".join(f"{name!r} {list(one.shape)}" for name, one in both) for both in (scales.items(), needed)
+            ", ".join(f"{name!r} {list(scale.shape)}" for name, scale in both) for both in (scales.items(), needed)
         )
         raise CheckpointError(f"it has {has}, but a {scheme} weight of {list(spec.shape)} needs {needs}.")
 

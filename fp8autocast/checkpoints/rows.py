@@ -22,29 +22,29 @@ _COLUMNS = 4  # enough to show that they keep their order
 
 
 def _upright(tensors: Tensors, transposed: Collection[str]) -> Tensors:
-    return {name: one.mT if name in transposed else one for name, one in tensors.items()}
+    return {name: tensor.mT if name in transposed else tensor for name, tensor in tensors.items()}
 
 
 def trace_rows(link: Link, transposed_sources: Collection[str], transposed_targets: Collection[str]) -> Tensors | None:
     """For each row of each target, its number among all the sources' rows. None if the link does more than regroup."""
-    if any(one.dim() < 2 + (name in transposed_targets) for name, one in (link.sources | link.targets).items()):
+    if any(tensor.dim() < 2 + (name in transposed_targets) for name, tensor in (link.sources | link.targets).items()):
         return None
     sources, targets = _upright(link.sources, transposed_sources), _upright(link.targets, transposed_targets)
-    if len({one.shape[-1] for one in (*sources.values(), *targets.values())}) > 1:
+    if len({tensor.shape[-1] for tensor in (*sources.values(), *targets.values())}) > 1:
         return None
-    sizes = [math.prod(one.shape[:-1]) for one in sources.values()]
+    sizes = [math.prod(tensor.shape[:-1]) for tensor in sources.values()]
     values = torch.arange(sum(sizes) * _COLUMNS, dtype=torch.int32, device="cpu").view(-1, _COLUMNS).split(sizes)
     stand_ins = {
-        name: part.view(*one.shape[:-1], -1) for (name, one), part in zip(sources.items(), values, strict=True)
+        name: part.view(*tensor.shape[:-1], -1) for (name, tensor), part in zip(sources.items(), values, strict=True)
     }
     try:
         results = _upright(link.convert(_upright(stand_ins, transposed_sources)), transposed_targets)
     except Exception:  # an operation that depends on the columns
         return None
-    rows = {name: one[..., 0] // _COLUMNS for name, one in results.items()}
-    for name, one in targets.items():
+    rows = {name: tensor[..., 0] // _COLUMNS for name, tensor in results.items()}
+    for name, tensor in targets.items():
         expected = rows[name][..., None] * _COLUMNS + torch.arange(_COLUMNS, dtype=torch.int32, device="cpu")
-        if rows[name].shape != one.shape[:-1] or not torch.equal(results[name], expected):
+        if rows[name].shape != tensor.shape[:-1] or not torch.equal(results[name], expected):
             return None
     return rows
 
@@ -54,14 +54,14 @@ def keeps_blocks(shapes: Sequence[Sequence[int]], rows: Tensors) -> bool:
     heights = [shape[-2] for shape in shapes for _ in range(math.prod(shape[:-2]))]
     starts = itertools.accumulate(heights, initial=0)
     blocks = torch.cat(
-        [start + torch.arange(one, device="cpu") // TILE for start, one in zip(starts, heights, strict=False)]
+        [start + torch.arange(height, device="cpu") // TILE for start, height in zip(starts, heights, strict=False)]
     )
-    taken = [blocks[one][..., None] for one in rows.values()]
-    return all(torch.equal(one, scales_by_row(one, one[..., ::TILE, :])) for one in taken)
+    taken = [blocks[indices][..., None] for indices in rows.values()]
+    return all(torch.equal(scale, scales_by_row(scale, scale[..., ::TILE, :])) for scale in taken)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0].flatten(0, -2) if len(parts) == 1 else torch.cat([one.flatten(0, -2) for one in parts])
+    return parts[0].flatten(0, -2) if len(parts) == 1 else torch.cat([part.flatten(0, -2) for part in parts])
 
 
 class Rows:
@@ -69,7 +69,7 @@ class Rows:
 
     def __init__(self, parts: Sequence[Encoded]) -> None:
         self._scheme, self._only = scheme_of(parts[0]), parts[0] if len(parts) == 1 else None
-        self._data = _joined([one.weight.view(torch.uint8) for one in parts])
+        self._data = _joined([part.weight.view(torch.uint8) for part in parts])
         self._scales = _joined([scales_by_row(weight, scale) for weight, scale, _ in parts])
 
     def take(self, rows: Tensor) -> Encoded:
@@ -77,5 +77,5 @@ class Rows:
         rows = rows.to(self._data.device)
         data = self._data[rows].view(E4M3.dtype)
         if self._scheme == STATIC and self._only is not None and rows.dim() == 1:
-            return Encoded(data, *(one.clone() for one in self._only[1:]))  # type: ignore[union-attr]
+            return Encoded(data, *(tensor.clone() for tensor in self._only[1:]))  # type: ignore[union-attr]
         return Encoded(data, self._scales[rows[..., ::TILE] if self._scheme == BLOCKWISE else rows], None)

@@ -40,7 +40,7 @@ class Entry(NamedTuple):
         return sum(spec.nbytes for spec in self.specs.values())
 
     def tensors(self) -> dict[str, Tensor]:
-        return dict(zip(self.specs, [one.contiguous() for one in self.make() if one is not None], strict=True))
+        return dict(zip(self.specs, [tensor.contiguous() for tensor in self.make() if tensor is not None], strict=True))
 
 
 def require_safetensors() -> Any:
@@ -104,7 +104,7 @@ class Shards:
         self._bytes_read, self._prefix = 0, prefix
         for path in paths:
             with self._reading(path) as file:
-                for name in [one.removeprefix(prefix) for one in file.keys() if one.startswith(prefix)]:  # noqa: SIM118
+                for name in [key.removeprefix(prefix) for key in file.keys() if key.startswith(prefix)]:  # noqa: SIM118
                     if self.homes.setdefault(name, path) != path:
                         raise CheckpointError(f"{name!r} is in both {self.homes[name].name} and {path.name}.")
                     part = file.get_slice(prefix + name)
@@ -158,7 +158,7 @@ def _header(entries: list[Entry]) -> tuple[bytes, dict[str, int]]:
 
 
 def _write_entry(file: BinaryIO, entry: Entry, offsets: dict[str, int]) -> dict[str, int]:
-    tensors = {name: one.cpu() for name, one in entry.tensors().items()}
+    tensors = {name: tensor.cpu() for name, tensor in entry.tensors().items()}
     for name, tensor in tensors.items():
         file.seek(offsets[name])
         file.write(as_bytes(tensor))
@@ -194,5 +194,7 @@ def write_shards(folder: Path, entries: list[Entry], max_shard_bytes: int) -> di
         written = _write_shard(folder / name, shard)
         checksums |= written
         homes |= dict.fromkeys(written, name)
-    write_json(folder / INDEX, {"metadata": {"total_size": sum(one.nbytes for one in entries)}, "weight_map": homes})
+    write_json(
+        folder / INDEX, {"metadata": {"total_size": sum(entry.nbytes for entry in entries)}, "weight_map": homes}
+    )
     return checksums

@@ -99,10 +99,12 @@ class Source:
             tensor.data = tensor.data.to(huggingface.dtype_for(self.model, name, tensor.dtype, stored))
         self._require_ties_hold(places)
         for name, tied in places.items():
-            self._link_to.setdefault(name, next(self._link_to[one] for one in tied.places if one in self._link_to))
+            self._link_to.setdefault(
+                name, next(self._link_to[place] for place in tied.places if place in self._link_to)
+            )
 
     def _require_ties_hold(self, places: dict[str, layout.Tied]) -> None:
-        for tied in {id(one): one for one in places.values()}.values():
+        for tied in {id(tensor): tensor for tensor in places.values()}.values():
             first, *others = [name for name in tied.places if name in self._link_to]
             if differing := [name for name in others if not torch.equal(self.values(first), self.values(name))]:
                 raise CheckpointError(
@@ -112,14 +114,15 @@ class Source:
     def values(self, name: str) -> Tensor:
         """Of one of the model's tensors."""
         link = self._link_to[name]
-        values = link.convert({one: self.shards.view(one) for one in link.sources})
+        values = link.convert({source: self.shards.view(source) for source in link.sources})
         return values[name] if name in values else next(iter(values.values()))  # stored under its tie's name
 
     def has_as_it_is(self, link: Link) -> bool:
         """Whether the tensors that an export would write for the link are stored under the same names and shapes."""
         stored = self._link_to[next(iter(link.sources))]
         same_shapes = all(
-            name in stored.sources and stored.sources[name].shape == one.shape for name, one in link.targets.items()
+            name in stored.sources and stored.sources[name].shape == tensor.shape
+            for name, tensor in link.targets.items()
         )
         return same_shapes and stored.targets.keys() == link.sources.keys() and len(stored.sources) == len(link.targets)
 

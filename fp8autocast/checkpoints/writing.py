@@ -82,13 +82,15 @@ def write(
     """`write_files` adds the tokenizer and the like. `unused` are stored tensors that the model lacks, to be copied."""
     model, scheme, config = contents.model, contents.scheme, contents.config
     entries = entries_of(contents, weights)
-    entries += [Entry({name: Spec.of(one)}, functools.partial(list, [one])) for name, one in cache_scales.items()]
+    entries += [
+        Entry({name: Spec.of(tensor)}, functools.partial(list, [tensor])) for name, tensor in cache_scales.items()
+    ]
     copied: dict[str, Spec] = {}
     if unused is not None:
         source, names = unused
         copied = {name: source.specs[name] for name in names}
         entries += [
-            Entry({name: spec}, functools.partial(lambda one: [source.view(one)], name))
+            Entry({name: spec}, functools.partial(lambda key: [source.view(key)], name))
             for name, spec in copied.items()
         ]
     kept = ignored(contents, {name: spec.on_meta() for name, spec in copied.items()})

@@ -75,7 +75,9 @@ def _cudnn() -> tuple[int, ...] | None:
 
 def _libraries() -> str:
     versions = {"cuBLAS": _cublas(), "cuDNN": _cudnn()}
-    return ", ".join(f"{name} {'.'.join(map(str, one)) if one else 'not loaded'}" for name, one in versions.items())
+    return ", ".join(
+        f"{name} {'.'.join(map(str, numbers)) if numbers else 'not loaded'}" for name, numbers in versions.items()
+    )
 
 
 def _known_fault(device: torch.device) -> str | None:

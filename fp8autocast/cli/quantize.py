@@ -85,7 +85,9 @@ def _opening(name: str) -> Iterator[None]:
 def _tokenizer(origin: Origin) -> Any:
     """The adapter's, if it has one."""
     kind = library("transformers", "--text", CheckpointError).AutoTokenizer
-    folder = next((one for one in origin.folders[::-1] if (one / "tokenizer_config.json").exists()), origin.base)
+    folder = next(
+        (folder for folder in origin.folders[::-1] if (folder / "tokenizer_config.json").exists()), origin.base
+    )
     try:
         tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # tokenizers has its own
@@ -123,7 +125,9 @@ def _sequences(tokens: list[int], length: int, tokenizer: Any, model: Any) -> tu
 
     def cut(part: list[int]) -> list[Tensor]:
         pieces = [part[at : at + step] for at in range(0, len(part) - 1, step)]
-        return [torch.tensor([one if one[:1] == start else start + one]) for one in pieces]  # a chat has its own start
+        return [
+            torch.tensor([piece if piece[:1] == start else start + piece]) for piece in pieces
+        ]  # a chat has its own start
 
     split = len(tokens) - len(tokens) // HELD_OUT
     return cut(tokens[:split]), cut(tokens[split:])

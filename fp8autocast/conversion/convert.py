@@ -47,9 +47,11 @@ def _is_new(layer: nn.Module) -> bool:
 
 def _leave_small(chosen: list[Candidate], fusions: FusionPlan) -> None:
     stacks = {layer: layers for layers in fusions.stacks() for layer in layers}
-    for one in chosen:
-        if not isinstance(one.module, FP8Layer) and cost.is_small(stacks.get(one.module, [one.module])):
-            one.reason = "too small to gain (skip_small)"
+    for candidate in chosen:
+        if not isinstance(candidate.module, FP8Layer) and cost.is_small(
+            stacks.get(candidate.module, [candidate.module])
+        ):
+            candidate.reason = "too small to gain (skip_small)"
 
 
 def convert(
@@ -94,7 +96,7 @@ def convert(
         speed_up_generation(model)
     wanted = dict(unpad=unpad, cuda_graphs=cuda_graphs, recompute=recompute)
     if has_fp8_layers(model):
-        configure(model, **{name: one for name, one in wanted.items() if one not in (False, ALWAYS)})
+        configure(model, **{name: value for name, value in wanted.items() if value not in (False, ALWAYS)})
     return model
 
 
@@ -109,49 +111,61 @@ def _convert(
     blocks_only: bool | None,
 ) -> None:
     everything = select_layers(model, skip, filter_fn, experts=True)
-    candidates = [one for one in everything if is_linear(one.module)]
+    candidates = [candidate for candidate in everything if is_linear(candidate.module)]
     apply_fused_loss = None if fuse_loss is False else plan_fused_loss(model, fuse_loss)
     by_default = blocks_only is None and filter_fn is None
     left = left_in_diffusion_models(named_modules(model)) if by_default else {}
-    for one in everything:
-        is_outside = blocks_only and not in_a_block(one.name)
-        one.reason = one.reason or (OUTSIDE_BLOCKS if is_outside else left.get(one.module))
+    for candidate in everything:
+        is_outside = blocks_only and not in_a_block(candidate.name)
+        candidate.reason = candidate.reason or (OUTSIDE_BLOCKS if is_outside else left.get(candidate.module))
     # Without a filter, a later call respects what an earlier one left out.
-    for one in everything:
-        if filter_fn is None or not is_linear(one.module):
-            one.reason = one.reason or one.module.__dict__.get("_fp8_reason")
+    for candidate in everything:
+        if filter_fn is None or not is_linear(candidate.module):
+            candidate.reason = candidate.reason or candidate.module.__dict__.get("_fp8_reason")
 
     def chosen() -> list[Candidate]:
-        return [one for one in candidates if isinstance(one.module, FP8Layer) or one.reason is None]
+        return [
+            candidate for candidate in candidates if isinstance(candidate.module, FP8Layer) or candidate.reason is None
+        ]
 
     def plan() -> FusionPlan:
-        return plan_fusions(model, {one.module for one in chosen() if _is_new(one.module)}) if fuse else FusionPlan()
+        return (
+            plan_fusions(model, {candidate.module for candidate in chosen() if _is_new(candidate.module)})
+            if fuse
+            else FusionPlan()
+        )
 
-    for one in chosen():
-        if not isinstance(one.module, FP8Layer):
-            require_usable_weight(one)
+    for candidate in chosen():
+        if not isinstance(candidate.module, FP8Layer):
+            require_usable_weight(candidate)
     fusions = plan()
     if skip_small:
         _leave_small(chosen(), fusions)
         fusions = plan()
-    layers = {one.name: one.module for one in chosen()}
-    grouped = [one for one in everything if not is_linear(one.module)]
-    fresh = [one.module for one in grouped if one.reason is None and not isinstance(one.module, GroupedLayer)]
-    known = [one._fp8.scales for one in scaled_weights(model).values()]
+    layers = {candidate.name: candidate.module for candidate in chosen()}
+    grouped = [candidate for candidate in everything if not is_linear(candidate.module)]
+    fresh = [
+        candidate.module
+        for candidate in grouped
+        if candidate.reason is None and not isinstance(candidate.module, GroupedLayer)
+    ]
+    known = [weight._fp8.scales for weight in scaled_weights(model).values()]
     settled = not fresh and all(isinstance(layer, FP8Layer) for layer in layers.values())
-    settled = settled and all(one.model is known[0].model and one.model.from_convert for one in known)
-    if not settled and any(one.tables.forward.is_sized for one in known):
+    settled = settled and all(scales.model is known[0].model and scales.model.from_convert for scales in known)
+    if not settled and any(scales.tables.forward.is_sized for scales in known):
         require_movable("Converting more layers of a model that has run")
 
-    for one in everything:
-        if one.reason is not None and not isinstance(one.module, (FP8Layer, GroupedLayer)):
-            one.module.__dict__["_fp8_reason"] = one.reason
+    for candidate in everything:
+        if candidate.reason is not None and not isinstance(candidate.module, (FP8Layer, GroupedLayer)):
+            candidate.module.__dict__["_fp8_reason"] = candidate.reason
     if not settled:
         new = {layer for layer in layers.values() if _is_new(layer)}
-        subclassed: list[Any] = [one for one in new if not isinstance(one, FP8Layer) and has_own_class_forward(one)]
+        subclassed: list[Any] = [
+            module for module in new if not isinstance(module, FP8Layer) and has_own_class_forward(module)
+        ]
         for module in fresh:
             convert_experts(module, fuse, low_memory)
-        stacks = {name: one for name, one in scaled_weights(model).items() if isinstance(one, ExpertWeight)}
+        stacks = {name: weight for name, weight in scaled_weights(model).items() if isinstance(weight, ExpertWeight)}
         assign_scale_rows(layers | stacks)
         for layer in subclassed:
             layer._fp8.own_forward = LinearMap()
@@ -181,13 +195,17 @@ def set_recipe(model: Model, layers: str | Iterable[str], recipe: Any) -> Model:
             f"recipe={recipe!r} keeps a history, which is the block's to update. Pass it to fp8_autocast, "
             "and give the other layers a recipe that scales from the tensor itself."
         )
-    converted = [one for one in select_layers(model, experts=True) if isinstance(one.module, (FP8Layer, GroupedLayer))]
+    converted = [
+        candidate
+        for candidate in select_layers(model, experts=True)
+        if isinstance(candidate.module, (FP8Layer, GroupedLayer))
+    ]
     if not converted:
         raise ConversionError("The model has no FP8 layer; call fp8autocast.convert(model) first.")
     matched: list[Any] = [
-        one.module for name in as_patterns(layers, "layers") for one in matching(converted, name, "layers")
+        candidate.module for name in as_patterns(layers, "layers") for candidate in matching(converted, name, "layers")
     ]
-    for layer in [one for module in matched for one in scaled_weights(module).values()]:
+    for layer in [weight for module in matched for weight in scaled_weights(module).values()]:
         layer._fp8.scales.quantizers = None if chosen is None else chosen.quantizers
     return model
 

@@ -39,7 +39,8 @@ def _declared_heads(modules: NamedModules) -> set[nn.Module]:
 def heads_of(modules: NamedModules, layers: Sequence[nn.Module]) -> dict[nn.Module, str]:
     """Each head among the linear layers, with its kind. A head's rounding goes straight into the loss."""
     embeddings = [module for _, module in modules if isinstance(module, nn.Embedding)]
-    tied, vocabularies = {id(one.weight) for one in embeddings}, {one.num_embeddings for one in embeddings}
+    tied = {id(embedding.weight) for embedding in embeddings}
+    vocabularies = {embedding.num_embeddings for embedding in embeddings}
     found, is_layer = dict.fromkeys(_declared_heads(modules), LM_HEAD), set(layers)
     named = [(_PEFT_SEGMENTS.sub("", name), module) for name, module in modules if module in is_layer]
     outer = [(name, layer) for name, layer in named if not in_a_block(name) and "lora_" not in name]

@@ -63,9 +63,9 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def matching(candidates: list[Candidate], pattern: str, argument: str = "skip") -> list[Candidate]:
-    found = [one for one in candidates if any(matches(pattern, name) for name in one.names)]
+    found = [candidate for candidate in candidates if any(matches(pattern, name) for name in candidate.names)]
     if not found:
-        known = {part for one in candidates for part in (one.name, *one.name.split("."))}
+        known = {part for candidate in candidates for part in (candidate.name, *candidate.name.split("."))}
         hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(pattern, sorted(known), 1))
         raise ConversionError(f"{argument} pattern {pattern!r} matches no linear layer; correct or remove it.{hint}")
     return found
@@ -123,7 +123,7 @@ def select_layers(
             found.setdefault(module, Candidate(module, [])).names.append(name)
         for child in module.children():
             parents.setdefault(child, []).append(module)
-    candidates, heads = list(found.values()), heads_of(modules, [one for one in found if is_linear(one)])
+    candidates, heads = list(found.values()), heads_of(modules, [module for module in found if is_linear(module)])
     for pattern in patterns:
         for candidate in matching(candidates, pattern):
             candidate.reason = candidate.reason or f"skip pattern {pattern!r}"

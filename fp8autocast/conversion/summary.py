@@ -93,7 +93,9 @@ def _folded(rows: list[Any]) -> list[tuple[str, ...]]:
 def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict[str, str]]:
     """What is fused as the model is now, and why other likely modules are not."""
     # No fusion knows torchtitan's stacked projections.
-    layers: set[nn.Module] = {one for _, one in modules if isinstance(one, LinearLayer) and weight_of(one).dim() == 2}
+    layers: set[nn.Module] = {
+        child for _, child in modules if isinstance(child, LinearLayer) and weight_of(child).dim() == 2
+    }
     training = [layer for layer in layers if isinstance(layer, FP8Layer)]
     found = {name: fusion_now(module) for name, module in modules if isinstance(module, Fused)}
     for _, module in modules:
@@ -103,7 +105,7 @@ def _fusions(modules: list[tuple[str, nn.Module]]) -> tuple[dict[str, str], dict
     if not training or not all(layer._fp8.fuse for layer in training):
         otherwise = "fuse=False"
     for name, module in modules:
-        if name not in found and (training or any(one in layers for one in module.modules())):
+        if name not in found and (training or any(child in layers for child in module.modules())):
             found[name] = None, why_not_fused(module, layers, otherwise)
     why_not = why_loss_is_not_fused(language_model_in(modules[0][1]))
     for name, module in modules:
@@ -134,7 +136,7 @@ def _leads_to(wrapper: Any, method: Any, depth: int = 3) -> bool:
         return wrapper == method
     is_titans = depth and inspect.isfunction(wrapper) and wrapper.__module__.startswith("torchtitan.")
     held = inspect.getclosurevars(wrapper).nonlocals.values() if is_titans else ()
-    return any(_leads_to(one, method, depth - 1) for one in held if inspect.isroutine(one))
+    return any(_leads_to(routine, method, depth - 1) for routine in held if inspect.isroutine(routine))
 
 
 def _patched_by(module: nn.Module) -> str | None:
@@ -167,7 +169,9 @@ def _describe(candidate: Candidate, stacks: dict[Any, list[nn.Module]]) -> Layer
 def _matrices_of(layer: nn.Module) -> list[Tensor]:
     """A parametrized weight is computed from parameters."""
     stored = [layer._buffers.get("weight"), *layer.parameters()]
-    return [one for one in stored if one is not None and not nn.parameter.is_lazy(one) and one.dim() >= 2]
+    return [
+        tensor for tensor in stored if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2
+    ]
 
 
 def _own_weights(module: nn.Module, path: str) -> list[tuple[str, Tensor]]:
@@ -189,7 +193,7 @@ def _share(parts: Sequence[tuple[float, bool]]) -> float:
 
 def _flop_share(matrices: Collection[_Matrix]) -> float:
     """A model that trains has a GEMM for each input's gradient, and one for each weight that trains."""
-    has_backward, parts = any(one.trains for one in matrices), list[tuple[float, bool]]()
+    has_backward, parts = any(matrix.trains for matrix in matrices), list[tuple[float, bool]]()
     for size, trains, forward_in_fp8, backward_in_fp8, used in matrices:
         parts += (size * used, forward_in_fp8), (size * used * (has_backward + trains), backward_in_fp8)
     return _share(parts)
@@ -225,15 +229,15 @@ def summary(model: nn.Module) -> Summary:
 def _summary(model: nn.Module) -> Summary:
     candidates, modules = select_layers(model), named_modules(model)
     stacks: dict[Any, list[nn.Module]] = {}
-    for one in candidates:
-        if isinstance(one.module, FP8Layer) and one.module._fp8.scales.stack is not None:
-            stacks.setdefault(one.module._fp8.scales.stack, []).append(one.module)
-    layers = [_describe(one, stacks) for one in candidates]
+    for candidate in candidates:
+        if isinstance(candidate.module, FP8Layer) and candidate.module._fp8.scales.stack is not None:
+            stacks.setdefault(candidate.module._fp8.scales.stack, []).append(candidate.module)
+    layers = [_describe(candidate, stacks) for candidate in candidates]
     fused, not_fused = _fusions(modules)
     matrices: dict[int, _Matrix] = {}
-    for one, layer in zip(candidates, layers, strict=True):
-        backward_in_fp8 = layer.fp8 or one.name in fused
-        for weight in _matrices_of(one.module):
+    for candidate, layer in zip(candidates, layers, strict=True):
+        backward_in_fp8 = layer.fp8 or candidate.name in fused
+        for weight in _matrices_of(candidate.module):
             matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, layer.fp8, backward_in_fp8)
     by_path = dict(modules)
     for path, module in modules:
@@ -244,9 +248,9 @@ def _summary(model: nn.Module) -> Summary:
                 reason = _why_not(module, name.rpartition(".")[2], weight)
                 matrices[id(weight)] = _Matrix(weight.numel(), weight.requires_grad, not reason, not reason, used)
                 layers.append(LayerSummary(name, tuple(weight.shape), not reason, reason, False))
-    coverage = _share([(one.size, one.forward_in_fp8) for one in matrices.values()])
+    coverage = _share([(matrix.size, matrix.forward_in_fp8) for matrix in matrices.values()])
     patched = {name: library for name, module in modules if (library := _patched_by(module))}
     not_fused = {name: why for name, why in not_fused.items() if name not in patched}
-    in_fp8 = [one.size * one.used for one in matrices.values() if one.forward_in_fp8]
+    in_fp8 = [matrix.size * matrix.used for matrix in matrices.values() if matrix.forward_in_fp8]
     fewest = cost.fewest_tokens(len(in_fp8), sum(in_fp8))
     return Summary(layers, fused, coverage, not_fused, _flop_share(matrices.values()), patched, features(model), fewest)

@@ -19,9 +19,9 @@ def _stand_in(flat: Tensor, shape: torch.Size, trains: bool) -> nn.Parameter:
 
 
 def _of_zero_3(module: nn.Module, made: dict[int, nn.Parameter]) -> Iterator[tuple[_Place, nn.Parameter]]:
-    for name, one in module._parameters.items():
-        if one is not None and (shape := getattr(one, "ds_shape", None)) is not None:
-            yield (module, name), made.setdefault(id(one), _stand_in(one, shape, one.requires_grad))
+    for name, parameter in module._parameters.items():
+        if parameter is not None and (shape := getattr(parameter, "ds_shape", None)) is not None:
+            yield (module, name), made.setdefault(id(parameter), _stand_in(parameter, shape, parameter.requires_grad))
 
 
 def _of_fsdp(flat: Any) -> Iterator[tuple[_Place, nn.Parameter]]:
@@ -47,8 +47,8 @@ def unsharded_shapes(model: object) -> Iterator[None]:
     # Without use_orig_params, FSDP keeps its views of the flat parameter as plain attributes.
     views = {(module, name): vars(module).pop(name) for module, name in stand_ins if name in vars(module)}
     try:
-        for (module, name), one in stand_ins.items():
-            module._parameters[name] = one
+        for (module, name), stand_in in stand_ins.items():
+            module._parameters[name] = stand_in
         yield
     finally:
         for module, parameters in before.items():

@@ -58,8 +58,8 @@ def _check_models(optimizer: Optimizer, last: _LastStep) -> None:
     for model, blocks in reversed(list(_blocks_at_conversion.items())):
         if model in _warned or model in last.unrelated or not no_block_since(max(blocks, last.blocks)):
             continue
-        held = {id(one) for group in optimizer.param_groups for one in group["params"]}
-        trained = [one for one in model.parameters() if id(one) in held]
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        trained = [parameter for parameter in model.parameters() if id(parameter) in held]
         if not trained:
             last.unrelated.add(model)
         elif any(map(_has_gradient, trained)):

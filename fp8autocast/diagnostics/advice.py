@@ -70,7 +70,11 @@ def _nonfinite(records: list[Record]) -> Finding | None:
 
 
 def _frequent(records: list[Record], overflowing: bool) -> Finding | None:
-    often = [one for one in records if one.is_repaired_often and (one.overflows >= one.underflows) == overflowing]
+    often = [
+        record
+        for record in records
+        if record.is_repaired_often and (record.overflows >= record.underflows) == overflowing
+    ]
     if not often:
         return None
     worst = worst_first(often)[0]
@@ -144,7 +148,11 @@ def _idle(records: list[Record]) -> Finding | None:
 
 def findings(records: list[Record]) -> list[Finding]:
     """Gravest first."""
-    faults = [one for one in (_nonfinite(records), _frequent(records, True), _frequent(records, False)) if one]
+    faults = [
+        finding for finding in (_nonfinite(records), _frequent(records, True), _frequent(records, False)) if finding
+    ]
     if not faults and any(record.casts for record in records):
         faults = [Finding(GOOD, "Healthy: no NaN or infinity, and no tensor's scale was often stale.", "")]
-    return faults + [one for one in (_repairs(records), _outliers(records), _spikes(records), _idle(records)) if one]
+    return faults + [
+        finding for finding in (_repairs(records), _outliers(records), _spikes(records), _idle(records)) if finding
+    ]

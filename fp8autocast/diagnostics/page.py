@@ -41,8 +41,8 @@ def _tiles(records: list[Record]) -> str:
 
 def _findings(records: list[Record]) -> str:
     items = (
-        f'<li class="{one.level}"><b>{escape(one.fact)}</b> {escape(one.remedy)}</li>'
-        for one in advice.findings(records)
+        f'<li class="{finding.level}"><b>{escape(finding.fact)}</b> {escape(finding.remedy)}</li>'
+        for finding in advice.findings(records)
     )
     return f'<ul class="findings">{"".join(items)}</ul>'
 
@@ -82,7 +82,7 @@ def _map(tensor: str, records: list[Record], steps: int) -> str:
 
 def _maps(tensors: tuple[str, ...], records: list[Record], steps: int) -> str:
     """Side by side, for tensors that the same layers have."""
-    columns = {tensor: [one for one in records if one.tensor == tensor] for tensor in tensors}
+    columns = {tensor: [record for record in records if record.tensor == tensor] for tensor in tensors}
     if not (layers := columns[tensors[0]]):
         return ""
     height = min(max(_MAP_HEIGHT // len(layers), 2), 20)
@@ -113,7 +113,9 @@ def _history(records: list[Record]) -> str:
         '<label for="relative">Against each layer\'s median</label>'
         '<input type="radio" name="view" id="absolute"><label for="absolute">Absolute</label>'
     )
-    grids = "".join(_maps(one, records, steps) for one in ((INPUT, WEIGHT, GRAD_OUTPUT), (OUTPUT,), (WEIGHTED_GRAD,)))
+    grids = "".join(
+        _maps(tensors, records, steps) for tensors in ((INPUT, WEIGHT, GRAD_OUTPUT), (OUTPUT,), (WEIGHTED_GRAD,))
+    )
     return f'<section><h2>Amax history</h2><p>{notes}</p>{switch}<div class="wide">{grids}</div></section>'
 
 
@@ -173,7 +175,9 @@ def _repairs(worst: list[Record]) -> str:
 
 def _everything(worst: list[Record]) -> str:
     head = "".join(f"<th>{title}</th>" for title in advice.HEADER)
-    body = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in advice.cells(one))}</tr>" for one in worst)
+    body = "".join(
+        f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in advice.cells(record))}</tr>" for record in worst
+    )
     return (
         f"<details><summary>All {counted(len(worst), 'tensor')}, worst first</summary>"
         "<p>Amax is the newest. Swing is the largest amax on record over the median one.</p>"

@@ -46,7 +46,7 @@ def heat_map(shares: np.ndarray, palette: Palette) -> str:
     )
     return (
         "data:image/png;base64,"
-        + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(_chunk(*one) for one in chunks)).decode()
+        + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(_chunk(*chunk) for chunk in chunks)).decode()
     )
 
 

@@ -115,8 +115,13 @@ def repair_rate(records: list[Record]) -> float:
 def repair_counts(model: nn.Module) -> tuple[int, int]:
     """How many of the model's casts the guard has repaired so far, and how many there were. Waits for the device."""
     tables = [
-        table for scales in model_scales_of(model) for one in scales.devices for table in (one.forward, one.backward)
+        table
+        for scales in model_scales_of(model)
+        for on_device in scales.devices
+        for table in (on_device.forward, on_device.backward)
     ]
     counters = [table.slots[..., Slot.CASTS : Slot.UNDERFLOWS + 1].cpu().numpy().view(np.uint32) for table in tables]
-    casts, overflows, underflows = sum((one.sum((0, 1), np.int64) for one in counters), np.zeros(3, np.int64)).tolist()
+    casts, overflows, underflows = sum(
+        (counts.sum((0, 1), np.int64) for counts in counters), np.zeros(3, np.int64)
+    ).tolist()
     return overflows + underflows, casts

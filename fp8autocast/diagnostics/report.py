@@ -52,7 +52,7 @@ class Health:
         flat: dict[str, float] = {**totals(self._records), "repair_rate": repair_rate(self._records)}
         for tensor in dict.fromkeys(record.tensor for record in self._records):
             group = [record for record in self._records if record.tensor == tensor]
-            figures = {**totals(group), "repair_rate": repair_rate(group), "amax": max(one.amax for one in group)}
+            figures = {**totals(group), "repair_rate": repair_rate(group), "amax": max(record.amax for record in group)}
             flat |= {f"{tensor}/{name}": value for name, value in figures.items()}
         for record in self._records if per_layer else ():
             flat |= {f"layers/{record.name}/{record.tensor}/{name}": getattr(record, name) for name in _FIGURES}
@@ -69,7 +69,9 @@ class Health:
             more = f"\n({advice.counted(rest, 'more tensor')}, none worse)" if rest else ""
             parts.append(table(advice.HEADER, map(advice.cells, shown), right=range(2, len(advice.HEADER))) + more)
         wrapper = textwrap.TextWrapper(_LINE, "- ", "  ", break_long_words=False, break_on_hyphens=False)
-        parts.append("\n".join(wrapper.fill(f"{one.fact} {one.remedy}") for one in advice.findings(self._records)))
+        parts.append(
+            "\n".join(wrapper.fill(f"{finding.fact} {finding.remedy}") for finding in advice.findings(self._records))
+        )
         return "\n\n".join(filter(None, parts))
 
     def save_html(self, path: PathLike) -> None:

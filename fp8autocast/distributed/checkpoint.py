@@ -34,7 +34,7 @@ def _digest(contents: Contents) -> str:
 
 
 def _size(contents: Contents) -> int:
-    return sum(one.nbytes for layer in contents.values() for fields in layer.values() for one in fields.values())
+    return sum(array.nbytes for layer in contents.values() for fields in layer.values() for array in fields.values())
 
 
 def _of_all_ranks(mine: Contents) -> tuple[list[Contents], list[int]]:
@@ -61,7 +61,9 @@ def _of_all_ranks(mine: Contents) -> tuple[list[Contents], list[int]]:
 
 def _pack(states: list[Contents], ranks: list[int]) -> bytes:
     file = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, "states": [as_tensors(one) for one in states], "ranks": ranks}, file)
+    torch.save(
+        {"format_version": FORMAT_VERSION, "states": [as_tensors(state) for state in states], "ranks": ranks}, file
+    )
     return file.getvalue()
 
 
@@ -73,8 +75,8 @@ def _own_contents(packed: bytes, model: nn.Module) -> Contents:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     # At another world size any rank's state is valid: the guard repairs a scale that does not fit.
     candidates, contents = [states[ranks[rank % len(ranks)]], *states], {}
-    for name in expected_in({name for one in states for name in one}, model):
-        layer = next((one[name] for one in candidates if name in one), None)
+    for name in expected_in({name for state in states for name in state}, model):
+        layer = next((state[name] for state in candidates if name in state), None)
         if layer is None:
             raise MetaError(f"it has no state for layer {name!r}; convert the model as it was when it was saved.")
         contents[name] = {key: validated(layer[key], slots) for key, slots in DIRECTIONS.items()}

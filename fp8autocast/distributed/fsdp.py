@@ -47,7 +47,7 @@ def _assign_wrapped(layer: nn.Module, loaded: dict[str, Any], prefix: str, metad
 def _travelling(module: nn.Module) -> list[str]:
     """The names of its weights that have a gatherer."""
     weights = module._fp8.weights if isinstance(module, GroupedLayer) else {"weight": module}
-    return [name for name, one in weights.items() if one._fp8.gatherer is not None]  # type: ignore[union-attr]
+    return [name for name, weight in weights.items() if weight._fp8.gatherer is not None]  # type: ignore[union-attr]
 
 
 def enable_fp8_all_gather(model: Model, *, recompute_weight: bool = True) -> Model:
@@ -67,7 +67,9 @@ def enable_fp8_all_gather(model: Model, *, recompute_weight: bool = True) -> Mod
         raise ConversionError(
             f"Layer {sharded[0]!r} is sharded already; call enable_fp8_all_gather before fully_shard."
         )
-    owners = collections.Counter(id(one) for module in model.modules() for one in module._parameters.values())
+    owners = collections.Counter(
+        id(parameter) for module in model.modules() for parameter in module._parameters.values()
+    )
     for layer in layers.values():
         module, name = layer._home()
         aligned_stack = isinstance(layer, ExpertWeight) and not any(size % 16 for size in layer.weight.shape[1:])

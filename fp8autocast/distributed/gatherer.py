@@ -36,8 +36,14 @@ def _gathered_together(layer: Any, managed: Managed) -> dict[Any, Managed]:
     """The layer's whole stack, if all of that travels in FP8 in one all-gather; or else the layer alone."""
     stack = layer._fp8.scales.stack
     siblings = [] if stack is None else [stack.layers[position]() for position in range(stack.size)]
-    found = {one: Managed.find(one) for one in siblings if one is not None and one._fp8.gatherer is not None}
-    together = {one: theirs for one, theirs in found.items() if theirs is not None and theirs.unit is managed.unit}
+    found = {
+        sibling: Managed.find(sibling)
+        for sibling in siblings
+        if sibling is not None and sibling._fp8.gatherer is not None
+    }
+    together = {
+        sibling: theirs for sibling, theirs in found.items() if theirs is not None and theirs.unit is managed.unit
+    }
     return together if siblings and len(together) == len(siblings) else {layer: managed}
 
 
@@ -59,9 +65,9 @@ class Gatherer:
             raise StateError("FSDP2 cannot gather in FP8 with an integer reshard_after_forward; pass True or False.")
         watch_optimizers()
         members = _gathered_together(layer, managed)
-        scale = WeightScale([one._fp8 for one in members], list(members.values()))
-        for one, theirs in members.items():
-            one._fp8.gatherer._begin(theirs, scale)
+        scale = WeightScale([sibling._fp8 for sibling in members], list(members.values()))
+        for sibling, theirs in members.items():
+            sibling._fp8.gatherer._begin(theirs, scale)
         return self
 
     def _begin(self, managed: Managed, scale: WeightScale) -> None:

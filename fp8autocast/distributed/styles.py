@@ -69,10 +69,15 @@ def _through(function: Any, x: DTensor, quantizer: Any) -> DTensor:
 def _common_quantizers(layers: Sequence[Any]) -> LinearQuantizers | None:
     """The layers' quantisers, if they all take an FP8 operand as it is."""
     frame = local.frame
-    if not frame.enabled or frame.calibrating or not layers or not all([isinstance(one, FP8Layer) for one in layers]):
+    if (
+        not frame.enabled
+        or frame.calibrating
+        or not layers
+        or not all([isinstance(layer, FP8Layer) for layer in layers])
+    ):
         return None
     quantizers = layers[0]._fp8.quantizers()
-    same = all([one._fp8.scales.quantizers == layers[0]._fp8.scales.quantizers for one in layers])
+    same = all([layer._fp8.scales.quantizers == layers[0]._fp8.scales.quantizers for layer in layers])
     return quantizers if same and quantizers.symmetric and quantizers.input.per_tensor else None
 
 
@@ -82,7 +87,7 @@ def _gathered(x: Any, mesh: Any, given: Placement, wanted: Placement, layers: Se
     if quantizers is None or not wanted.is_replicate() or not isinstance(x, Tensor) or x.dtype not in HIGH_PRECISION:
         return None
     x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, (given,))
-    if not x.placements[0].is_shard() or not any([x.shape[-1] == one.weight.shape[1] for one in layers]):
+    if not x.placements[0].is_shard() or not any([x.shape[-1] == layer.weight.shape[1] for layer in layers]):
         return None
     return _through(_CastForward, x, quantizers.input).redistribute(placements=(wanted,))
 
@@ -114,7 +119,7 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
     def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
         # A style object may serve several modules, each with its own layers.
         prepare = _PrepareFor.__new__(_PrepareFor)
-        prepare.__dict__.update(self.__dict__, layers=[one for one in module.modules() if is_linear(one)])
+        prepare.__dict__.update(self.__dict__, layers=[child for child in module.modules() if is_linear(child)])
         return prepare._apply(module, device_mesh)
 
 

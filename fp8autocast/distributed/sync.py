@@ -22,10 +22,10 @@ def sync_meta(model: nn.Module, group: Any = None) -> None:
     converted_layers(model)
     group, all_scales = None if group is None else as_process_group(group), model_scales_of(model)
     if group is None:
-        work = [(one, [scales]) for scales in all_scales for one in reduction.groups_of(scales)]
+        work = [(process_group, [scales]) for scales in all_scales for process_group in reduction.groups_of(scales)]
     else:
         reduction.require_same_layout(all_scales, group)
         work = [(group, all_scales)]
     with bookkeeping():
-        for one, members in work:
-            reduction.reduce_pending([reduction.Binding.of(scales) for scales in members], one)
+        for process_group, members in work:
+            reduction.reduce_pending([reduction.Binding.of(scales) for scales in members], process_group)

@@ -45,7 +45,8 @@ class WeightScale:
         """Changes whenever a shard does."""
         shards = [(managed.generation, managed.shard.writes, managed.shard.plain) for managed in self.shards]
         return [
-            (generation, writes[0], 0 if one.is_inference() else version(one)) for generation, writes, one in shards
+            (generation, writes[0], 0 if shard.is_inference() else version(shard))
+            for generation, writes, shard in shards
         ]
 
     def choose(self, shard: Managed, quantizer: PerTensorQuantizer) -> Tensor:
@@ -80,7 +81,7 @@ class WeightScale:
         # An unchanged weight keeps its scale, so that any backward pass still to come regathers the very same bytes.
         now = self.contents(), process.optimizer_steps
         if self.measured_for != now:
-            slots = [one.scales.tables.forward.slots[one.scales.row, Role.WEIGHT] for one in self.layers]
+            slots = [layer.scales.tables.forward.slots[layer.scales.row, Role.WEIGHT] for layer in self.layers]
             self.table[:, 0] = torch.stack(slots)
             self.measured_for = now
         self.measured_target, self._stats = E4M3.max if self.quantizer is None else self.quantizer.target, None
@@ -94,7 +95,7 @@ def measure(scales: Sequence[WeightScale]) -> None:
 
     If over an eighth of a weight underflows, so does over an eighth of some shard, so one flag for each is enough.
     """
-    stats = torch.stack([one for scale in scales for one in scale.measure_shards()])
+    stats = torch.stack([measured for scale in scales for measured in scale.measure_shards()])
     slots = torch.cat([scale.table for scale in scales])
     status, stored = stats[:, Stat.STATUS], slots[:, 0, Slot.SCALE]
     amax = torch.where(status == Status.NON_FINITE, torch.inf, stats[:, Stat.AMAX])

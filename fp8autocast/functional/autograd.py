@@ -64,7 +64,7 @@ def parameter_grads(dw: Any, db: Tensor | None, plan: LinearPlan) -> Sequence[Te
     if db is None:
         return *dws, *[None] * len(widths), *of_adapters
     dbs = zip([db] if len(widths) == 1 else db.split_with_sizes(widths), plan.bias_dtypes, strict=True)
-    return *dws, *[None if dtype is None else one.to(dtype) for one, dtype in dbs], *of_adapters
+    return *dws, *[None if dtype is None else grad.to(dtype) for grad, dtype in dbs], *of_adapters
 
 
 def only_wanted(x: Saved, weight: Saved, wanted: GradsNeeded) -> tuple[Saved, Saved, bool]:

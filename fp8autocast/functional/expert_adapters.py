@@ -61,8 +61,8 @@ class _RowWeights(torch.autograd.Function):
 
 def _by_tile(adapters: Sequence[Factors], routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """All adapters as one, transposed, for each tile. A GEMM picks them, since indexing has a slow backward."""
-    a = torch.cat([one.a.to(dtype) for one in adapters], 1)
-    b = torch.cat([(one.b * one.scaling).to(dtype) for one in adapters], 2)
+    a = torch.cat([adapter.a.to(dtype) for adapter in adapters], 1)
+    b = torch.cat([(adapter.b * adapter.scaling).to(dtype) for adapter in adapters], 2)
     picks = (routing.experts[:, None] == torch.arange(a.shape[0], device=a.device)).to(dtype)
     return (picks @ a.flatten(1)).view(-1, *a.shape[1:]).mT, (picks @ b.flatten(1)).view(-1, *b.shape[1:]).mT
 

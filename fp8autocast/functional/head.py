@@ -134,7 +134,7 @@ class _HeadGemms:
         else:
             data, data_t, sums, residuals = softmax_grad_op(*softmax, *wanted)
             softmax.clear()
-            grad8, grad_t = (Quantized(one, self.grad_stats, Granularity.TENSOR) for one in (data, data_t))
+            grad8, grad_t = (Quantized(matrix, self.grad_stats, Granularity.TENSOR) for matrix in (data, data_t))
             d_hidden = gemm(grad8, self.weight_t, self.grad_dtype) if call.want_hidden else None
             if call.want_weight:
                 hidden_t = _ONE_SCALE.quantize(Producer([hidden]), _TRANSPOSED).matrix.t()
@@ -178,7 +178,7 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     count, order = count_tokens(), None
     if count < tokens:
         order = kept.argsort(descending=True, stable=True)[:count]
-        hidden, labels, weights = (one.index_select(0, order) for one in (hidden, labels, weights))
+        hidden, labels, weights = (tensor.index_select(0, order) for tensor in (hidden, labels, weights))
 
     size = _chunk_size(count, classes, extension.serves(hidden.device) and call.backward_in_fp8 == any(call.wanted()))
     total_dtype = gemms.grad_dtype if ceil_div(count, size) <= MAX_BFLOAT16_TERMS else torch.float32
@@ -202,7 +202,7 @@ def head_pass(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     results = list(_fake_head_pass(*args))
     results[0] = for_all_tokens(log_probs, results[0]).where(kept, 0)
     if call.want_hidden:
-        results[1] = for_all_tokens([one[:, :width] for one in d_hidden], results[1]).contiguous()
+        results[1] = for_all_tokens([grad[:, :width] for grad in d_hidden], results[1]).contiguous()
     if call.want_weight:
         results[2] = gemms.d_weight[:classes, :width].to(results[2].dtype).contiguous() if count else results[2].zero_()
     if call.want_bias:

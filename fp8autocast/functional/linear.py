@@ -58,7 +58,9 @@ def _joined(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | 
     present = [bias for bias in biases if bias is not None]
     if not present:
         return None
-    return torch.cat([present[0].new_zeros(n) if one is None else one for one, n in zip(biases, widths, strict=True)])
+    return torch.cat(
+        [present[0].new_zeros(n) if bias is None else bias for bias, n in zip(biases, widths, strict=True)]
+    )
 
 
 def grad_outputs(plan: LinearPlan, want_dx: bool, want_dw: bool, want_bias: bool) -> CastOutputs:

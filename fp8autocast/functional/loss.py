@@ -54,7 +54,7 @@ def _pass(*args: Any) -> tuple[Tensor, ...]:
 
 def _scaled(grads: Any, factor: Tensor, ctx: Any) -> list[Tensor | None]:
     factor = factor * (ctx.settings.inner * (ctx.settings.outer or 1.0))
-    return [None if to is None else rescale_op(one, factor, to) for one, to in zip(grads, ctx.dtypes, strict=True)]
+    return [None if to is None else rescale_op(grad, factor, to) for grad, to in zip(grads, ctx.dtypes, strict=True)]
 
 
 class _SumOfLogProbs(torch.autograd.Function):
@@ -62,7 +62,9 @@ class _SumOfLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Tensor, settings: _Settings, dtypes: Any) -> Any:
-        log_probs, *grads = _pass(hidden, weight, bias, labels, None, *settings, *[one is not None for one in dtypes])
+        log_probs, *grads = _pass(
+            hidden, weight, bias, labels, None, *settings, *[dtype is not None for dtype in dtypes]
+        )
         ctx.settings, ctx.dtypes = settings, dtypes
         ctx.save_for_backward(*grads)
         return log_probs.sum()
@@ -86,7 +88,7 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         hidden, weight, bias, labels = ctx.saved_tensors
-        settings, wanted = ctx.settings, [one is not None for one in ctx.dtypes]
+        settings, wanted = ctx.settings, [dtype is not None for dtype in ctx.dtypes]
         grad = grad.where(labels != settings.ignore_index, 0)
         largest = torch.cat([grad.abs(), grad.new_full((1,), 2.0**-100)]).amax()
         _, *grads = _pass(hidden, weight, bias, labels, grad / largest, *settings, *wanted)
@@ -94,13 +96,13 @@ class _LogProbs(torch.autograd.Function):
 
 
 def _check(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> None:
-    for name, one in (("hidden", hidden), ("weight", weight), ("labels", labels), ("bias", bias)):
-        if name == "bias" and one is None:
+    for name, tensor in (("hidden", hidden), ("weight", weight), ("labels", labels), ("bias", bias)):
+        if name == "bias" and tensor is None:
             continue
-        if not isinstance(one, Tensor) or type(one).__name__ == "DTensor":
-            raise InputError(f"{name} is a {type(one).__name__}; pass a plain tensor, whole on this rank.")
-        if one.device != hidden.device:
-            raise InputError(f"hidden is on {hidden.device} and {name} on {one.device}; move them to one device.")
+        if not isinstance(tensor, Tensor) or type(tensor).__name__ == "DTensor":
+            raise InputError(f"{name} is a {type(tensor).__name__}; pass a plain tensor, whole on this rank.")
+        if tensor.device != hidden.device:
+            raise InputError(f"hidden is on {hidden.device} and {name} on {tensor.device}; move them to one device.")
     if weight.dim() != 2 or 0 in weight.shape or hidden.dim() == 0 or hidden.shape[-1] != weight.shape[1]:
         shapes = f"hidden has shape {tuple(hidden.shape)} and weight {tuple(weight.shape)}"
         raise InputError(f"{shapes}; pass [..., width] and [classes, width].")
@@ -132,9 +134,11 @@ def head_loss(
     forward = Granularity.NONE
     if converted is not None and frame.enabled:
         forward = Granularity.TENSOR if converted.input.per_tensor else Granularity.ROW
-    trained = [one is not None and one.requires_grad and torch.is_grad_enabled() for one in (hidden, weight, bias)]
+    trained = [
+        tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in (hidden, weight, bias)
+    ]
     in_fp8 = frame.enabled and (converted or frame.quantizers).wgrad_in_fp8 and any(trained)
-    dtypes = tuple([one.dtype if does else None for one, does in zip((hidden, weight, bias), trained, strict=True)])  # type: ignore[union-attr]
+    dtypes = tuple([x.dtype if does else None for x, does in zip((hidden, weight, bias), trained, strict=True)])  # type: ignore[union-attr]
     settings, flat = _Settings(ignore_index, *shaping, dtype, forward, in_fp8), labels.reshape(-1).long()
     function = _LogProbs if reduction == "none" else _SumOfLogProbs
     loss = -run(function, any(trained), as_matrix(hidden), weight, bias, flat, settings, dtypes)

@@ -34,7 +34,7 @@ class _Norm(torch.autograd.Function):
             ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, stats, weight)
         ctx.mark_non_differentiable(stats)
-        wanted = [one is not None and one.requires_grad for one in (weight, bias)]
+        wanted = [tensor is not None and tensor.requires_grad for tensor in (weight, bias)]
         ctx.settings = kind.centered, kind.one_plus, *wanted, x.dtype
         return y, stats
 
@@ -93,5 +93,5 @@ def producer_of(
         return None  # a cast reads the weight once for eight rows
     if is_dynamo_compiling():
         x, stats = x.detach(), stats.detach()
-        weight, bias = (None if one is None else one.detach() for one in (weight, bias))
+        weight, bias = (None if tensor is None else tensor.detach() for tensor in (weight, bias))
     return norm_of(x, stats, weight, bias, kind.one_plus)

@@ -96,12 +96,12 @@ def _make_plan(
     """`x` is a type and whether it needs a gradient. So is each weight and then each bias, with its shape."""
     weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
     (input_dtype, input_trains), (weight_dtype, _, (*_, in_features)) = x, weights[0]
-    trains = [with_gradients and any([one is not None and one[1] for one in kind]) for kind in (weights, biases)]
+    trains = [with_gradients and any([entry is not None and entry[1] for entry in kind]) for kind in (weights, biases)]
     grads, frozen = GradsNeeded(with_gradients and input_trains, *trains), weight_dtype.itemsize == 1
     out_dtype = output_dtype(input_dtype, input_dtype if frozen or casts_operands else weight_dtype, autocast)
     out_features = tuple([math.prod(shape[:-1]) for _, _, shape in weights])
     widths = (sum(out_features),) if one_output else out_features
-    bias_dtypes = tuple([None if one is None else one[0] for one in biases])
+    bias_dtypes = tuple([None if entry is None else entry[0] for entry in biases])
     aligned = in_features > 0 and all([width % 16 == 0 for width in (in_features, *out_features)])
     return LinearPlan(
         quantizers, grads, any(grads), input_dtype, weight_dtype, bias_dtypes, out_dtype, out_features, widths,
@@ -119,7 +119,7 @@ def plan_for(
     """`parameters` are the weights, then the biases. With `after`, the input is what that plan makes of x."""
     given = (x.dtype, x.requires_grad) if after is None else (after.out_dtype, after.differentiable)
     own = []
-    for one in parameters:
-        own.append(None if one is None else (one.dtype, one.requires_grad, one.shape))
+    for parameter in parameters:
+        own.append(None if parameter is None else (parameter.dtype, parameter.requires_grad, parameter.shape))
     make = _make_plan if is_dynamo_compiling() else _cached_plan  # a compiled graph is its own cache
     return make(quantizers, given, tuple(own), torch.is_grad_enabled(), autocast_dtype(x), **options)

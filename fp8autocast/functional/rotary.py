@@ -45,7 +45,7 @@ class _Rotary(torch.autograd.Function):
             return (None,) * (3 + len(saved) // 2)
         given = [some.new_zeros(shape) if dy is None else dy for dy, shape in zip(dys, ctx.shapes, strict=True)]
         grads = rotary_backward_op(given, cos, sin, *ctx.settings, saved[:2], saved[2:], *ctx.norms)
-        return None, *[None if dys[at % 2] is None else one for at, one in enumerate(grads[: 2 + len(saved) // 2])]
+        return None, *[None if dys[at % 2] is None else grad for at, grad in enumerate(grads[: 2 + len(saved) // 2])]
 
 
 def rotate(q: Tensor, k: Tensor, weights: Sequence[Tensor], rotation: Rotation) -> tuple[Tensor, Tensor]:

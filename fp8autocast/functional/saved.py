@@ -69,7 +69,7 @@ def save_for_backward(ctx: Any, *operands: Saved, early: bool = False) -> None:
         forms.append((len(own), kind, variant))
     ctx.forms = forms
     if early and not is_dynamo_compiling() and (hand_over := recomputation_hook()) is not None:
-        ctx.recomputed = [None if one is None else hand_over(one) for one in tensors]
+        ctx.recomputed = [None if tensor is None else hand_over(tensor) for tensor in tensors]
     else:
         ctx.recomputed = None
         ctx.save_for_backward(*tensors)

@@ -44,7 +44,7 @@ class CachedWeight(NamedTuple):
         quantizer, (data, data_t, stats) = self.quantizer, self.buffers
         table, rows = (None, None) if scales is None else (scales.table, scales.rows)
         # An earlier call's backward may still hold these, and only a changed weight makes them stale for it.
-        buffers = self.buffers if torch.compiler.is_dynamo_compiling() else [one.data for one in self.buffers]
+        buffers = self.buffers if torch.compiler.is_dynamo_compiling() else [buffer.data for buffer in self.buffers]
         fill_cache_op(
             list(weights), quantizer.policy, quantizer.target, table, rows, Role.WEIGHT, self.refresh, *buffers
         )
@@ -78,7 +78,10 @@ class CastOnce(NamedTuple):
 
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
         key, casts = (self.layers, plan.quantizers, plan.grads.input), self.generation.casts
-        state = process.weight_changes, [(one.data_ptr(), one.is_inference() or version(one)) for one in weights]
+        state = (
+            process.weight_changes,
+            [(weight.data_ptr(), weight.is_inference() or version(weight)) for weight in weights],
+        )
         if key in casts and casts[key][0] == state:
             return casts[key][1]
         cast = CAST_EACH_CALL.quantize(weights, plan._replace(recast_in_backward=False), scales)

@@ -53,9 +53,10 @@ class ModuleCall(NamedTuple):
 
     def with_input(self, other: object) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `other` in the input's place."""
-        args = [other if isinstance(one, Tensor) and one is self.x else one for one in self.args]
+        args = [other if isinstance(argument, Tensor) and argument is self.x else argument for argument in self.args]
         return args, {
-            name: other if isinstance(one, Tensor) and one is self.x else one for name, one in self.kwargs.items()
+            name: other if isinstance(argument, Tensor) and argument is self.x else argument
+            for name, argument in self.kwargs.items()
         }
 
 

@@ -55,8 +55,8 @@ def _holds_free_layers(module: nn.Module) -> bool:
 
 def holds_blocks(module: nn.Module) -> bool:
     """Whether it has numbered parts with several FP8 layers each, such as a model's blocks, or experts."""
-    parts = [one for name, one in module.named_modules() if name.rpartition(".")[2].isdigit()]
-    return any(sum(isinstance(one, LinearLayer) for one in part.modules()) > 1 for part in parts)
+    parts = [child for name, child in module.named_modules() if name.rpartition(".")[2].isdigit()]
+    return any(sum(isinstance(child, LinearLayer) for child in part.modules()) > 1 for part in parts)
 
 
 def _is_worth_following(child: nn.Module) -> bool:
@@ -68,7 +68,9 @@ def _is_worth_following(child: nn.Module) -> bool:
 
 
 def _shares_its_input(module: nn.Module) -> bool:
-    return isinstance(module, Fused) and any(isinstance(one.fusion, SharedInput) for one in module._fp8.candidates)
+    return isinstance(module, Fused) and any(
+        isinstance(candidate.fusion, SharedInput) for candidate in module._fp8.candidates
+    )
 
 
 class _LayerTranscriber(Transcriber):
@@ -80,7 +82,7 @@ class _LayerTranscriber(Transcriber):
     def _step(
         self, function: Any, args: tuple[Any, ...], kind: Kind, rank: int | None, count: int = 1, known: Any = None
     ) -> list[Any]:
-        results = [Held(one) for one in self.emit(function, args, kind, count, known=known).targets]
+        results = [Held(target) for target in self.emit(function, args, kind, count, known=known).targets]
         for result in results:
             result.rank = rank
         return [StandIn(self, result) for result in results]
@@ -107,7 +109,7 @@ class _LayerTranscriber(Transcriber):
             return THE_INPUT if value is x else PLAIN_VALUE if argument == THE_INPUT else argument or ANY_OBJECT
 
         weight = next(child.parameters(), None) if child._fp8.is_norm else None
-        named = tuple((name, mark(one)) for name, one in kwargs.items())
+        named = tuple((name, mark(argument)) for name, argument in kwargs.items())
         dtype = getattr(held(x), "dtype", None) or (self.signature.dtype if weight is None else weight.dtype)
         return Signature(tuple(map(mark, args)), named, dtype, child._fp8.width, self.autocast)
 
@@ -176,7 +178,7 @@ class _LayerTranscriber(Transcriber):
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         attention, callee = self.inside[-1], getattr(behind(function), "value", None)
-        is_rotary = len(args) >= 4 and any(callee is one for one in rotary_functions(attention.value).values())
+        is_rotary = len(args) >= 4 and any(callee is rotary for rotary in rotary_functions(attention.value).values())
         if not is_rotary or why_not_rotary(callee, attention.value):
             return super().call(function, args, kwargs)
         return self.call_as_it_is(function, args, kwargs, (steps.rotary, self.variable_for(attention), ()))
@@ -206,8 +208,8 @@ class DecoderLayer(Fusion):
             found = merge(block)
             if not found.any:
                 functions = rotary_functions(module).values()
-                reasons = [*filter(None, [why_not_rotary(one, module) for one in functions])]
-                reasons += [f"its forward {one}" for one in transcriber.not_followed.values()]
+                reasons = [*filter(None, [why_not_rotary(rotary, module) for rotary in functions])]
+                reasons += [f"its forward {why}" for why in transcriber.not_followed.values()]
                 raise NotFusable([*reasons, "it has no residual addition and no RoPE that a kernel can take"][0])
         except NotFusable as reason:
             return Proof(None, str(reason), Guards(transcriber.guards))

@@ -44,7 +44,7 @@ class Merged:
 
 def _is_sum(statement: Statement) -> bool:
     is_add = statement.function is operator.add or statement.function is torch.add
-    return is_add and not statement.kwargs and [type(one) for one in statement.args] == [Variable, Variable]
+    return is_add and not statement.kwargs and [type(argument) for argument in statement.args] == [Variable, Variable]
 
 
 def _only_reads_metadata(statement: Statement) -> bool:
@@ -66,15 +66,17 @@ def _add_before(norm: Statement, block: Block) -> bool:
 def _pass_on(norm: Statement, block: Block) -> bool:
     """Later additions take the norm's input from the norm. Any other reader might change it, which autograd refuses."""
     site, module, (x,), _ = norm.args
-    later = [one for one in readers(x, block[block.index(norm) + 1 :]) if not _only_reads_metadata(one)]
-    if not any(map(_is_sum, later)) or not all(_is_sum(one) or one.function is steps.norm for one in later):
+    later = [reader for reader in readers(x, block[block.index(norm) + 1 :]) if not _only_reads_metadata(reader)]
+    if not any(map(_is_sum, later)) or not all(_is_sum(reader) or reader.function is steps.norm for reader in later):
         return False
 
     def renamed(values: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(norm.targets[2] if one == x else one for one in values)
+        return tuple(norm.targets[2] if value == x else value for value in values)
 
-    for one in later:
-        one.args = renamed(one.args) if _is_sum(one) else (*one.args[:2], renamed(one.args[2]), one.args[3])
+    for reader in later:
+        reader.args = (
+            renamed(reader.args) if _is_sum(reader) else (*reader.args[:2], renamed(reader.args[2]), reader.args[3])
+        )
     norm.args = site, module, (x,), True
     return True
 
@@ -82,11 +84,15 @@ def _pass_on(norm: Statement, block: Block) -> bool:
 def _hand_over(norm: Statement, block: Block) -> bool:
     """Not past an effect: a write through `.data` would leave no sign."""
     y, producer, _ = norm.targets
-    takers = [one for one in block if one.function in _TAKES_NORM and one.args[_TAKES_NORM[one.function]] == y]
-    takers = [one for one in takers if not has_effect(block, norm, one)]
-    for one in takers:
-        at = _TAKES_NORM[one.function]
-        one.args = (*one.args[: at + 1], producer, *one.args[at + 2 :])
+    takers = [
+        statement
+        for statement in block
+        if statement.function in _TAKES_NORM and statement.args[_TAKES_NORM[statement.function]] == y
+    ]
+    takers = [taker for taker in takers if not has_effect(block, norm, taker)]
+    for taker in takers:
+        at = _TAKES_NORM[taker.function]
+        taker.args = (*taker.args[: at + 1], producer, *taker.args[at + 2 :])
     return bool(takers)
 
 
@@ -108,21 +114,21 @@ def _norm_of_heads(x: Any, rotary: Statement, block: Block) -> tuple[Block, tupl
 def _norms_before(rotary: Statement, block: Block) -> tuple[Path, ...]:
     """The norms of queries and keys move into RoPE's kernel."""
     function, attention, _, q, k, *rest = rotary.args
-    found: list[Any] = [_norm_of_heads(one, rotary, block) for one in (q, k)]
+    found: list[Any] = [_norm_of_heads(heads, rotary, block) for heads in (q, k)]
     if not all(found) or len({chain[0].args[0].match.one_plus for chain, _ in found}) > 1:
         return ()
     norms = [(*chain[0].args[:2], dims) for chain, dims in found]
     rotary.args = function, attention, tuple(norms), *[chain[0].args[2][0] for chain, _ in found], *rest
-    block[:] = [one for one in block if not any(one in chain for chain, _ in found)]
+    block[:] = [statement for statement in block if not any(statement in chain for chain, _ in found)]
     return tuple(site.path for site, *_ in norms)
 
 
 def merge(block: Block) -> Merged:
     """In place."""
     merged = Merged()
-    for part in [block, *(branch for one in every(block) for branch in one.branches)]:
+    for part in [block, *(branch for statement in every(block) for branch in statement.branches)]:
         join_methods(part)
-        for rotary in [one for one in part if one.function is steps.rotary]:
+        for rotary in [statement for statement in part if statement.function is steps.rotary]:
             norms, merged.any = _norms_before(rotary, part), True
             merged.own_rotations += [norms] * (rotary.args[1] == MODULE)
         inline_merging.find_function_norms(part)
@@ -130,7 +136,7 @@ def merge(block: Block) -> Merged:
             merged.around_norms |= dict.fromkeys(find(part))
         for find in (inline_merging.find_feed_forwards, inline_merging.find_concatenations, inline_merging.find_splits):
             merged.around_layers |= dict.fromkeys(find(part))
-        for norm in [one for one in part if one.function is steps.norm]:
+        for norm in [statement for statement in part if statement.function is steps.norm]:
             if _add_before(norm, part) or _pass_on(norm, part):
                 merged.residual_norms[norm.args[0].path], merged.any = None, True
             if isinstance(norm.args[0], inline_steps.FunctionNorm):

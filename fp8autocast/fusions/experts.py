@@ -78,7 +78,7 @@ class Experts(Mixin):
             return None
         first, last = self._fp8.weights.values()
         up, down = first.operand(self, x), last.operand(self, x)
-        (pre, width), (_, hidden) = (one.shape[:0:-1] if transposed else one.shape[1:] for one in (up, down))
+        (pre, width), (_, hidden) = (weight.shape[:0:-1] if transposed else weight.shape[1:] for weight in (up, down))
         fits = width == x.shape[1] and pre == hidden * (1 + gated)
         quantizers, aligned = first.quantizers(self), not any([n % 16 for n in (width, *down.shape[1:])])
         only_forward = up.itemsize == 1 and not (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad))
@@ -182,7 +182,10 @@ def _arguments(
         not (fits and choices.shape == weights.shape and choices.shape[:1] == x.shape[:1])
         or choices.is_floating_point()
     ):
-        found = [f"{one.dtype} {tuple(one.shape)}" if isinstance(one, Tensor) else one for one in (x, choices, weights)]
+        found = [
+            f"{argument.dtype} {tuple(argument.shape)}" if isinstance(argument, Tensor) else argument
+            for argument in (x, choices, weights)
+        ]
         raise InputError(f"Experts got {found}; pass [tokens, width], then integer indices and weights of [tokens, k].")
     if not x.device == choices.device == weights.device:
         raise InputError(f"The input is on {x.device} and its routing on {choices.device}; move them to one device.")

@@ -48,7 +48,7 @@ def forms(ups: Sequence[Node], values: Algebra) -> Iterator[tuple[Sequence[Node]
 
 def _is_parallel(ups: Sequence[Node], down: Node) -> bool:
     parallel = is_column_parallel(ups)
-    up_style, down_style = (one.kwargs["parallel_style"] for one in (ups[0], down))
+    up_style, down_style = (layer.kwargs["parallel_style"] for layer in (ups[0], down))
     if isinstance(up_style, tuple) and isinstance(down_style, tuple):
         (_, _, up_by_features), (style, _, down_by_features) = up_style, down_style
         if style == ROWWISE and up_by_features and down_by_features:

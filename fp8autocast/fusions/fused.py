@@ -47,11 +47,15 @@ def forward_parameters(module: nn.Module) -> list[inspect.Parameter]:
         _self, *parameters = inspect.signature(original_class(module).forward).parameters.values()
     except (TypeError, ValueError):
         return []
-    return [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    return [
+        parameter
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
 
 
 def input_name(module: nn.Module) -> str | None:
-    return next((one.name for one in forward_parameters(module)), None)
+    return next((parameter.name for parameter in forward_parameters(module)), None)
 
 
 class LiveMatches:
@@ -117,7 +121,10 @@ class FusedState:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # 0.2.0 stored each fusion with its match. Several of its fusions may be one of today's.
-        plain = [one if len(one) == 3 else (one[0].name, one[1].layers, one[1].stacked) for one in state["candidates"]]
+        plain = [
+            entry if len(entry) == 3 else (entry[0].name, entry[1].layers, entry[1].stacked)
+            for entry in state["candidates"]
+        ]
         candidates = dict.fromkeys(Candidate(Fusion.named[name], *claim) for name, *claim in plain)
         self.__dict__.update(state, candidates=tuple(candidates))
         self.__dict__.pop("last", None)
@@ -159,9 +166,9 @@ def _match_now(module: Fused, *key: Any) -> Match | None:
 
 def _match_for(module: Fused, index: int, call: ModuleCall, earlier: Any) -> Match | None:
     x, count, marks, ranks = call.x, len(call.args), [], []
-    for one in (*call.args, *call.kwargs.values()):
-        marks.append(THE_INPUT if one is x else None if one is None else mark_of(one))
-        ranks.append(one.dim() if isinstance(one, Tensor) else None)
+    for argument in (*call.args, *call.kwargs.values()):
+        marks.append(THE_INPUT if argument is x else None if argument is None else mark_of(argument))
+        ranks.append(argument.dim() if isinstance(argument, Tensor) else None)
     args, kwargs = tuple(marks[:count]), tuple(zip(call.kwargs, marks[count:], strict=True))
     key = index, args, kwargs, x.dtype, module._fp8.width, autocast_dtype(x), tuple(ranks)
     if not is_dynamo_compiling():
@@ -211,7 +218,7 @@ def fusions_for(module: Fused, call: ModuleCall) -> Chosen:
     ):
         return ()
     return choose(
-        module, lambda one: one.fusion.can_run(module, one, x), lambda at: _match_for(module, at, call, earlier)
+        module, lambda match: match.fusion.can_run(module, match, x), lambda at: _match_for(module, at, call, earlier)
     )
 
 

@@ -40,7 +40,7 @@ class KnownLayer(NamedTuple):
 
 def _having(block: Block, function: Any) -> Iterator[Statement]:
     """Those that are still there when their turn comes."""
-    return (one for one in list(block) if one.function is function and one in block)
+    return (statement for statement in list(block) if statement.function is function and statement in block)
 
 
 def _widening(value: Any, block: Block) -> Statement | None:
@@ -53,7 +53,7 @@ def _widening(value: Any, block: Block) -> Statement | None:
 
 def _binary(statement: Statement | None, op: str) -> bool:
     is_op = statement is not None and statement.op == op and statement.kind is Kind.PURE and not statement.kwargs
-    return is_op and [type(one) for one in statement.args] == [Variable, Variable]  # type: ignore[union-attr]
+    return is_op and [type(argument) for argument in statement.args] == [Variable, Variable]  # type: ignore[union-attr]
 
 
 def _norm_ends(statement: Statement, block: Block) -> Iterator[tuple[Variable, Variable]]:
@@ -72,7 +72,7 @@ def find_function_norms(block: Block) -> None:
     for last in list(block):
         for x, y in _norm_ends(last, block) if last in block else ():
             found = type(x) is Variable and between(x, [y], block, {*_ARITHMETIC, *_REDUCTIONS, *_NORMS})
-            if found and (ops := [one.op for one in found if one.op in _REDUCTIONS | _NORMS]):
+            if found and (ops := [inner.op for inner in found if inner.op in _REDUCTIONS | _NORMS]):
                 region, inputs = cut_out(found, x, y)
                 site = inline_steps.FunctionNorm(region, (f"F.{ops[0]}" if ops[0] in _NORMS else "a spelled-out norm",))
                 targets = y, Variable(f"{y.name}_producer"), Variable(f"{y.name}_input")
@@ -84,7 +84,7 @@ def _tail_op(statement: Statement | None, y: Variable, x: Variable, may_add: boo
     if statement is None or statement.kind is not Kind.PURE or statement.kwargs or statement.args.count(y) != 1:
         return None
     if _binary(statement, MUL) or (may_add and _binary(statement, ADD)):
-        (operand,) = [one for one in statement.args if one != y]
+        (operand,) = [argument for argument in statement.args if argument != y]
         return None if operand == x else (statement.op or "", operand)
     if statement.op in ("to", "type_as") and len(statement.args) == 2 and statement.args[0] == y:
         target = statement.args[1]
@@ -111,16 +111,20 @@ def find_tails(block: Block) -> Iterator[str]:
 
 
 def find_gated_sums(block: Block) -> Iterator[str]:
-    for cast in [one for one in block if one.op == "type_as" and len(one.args) == 2 and not one.kwargs]:
+    for cast in [
+        statement
+        for statement in block
+        if statement.op == "type_as" and len(statement.args) == 2 and not statement.kwargs
+    ]:
         if not _binary(total := source_of(cast.args[0], block), "add") or total is None:
             continue
         for stream, term in (total.args, total.args[::-1]):
             widened, product = _widening(stream, block), source_of(term, block)
             if widened is None or widened.args[0] != cast.args[1] or product is None or not _binary(product, "mul"):
                 continue
-            casts = [_widening(one, block) for one in product.args]
-            factors = [one if own is None else own.args[0] for one, own in zip(product.args, casts, strict=True)]
-            old = [one for one in block if one in (widened, *casts, product, total, cast)]
+            casts = [_widening(factor, block) for factor in product.args]
+            factors = [factor if own is None else own.args[0] for factor, own in zip(product.args, casts, strict=True)]
+            old = [statement for statement in block if statement in (widened, *casts, product, total, cast)]
             region, inputs = cut_out(old, x := widened.args[0], cast.targets[0])
             new = Statement(cast.targets, inline_steps.gated_sum, (region, x, *factors, *inputs))
             if not escapes(old, cast.targets, block) and replace(old, new, block):
@@ -139,13 +143,13 @@ class _Activation(NamedTuple):
 def _layers_behind(value: Variable, block: Block) -> Iterator[Statement]:
     """Those that lead to the value through nothing but an activation's ops."""
     wanted = {value}
-    for one in reversed(block):
-        if wanted.isdisjoint(one.targets):
+    for statement in reversed(block):
+        if wanted.isdisjoint(statement.targets):
             continue
-        if one.function is steps.linear:
-            yield one
-        elif one.op in _ACTIVATIONS:
-            wanted.update(one.operands())
+        if statement.function is steps.linear:
+            yield statement
+        elif statement.op in _ACTIVATIONS:
+            wanted.update(statement.operands())
 
 
 def _activation_before(reader: Statement, hidden: Any, block: Block) -> _Activation | None:
@@ -156,7 +160,7 @@ def _activation_before(reader: Statement, hidden: Any, block: Block) -> _Activat
         found = between(pre := layer.targets[0], [hidden], block, _ACTIVATIONS)
         if found and not escapes([layer, *found], [hidden], block) and not has_effect(block, layer, found[-1]):
             region, inputs = cut_out(found, pre, hidden)
-            numbers = [getattr(source_of(one, block), "known", None) for one in inputs]
+            numbers = [getattr(source_of(value, block), "known", None) for value in inputs]
             proof = proved(inline_steps.prove_activation, region, (None, torch.float32, layer.known.width, *numbers))
             return proof and _Activation(layer, found, region, inputs, name_of(Activation(*proof[0])))
     return None
@@ -193,11 +197,13 @@ def find_concatenations(block: Block) -> Iterator[str]:
 def _parts(whole: Variable, block: Block) -> list[Variable]:
     """The first values that are parts of the whole, if all its readers lead to such."""
     found: list[Variable] = []
-    for one in [one for one in readers(whole, block) if one.op not in ("shape", "size", "dtype")]:
-        further = one.op in _VIEWS and one in block and one.args[0] == whole and _parts(one.targets[0], block)
-        if not (further or (one.op in _SPLITS and one.args[0] == whole)):
+    for reader in [reader for reader in readers(whole, block) if reader.op not in ("shape", "size", "dtype")]:
+        further = (
+            reader.op in _VIEWS and reader in block and reader.args[0] == whole and _parts(reader.targets[0], block)
+        )
+        if not (further or (reader.op in _SPLITS and reader.args[0] == whole)):
             return []
-        found += further or one.targets
+        found += further or reader.targets
     return found
 
 

@@ -56,7 +56,7 @@ class FunctionNorm:
         match = proved(_prove_norm, self.region, (autocast_dtype(x), dtype, x, *inputs)) if _is_dense(x) else None
         if match is None:
             return None
-        weight, bias = (None if one is None else inputs[int(one)] for one in (match.weight, match.bias))
+        weight, bias = (None if position is None else inputs[int(position)] for position in (match.weight, match.bias))
         return weight, bias, NormKind(match.eps, match.centered, match.one_plus)
 
 
@@ -76,7 +76,7 @@ def prove_activation(
 def feed_forward(region: Region, block: Any, up: Any, down: Any, x: Any, norm: Producer | None, *inputs: Any) -> Any:
     """`down(region(up(x)))`."""
     if found := _fusable([up, down], x):
-        (pre, _), (_, hidden) = (weight_of(one).shape for one in found.layers)
+        (pre, _), (_, hidden) = (weight_of(layer).shape for layer in found.layers)
         autocast = autocast_dtype(x)
         proof = proved(prove_activation, region, (autocast, autocast or x.dtype, pre, *inputs))
         if proof is not None and proof[1] == hidden:
@@ -122,8 +122,8 @@ def _parts_of(_: object, whole: Tensor, *views: Any) -> tuple[tuple[Any, ...], .
     parts: list[Any] = [_part_of(whole, view) for view in views]
     if None in parts:
         return None
-    ends = [0, *(one.start + one.width for one in sorted(parts))]
-    return tuple(map(tuple, parts)) if ends == [*(one.start for one in sorted(parts)), whole.shape[-1]] else None
+    ends = [0, *(part.start + part.width for part in sorted(parts))]
+    return tuple(map(tuple, parts)) if ends == [*(part.start for part in sorted(parts)), whole.shape[-1]] else None
 
 
 def split(region: Region, layer: Any, x: Any, norm: Producer | None, *inputs: Any) -> Any:

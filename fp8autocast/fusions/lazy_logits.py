@@ -86,7 +86,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "pow", "matmul"
 _OTHER_OPERATORS = "neg", "getitem", "setitem", "len", "eq", "ne", "lt", "gt", "le", "ge"
-for _name in (*_ARITHMETIC, *[f"r{one}" for one in _ARITHMETIC], *_OTHER_OPERATORS):
+for _name in (*_ARITHMETIC, *[f"r{op}" for op in _ARITHMETIC], *_OTHER_OPERATORS):
     setattr(LazyLogits, f"__{_name}__", _operator(f"__{_name}__"))
 
 
@@ -124,5 +124,5 @@ def with_lazy_logits(result: Any) -> Any:
     """For what the model returns."""
     if not hasattr(result, "to_tuple"):
         return tuple(map(_read, result)) if type(result) is tuple else _read(result)
-    lazy = any(isinstance(one, LazyLogits) for one in result.values())
+    lazy = any(isinstance(value, LazyLogits) for value in result.values())
     return _reading(result.__class__)(**dict(result.items())) if lazy else result

@@ -47,8 +47,9 @@ def _result(trace: Trace, autocast: torch.dtype | None) -> _Term | None:
 
     for step in [step for step in trace.steps if step.op != METADATA]:
         named = [step.kwargs[name] for name in ("weight", "bias") if name in step.kwargs]
-        operands = [term_of(one) for one in (*step.args, *named) if one is not None]
-        meaning, dtypes = _RULES.get((step.op, *[one.meaning for one in operands])), [one.dtype for one in operands]
+        operands = [term_of(argument) for argument in (*step.args, *named) if argument is not None]
+        meaning = _RULES.get((step.op, *[operand.meaning for operand in operands]))
+        dtypes = [operand.dtype for operand in operands]
         if step.effect or step.in_place or len(named) < len(step.kwargs):
             return None
         if step.op == CAST and step.dtype in HIGH_PRECISION:

@@ -78,8 +78,8 @@ class Logits:
 
     def __getitem__(self, index: Any) -> Logits:
         parts = index if isinstance(index, tuple) else (index,)
-        dims = sum([one.dim() if isinstance(one, Tensor) and one.dtype == torch.bool else 1 for one in parts])
-        reaches_classes = dims >= self.ndim or any([one is ... for one in parts])
+        dims = sum([part.dim() if isinstance(part, Tensor) and part.dtype == torch.bool else 1 for part in parts])
+        reaches_classes = dims >= self.ndim or any([part is ... for part in parts])
         whole = parts[-1] is ... or (isinstance(parts[-1], slice) and parts[-1] == slice(None))
         if reaches_classes and not whole:
             refuse("takes some of the logits' classes")
@@ -104,7 +104,9 @@ class Logits:
     def _cross_entropy(
         self, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **others: Any
     ) -> Tensor:
-        unusual = [name for name, one in others.items() if one is not None and (name != "label_smoothing" or one != 0)]
+        unusual = [
+            name for name, value in others.items() if value is not None and (name != "label_smoothing" or value != 0)
+        ]
         if unusual or self.ndim != 2 or target.is_floating_point():
             refuse(f"asks for {unusual[0] if unusual else 'other targets than one label for each row'}")
         return self.loss(self.hidden, target, ignore_index, reduction, self.shaping)

@@ -53,7 +53,10 @@ class Head(Mixin):
         reads = local.logit_reads
         # The logits may be read after an optimizer's step, and must then still be this call's.
         operands = (
-            [one.clone() if one is not None and one.requires_grad else one for one in self._fp8_operands()]
+            [
+                operand.clone() if operand is not None and operand.requires_grad else operand
+                for operand in self._fp8_operands()
+            ]
             if reads.may_come_late
             else ()
         )
@@ -144,8 +147,10 @@ def _place_of_labels(forward: Any) -> int | None:
 
 def _without_logits(result: Any) -> Any:
     if isinstance(result, Mapping):
-        return type(result)(**{name: one for name, one in result.items() if not isinstance(one, Logits)})
-    return tuple([None if isinstance(one, Logits) else one for one in result]) if type(result) is tuple else result
+        return type(result)(**{name: value for name, value in result.items() if not isinstance(value, Logits)})
+    return (
+        tuple([None if isinstance(value, Logits) else value for value in result]) if type(result) is tuple else result
+    )
 
 
 def labels_of(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -160,7 +165,7 @@ def has_stock_loss(model: Any) -> bool:
 
 def _has_known_forward(model: Any) -> bool:
     forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
-    return all(written_at(one).startswith(("transformers.", "fp8autocast.", "torch.")) for one in forwards)
+    return all(written_at(forward).startswith(("transformers.", "fp8autocast.", "torch.")) for forward in forwards)
 
 
 class FusedLoss(Mixin):
@@ -240,7 +245,9 @@ def _check_what_follows(model: nn.Module, head: nn.Module) -> None:
     for trace in traces[:1]:  # the branches that an ordinary call is not known to take are no reason
         logits: set[Node] = set()
         for step in trace.steps:
-            reads = any(isinstance(one, Node) and one in logits for one in step.args)  # not as part of a tuple
+            reads = any(
+                isinstance(argument, Node) and argument in logits for argument in step.args
+            )  # not as part of a tuple
             if step.callee is head or (reads and step.op in SCALINGS | RESHAPINGS):
                 logits.add(step)
             elif reads and step.op not in (CALL, "size", "dim", "cross_entropy"):
@@ -249,9 +256,11 @@ def _check_what_follows(model: nn.Module, head: nn.Module) -> None:
 
 def language_model_in(model: nn.Module) -> Any:
     """The first model of transformers that has a head and takes `labels`, or None."""
-    models: list[Any] = [one for _, one in named_modules(model) if is_pretrained(one)]
-    with_labels = [one for one in models if _place_of_labels(original_class(one).forward) is not None]
-    return next((one for one in with_labels if one.get_output_embeddings() is not None), None)
+    models: list[Any] = [module for _, module in named_modules(model) if is_pretrained(module)]
+    with_labels = [
+        pretrained for pretrained in models if _place_of_labels(original_class(pretrained).forward) is not None
+    ]
+    return next((pretrained for pretrained in with_labels if pretrained.get_output_embeddings() is not None), None)
 
 
 def _checked_heads(model: nn.Module, found: Any) -> dict[nn.Module, type[Head]]:

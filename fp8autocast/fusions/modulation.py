@@ -37,7 +37,9 @@ def _is_per_sample(operand: Any, x: Tensor) -> bool:
 def folded(parameters: NormParameters, x: Tensor, dtype: Any, tail: Tail) -> NormParameters | None:
     """The parameters of one norm that does it all, in x's type. The norm itself would have given `dtype`."""
     weight, bias, kind = parameters
-    if not all([one is None or (is_plain(one) and one.device == x.device) for one in (weight, bias)]):
+    if not all(
+        [parameter is None or (is_plain(parameter) and parameter.device == x.device) for parameter in (weight, bias)]
+    ):
         return None
     weight = weight.float() + 1 if kind.one_plus and weight is not None else weight
     for op, operand in tail:
@@ -57,5 +59,5 @@ def folded(parameters: NormParameters, x: Tensor, dtype: Any, tail: Tail) -> Nor
         return None
     if bias is not None and weight.shape != bias.shape:
         weight, bias = torch.broadcast_tensors(weight, bias)
-    weight, bias = (None if one is None else one.to(dtype) for one in (weight, bias))
+    weight, bias = (None if parameter is None else parameter.to(dtype) for parameter in (weight, bias))
     return weight, bias, kind._replace(one_plus=False)

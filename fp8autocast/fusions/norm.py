@@ -49,8 +49,10 @@ def match_norm(trace: Trace) -> NormMatch:
     algebra = Algebra(trace.steps, x.dtype)
     if not isinstance(y, Node) or y.dtype != x.dtype:
         raise NotFusable("its output may have another type than its input")
-    used = {one for step in trace.steps for one in step.operands() if one.op == TENSOR}
-    own = {one.path[0]: algebra[one] for one in used if one.path and len(one.path) == 1 and one.args == ((x.width,),)}
+    used = {node for step in trace.steps for node in step.operands() if node.op == TENSOR}
+    own = {
+        node.path[0]: algebra[node] for node in used if node.path and len(node.path) == 1 and node.args == ((x.width,),)
+    }
     found, eps = algebra[y].key(), _eps_of(algebra[y])
     for weight, bias in itertools.product([*own, None], repeat=2) if len(own) <= 2 else ():
         for centered, one_plus in itertools.product((False, True), repeat=2):
@@ -69,10 +71,12 @@ def parameters_of_norm(module: nn.Module, match: NormMatch) -> NormParameters:
 
 def kernel_takes(x: Tensor, weight: Any, bias: Any, sharded: bool = False) -> bool:
     """With `sharded`, tensors of any kind will do."""
-    for one in (x, weight, bias):
-        if one is not None and (one.dtype != x.dtype or one.device != x.device):
+    for operand in (x, weight, bias):
+        if operand is not None and (operand.dtype != x.dtype or operand.device != x.device):
             return False
-        if not (one is None or type(one) is Tensor or type(one) is nn.Parameter or sharded or is_plain(one)):
+        if not (
+            operand is None or type(operand) is Tensor or type(operand) is nn.Parameter or sharded or is_plain(operand)
+        ):
             return False
     return x.dtype in HIGH_PRECISION and not x.is_meta
 
@@ -83,10 +87,10 @@ class Norm(Fusion):
 
     def input_width(self, module: nn.Module, layers: Mapping[Path, nn.Module]) -> int | None:
         own = list(module.parameters(recurse=False))
-        if module._modules or len(own) > 2 or any(nn.parameter.is_lazy(one) for one in own):
+        if module._modules or len(own) > 2 or any(nn.parameter.is_lazy(parameter) for parameter in own):
             return None
         declared = vars(module).get("normalized_shape", ())
-        shapes = {tuple(one.shape) for one in own} or {
+        shapes = {tuple(parameter.shape) for parameter in own} or {
             tuple(declared) if isinstance(declared, (tuple, list)) else (declared,)
         }
         shape = shapes.pop()
@@ -124,10 +128,13 @@ def _on_shards(call: ModuleCall, weight: Any, bias: Any, kind: NormKind) -> Any:
     if is_distributed(x) and kernel_takes(x, weight, bias, sharded=True):
         from ..nn import sharded  # imports DTensor
 
-        if sharded.has_whole_rows(x, [one for one in (weight, bias) if one is not None]) and is_plain(
+        if sharded.has_whole_rows(x, [parameter for parameter in (weight, bias) if parameter is not None]) and is_plain(
             own := x.to_local()
         ):
-            weight, bias = (None if one is None else sharded.local_norm_parameter(one, x) for one in (weight, bias))
+            weight, bias = (
+                None if parameter is None else sharded.local_norm_parameter(parameter, x)
+                for parameter in (weight, bias)
+            )
             y, _ = normalize(for_function(own), weight, bias, kind)
             return sharded.placed_like(shaped_like(y, own), x)
     return call.unfused()

@@ -31,15 +31,15 @@ _ALSO_THE_INPUT = ("key", "value", "k", "v")
 
 def _likely_calls(module: nn.Module, width: int) -> Iterator[Signature]:
     """Guesses, the simplest first. A wrong one costs nothing, since each real call is proved again."""
-    dtypes = [one.dtype for one in module.parameters() if one.dtype in HIGH_PRECISION]
+    dtypes = [parameter.dtype for parameter in module.parameters() if parameter.dtype in HIGH_PRECISION]
     others = forward_parameters(module)[1:]
     required = [
-        (one.name, THE_INPUT if one.name in _ALSO_THE_INPUT else PLAIN_VALUE)
-        for one in others
-        if one.default is one.empty
+        (parameter.name, THE_INPUT if parameter.name in _ALSO_THE_INPUT else PLAIN_VALUE)
+        for parameter in others
+        if parameter.default is parameter.empty
     ]
-    optional = [(one.name, PLAIN_VALUE) for one in others if one.default is None]
-    for more in ([], *([one] for one in optional), *([optional] if len(optional) > 1 else [])):
+    optional = [(parameter.name, PLAIN_VALUE) for parameter in others if parameter.default is None]
+    for more in ([], *([argument] for argument in optional), *([optional] if len(optional) > 1 else [])):
         dtype, named = dtypes[0] if dtypes else torch.float32, (*required, *more)
         yield Signature((THE_INPUT,), named, dtype, width, None, (USUAL_RANK,) * (1 + len(named)))
 
@@ -101,11 +101,11 @@ def _fuse_other_blocks(modules: list[nn.Module], low_memory: bool) -> None:
     """Those whose transcript has a form that they spell out. That needs their layers and norms as they will run."""
     covered, verdicts = set[nn.Module](), dict[tuple[type, ...], bool]()
     for module in modules:
-        layers = [one for one in module.modules() if isinstance(one, LinearLayer)]
+        layers = [child for child in module.modules() if isinstance(child, LinearLayer)]
         if module in covered or not layers or holds_blocks(module):
             continue
         if not isinstance(module, Fused):
-            widths = [weight_of(one).shape[-1] for one in layers]
+            widths = [weight_of(layer).shape[-1] for layer in layers]
             width, kind = max(widths, key=widths.count), tuple(map(type, module.modules()))
             if kind not in verdicts:
                 match: Any = _proof_before_fusing(DecoderLayer(), module, width, Settings(_among(layers))).match
@@ -145,8 +145,8 @@ def _is_norm(state: FusedState | None) -> bool:
 
 def _link_norms(module: nn.Module, layers: Collection[nn.Module], plan: FusionPlan) -> None:
     """Follows the outputs and the inputs of the fused norms below the module."""
-    fused = {one for one in module.modules() if _is_norm(_state_of(one, plan))} - {module}
-    norms = {path: state for path, one in layers_below(module, fused).items() if (state := _state_of(one, plan))}
+    fused = {child for child in module.modules() if _is_norm(_state_of(child, plan))} - {module}
+    norms = {path: state for path, child in layers_below(module, fused).items() if (state := _state_of(child, plan))}
     if not norms:
         return
 
@@ -180,14 +180,15 @@ def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool =
     """The fusions around `layers`, which are about to be converted or frozen, or are frozen and about to train."""
     plan = FusionPlan()
     free = {layer for layer in layers if not hasattr(type(layer), "_fp8_call") or has_stock_forward(layer)}
-    every, modules = set(free), [one for one in model.modules() if can_be_traced(one) and base_of(one) not in layers]
-    plan.wrappers = [one for one in model.modules() if one not in layers and base_of(one) in free]
+    every = set(free)
+    modules = [child for child in model.modules() if can_be_traced(child) and base_of(child) not in layers]
+    plan.wrappers = [child for child in model.modules() if child not in layers and base_of(child) in free]
     for module in reversed(modules) if layers else ():  # the innermost first
         claimed = layers_of(module, module._fp8.candidates[0]) if isinstance(module, Fused) else None
-        is_open = frozen or claimed is None or any(one in layers and is_frozen(one) for one in claimed)
+        is_open = frozen or claimed is None or any(layer in layers and is_frozen(layer) for layer in claimed)
         if is_open and (state := _plan_module(module, free)):
             plan.states[module] = state
-            free -= {layer for one in state.candidates for layer in layers_of(module, one)}
+            free -= {layer for candidate in state.candidates for layer in layers_of(module, candidate)}
     for module in modules if layers else ():
         _link_norms(module, every, plan)
         plan.others += [module] * (not every.isdisjoint(module.modules()))
@@ -196,14 +197,14 @@ def plan_fusions(model: nn.Module, layers: Collection[nn.Module], frozen: bool =
 
 def fuse_outside_blocks(model: nn.Module) -> None:
     """Where the parent of a norm or of a decoder layer has frozen layers anywhere below it."""
-    for parent in [one for one in model.modules() if any(map(is_frozen, one.modules()))]:
-        for module in [one for one in (parent, *parent.children()) if isinstance(one, Fused)]:
+    for parent in [child for child in model.modules() if any(map(is_frozen, child.modules()))]:
+        for module in [child for child in (parent, *parent.children()) if isinstance(child, Fused)]:
             module._fp8.among_frozen = True
 
 
 def fuse_around_frozen(model: nn.Module, low_memory: bool = False) -> None:
     """Plans again, for training adapters on a frozen base."""
-    layers: set[Any] = {one for one in model.modules() if is_frozen(one) and one.fuse}
+    layers: set[Any] = {child for child in model.modules() if is_frozen(child) and child.fuse}
     plan_fusions(model, layers).apply(low_memory, recasts=True)
     fuse_outside_blocks(model)
 
@@ -213,8 +214,8 @@ def fusion_now(module: Fused) -> tuple[str | None, str | None]:
     state, reasons = module._fp8, []
 
     def can_run(candidate: Candidate) -> bool:
-        wrappers = [one for one in holders_of(module, candidate) if base_of(one) is not one]
-        if unfit := any(adapters_of(one) is None or has_hooks(one) for one in wrappers):
+        wrappers = [holder for holder in holders_of(module, candidate) if base_of(holder) is not holder]
+        if unfit := any(adapters_of(wrapper) is None or has_hooks(wrapper) for wrapper in wrappers):
             reasons.append(f"{candidate.fusion.name}: its adapters are not plain LoRA, or have hooks")
         return not unfit
 

@@ -45,7 +45,7 @@ def rotary_functions(module: nn.Module) -> dict[str, Any]:
     forward = inspect.unwrap(original_class(module).forward)
     names = forward.__code__.co_names if type(forward) is FunctionType else ()
     likely = [name for name in names if "rot" in name.lower() or "rope" in name.lower()]
-    return {name: one for name in likely if selected_function(one := forward.__globals__.get(name), module)}
+    return {name: found for name in likely if selected_function(found := forward.__globals__.get(name), module)}
 
 
 def why_not_rotary(callee: Any, attention: nn.Module) -> str | None:

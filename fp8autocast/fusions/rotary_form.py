@@ -44,19 +44,19 @@ class _Value(NamedTuple):
 
 def _value(step: Node, values: dict[Any, _Value], dtype: torch.dtype, shapings: set[Any]) -> _Value:
     """Adds to `shapings` how each table was unsqueezed by the time it met the heads."""
-    operands = [values.get(one) for one in step.operands()]
-    known: list[Any] = [one for one in operands if one is not None]
+    operands = [values.get(operand) for operand in step.operands()]
+    known: list[Any] = [operand for operand in operands if operand is not None]
     if step.in_place or not known or len(known) < len(operands) or step.dtype not in (dtype, *HIGH_PRECISION):
         raise NotFusable(f"uses {step.op} in a way that RoPE does not")
-    first, options, shapes = known[0], step.args[1:], {one.unsqueezed for one in known}
+    first, options, shapes = known[0], step.args[1:], {operand.unsqueezed for operand in known}
     if step.op == COLUMNS:
         return _Value(first.columns[slice(*options)], first.unsqueezed)
     if step.op == "unsqueeze" and step.width and first.unsqueezed is not None:
         return _Value(first.columns, (*first.unsqueezed, step.kwargs["dim"]))  # type: ignore[arg-type]
     if step.op == "cat" and step.width and len(shapes) == 1:
-        return _Value([column for one in known for column in one.columns], first.unsqueezed)
+        return _Value([column for operand in known for column in operand.columns], first.unsqueezed)
     if step.op == "neg" or (step.op == CAST and step.dtype in (dtype, torch.float32)):
-        return _Value([one * -1 for one in first.columns], first.unsqueezed) if step.op == "neg" else first
+        return _Value([column * -1 for column in first.columns], first.unsqueezed) if step.op == "neg" else first
     if step.op in _ARITHMETIC and len(known) == len(step.args) == 2 and not step.kwargs and None in shapes:
         shapings |= shapes - {None}
         if len(first.columns) == len(known[1].columns):
@@ -81,9 +81,13 @@ def _form(trace: Trace, inputs: list[Node], given: Arguments) -> RotaryForm:
         if step.op != METADATA:
             values[step] = _value(step, values, given.dtype, shapings)
     results: Any = trace.result
-    if type(results) is tuple and len(results) == 2 and all(isinstance(one, Node) and one in values for one in results):
+    if (
+        type(results) is tuple
+        and len(results) == 2
+        and all(isinstance(node, Node) and node in values for node in results)
+    ):
         q, k, cos, sin = (values[node].columns for node in inputs)
-        found = [[column.key() for column in values[one].columns] for one in results]
+        found = [[column.key() for column in values[node].columns] for node in results]
         dtypes: list[Any] = [step.dtype for step in trace.steps if step.op == "mul"]
         for rotary_dim in (given.table_width, 2 * given.table_width):
             if (

@@ -45,8 +45,8 @@ def is_column_parallel(calls: Sequence[Node]) -> bool:
 def has_hooks_as_proved(module: nn.Module, match: Any) -> bool:
     """Compiled code has to look for itself. Otherwise the proof's guards have."""
     if match.parallel:
-        return all([[len(hooks) for hooks in forward_hooks(one)] == [1, 1] for one in layers_of(module, match)])
-    return not any([has_hooks(one) for one in holders_of(module, match)])
+        return all([[len(hooks) for hooks in forward_hooks(layer)] == [1, 1] for layer in layers_of(module, match)])
+    return not any([has_hooks(holder) for holder in holders_of(module, match)])
 
 
 def may_lose_none(match: SharedInputMatch) -> bool:
@@ -92,7 +92,7 @@ def _sources(trace: Trace, calls: set[Node], cut_at: Collection[str] = ()) -> di
     sources = {call: {call} for call in calls}
     for step in trace.steps:
         operands = [] if step.op in cut_at else step.operands()
-        sources.setdefault(step, set().union(*(sources.get(one, ()) for one in operands)))
+        sources.setdefault(step, set().union(*(sources.get(operand, ()) for operand in operands)))
     return sources
 
 
@@ -109,7 +109,9 @@ def _are_used_together(ways: Sequence[tuple[Trace, set[Node]]]) -> bool:
 
 def _are_inseparable(trace: Trace, calls: set[Node]) -> bool:
     sources = _sources(trace, calls, _WITHOUT_GRADIENT)
-    return trace.stopped is not None or all(sources.get(one) in (None, set(), calls) for one in nodes_in(trace.result))
+    return trace.stopped is not None or all(
+        sources.get(node) in (None, set(), calls) for node in nodes_in(trace.result)
+    )
 
 
 def _position(layer: nn.Module) -> int:
@@ -129,7 +131,7 @@ class SharedInput(Fusion):
         found = [_siblings(trace) for trace in returning]
         # A stack keeps the order that it was made in.
         paths = sorted(
-            (path for path in found[0] if all(path in one for one in found)),
+            (path for path in found[0] if all(path in stack for stack in found)),
             key=lambda path: _position(base_of(child_at(module, path))),
         )
         if len(paths) < 2:

@@ -28,7 +28,7 @@ class Tree(NamedTuple):
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         return tree_unflatten(
-            [tensors[one.position] if type(one) is Place else one for one in self.leaves], self.structure
+            [tensors[leaf.position] if type(leaf) is Place else leaf for leaf in self.leaves], self.structure
         )
 
 
@@ -70,14 +70,14 @@ class Call(NamedTuple):
     @staticmethod
     def of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device) -> Call:
         arguments, tensors = split((args, kwargs), device, "is given")
-        constants = tuple([(type(one), one) for one in arguments.leaves])
-        types = tuple([(one.dtype, one.requires_grad) for one in tensors])
+        constants = tuple([(type(leaf), leaf) for leaf in arguments.leaves])
+        types = tuple([(tensor.dtype, tensor.requires_grad) for tensor in tensors])
         kind: Any = constants, repr(arguments.structure), types, _settings(device)
-        signature: Any = kind, *[(one.shape, one.stride()) for one in tensors]
+        signature: Any = kind, *[(tensor.shape, tensor.stride()) for tensor in tensors]
         return Call(function, arguments, tensors, kind, signature)
 
     def detached(self) -> Call:
-        return self._replace(tensors=[one.detach().requires_grad_(one.requires_grad) for one in self.tensors])
+        return self._replace(tensors=[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self.tensors])
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         args, kwargs = self.arguments.filled(tensors)

@@ -25,7 +25,7 @@ class NotCapturable(BaseException):
 
 def _waits_for_device(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if op in _INDEXING:
-        by_mask = any(one is not None and one.dtype in (torch.bool, torch.uint8) for one in args[1])
+        by_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
         return by_mask and (op is aten.index.Tensor or args[2].numel() > 1)
     by_data = torch.Tag.dynamic_output_shape in op.tags and "output_size" not in kwargs
     return by_data or torch.Tag.data_dependent_output in op.tags
@@ -44,7 +44,7 @@ class OnlyDeviceWork(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        devices = {one.device.type for one in tensors_in((args, kwargs))}
+        devices = {tensor.device.type for tensor in tensors_in((args, kwargs))}
         devices |= {kwargs["device"].type} if kwargs.get("device") else set()
         if self.device.type in devices and _waits_for_device(op, args, kwargs):
             raise NotCapturable(f"its forward waits for the GPU in {op.overloadpacket}")
@@ -57,12 +57,12 @@ class OnlyDeviceWork(TorchDispatchMode):
 
 def require_known_leaves(outputs: list[Tensor], leaves: Collection[Tensor]) -> None:
     """A graph could not pass a gradient on to any other tensor."""
-    known, waiting, seen = set(map(id, leaves)), [one.grad_fn for one in outputs], set()
-    found = [one for one in outputs if one.requires_grad and one.is_leaf]
+    known, waiting, seen = set(map(id, leaves)), [output.grad_fn for output in outputs], set()
+    found = [output for output in outputs if output.requires_grad and output.is_leaf]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
             found += [node.variable] if hasattr(node, "variable") else []
-    if not all(id(one) in known for one in found):
+    if not all(id(leaf) in known for leaf in found):
         raise NotCapturable("its forward uses a tensor that trains, and is neither an argument nor its own parameter")

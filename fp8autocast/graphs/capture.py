@@ -46,7 +46,7 @@ class Graph:
         for place, given in zip(self.inputs, inputs, strict=True):
             place.copy_(given)
         self.forward.replay()
-        return [one.clone() for one in self.outputs]
+        return [output.clone() for output in self.outputs]
 
     def used(self) -> list[int]:
         return [at for at, trains in enumerate(self.differentiable) if trains and at not in self.unused]
@@ -59,23 +59,26 @@ def _host_random_state() -> object:
 
 @contextlib.contextmanager
 def restoring(tensors: Collection[Tensor]) -> Iterator[None]:
-    before = [one.detach().clone() for one in tensors]
+    before = [tensor.detach().clone() for tensor in tensors]
     try:
         yield
     finally:
-        for one, copy in zip(tensors, before, strict=True):
-            one.data.copy_(copy)
+        for tensor, copy in zip(tensors, before, strict=True):
+            tensor.data.copy_(copy)
 
 
 @contextlib.contextmanager
 def without_trace(module: nn.Module, pool: GraphPool) -> Iterator[None]:
-    tables = [one for scales in model_scales_of(module) for one in scales.devices]
-    state, slots = pool.random_state(), [table.slots for one in tables for table in (one.forward, one.backward)]
+    tables = [on_device for scales in model_scales_of(module) for on_device in scales.devices]
+    state = pool.random_state()
+    slots = [table.slots for on_device in tables for table in (on_device.forward, on_device.backward)]
     caches = {
-        cast.cache: cast.cache.buffers for one in scaled_weights(module).values() for cast in one._fp8.scales.casts()
+        cast.cache: cast.cache.buffers
+        for weight in scaled_weights(module).values()
+        for cast in weight._fp8.scales.casts()
     }
     try:
-        with restoring(slots + [one.stats for one in caches.values() if one] + list(module.buffers())):
+        with restoring(slots + [buffers.stats for buffers in caches.values() if buffers] + list(module.buffers())):
             yield
     finally:
         pool.set_random_state(state)
@@ -113,7 +116,7 @@ class Capturer:
     def warm_up(self, module: nn.Module, call: Call, unused: frozenset[int], around: Any) -> None:
         """Runs the call for real, so that plans, workspaces and gradient buffers exist before a capture needs them."""
         graph, random_state = Graph(unused), _host_random_state()
-        inputs = [one.detach().clone().requires_grad_(one.requires_grad) for one in call.tensors]
+        inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
         self.refresh.zero_()  # a valid cached weight stays as it is
         versions, weights = list(map(version, inputs)), dict[Tensor, bool]()
 
@@ -126,11 +129,11 @@ class Capturer:
                 for weight, leaf in leaves.items():
                     leaf.register_post_accumulate_grad_hook(functools.partial(take_gradient, weight))
                 _, outputs = self._forward(call, inputs, around)
-                graph.differentiable = [one.requires_grad for one in outputs]
+                graph.differentiable = [output.requires_grad for output in outputs]
                 require_known_leaves(outputs, [*inputs, *leaves.values()])
                 if not (used := [outputs[at] for at in graph.used()]):
                     raise NotCapturable("none of its results has a gradient")
-                self._backward(used, [torch.zeros_like(one) for one in used])
+                self._backward(used, [torch.zeros_like(output) for output in used])
             for cast, *_ in graph.update.cached:
                 cast.cache.has_fixed_address = True
         if list(map(version, inputs)) != versions:
@@ -149,20 +152,20 @@ class Capturer:
         """`around()` gives a context for the pass. Also returns its inputs and its outputs, as autograd knows them."""
         graph.inputs, outputs = self._inputs.like(call.tensors), list[Tensor]()
         pairs = zip(graph.inputs, call.tensors, strict=True)
-        inputs = [one.data.copy_(real.detach()).requires_grad_(real.requires_grad) for one, real in pairs]
+        inputs = [static.data.copy_(real.detach()).requires_grad_(real.requires_grad) for static, real in pairs]
 
         def forward() -> None:
             with self._checking(checked):
                 graph.result, outputs[:] = self._forward(call, inputs, around)
             graph.outputs = self._outputs.like(outputs)
-            graph.differentiable = [one.requires_grad for one in outputs]
-            torch._foreach_copy_(graph.outputs, [one.detach() for one in outputs])
+            graph.differentiable = [output.requires_grad for output in outputs]
+            torch._foreach_copy_(graph.outputs, [output.detach() for output in outputs])
 
         graph.forward = self.pool.capture(forward)
         return graph, inputs, outputs
 
     def _capture_backward(self, graph: Graph, inputs: list[Tensor], outputs: list[Tensor], checked: bool) -> None:
-        trained = [at for at, one in enumerate(inputs) if one.requires_grad]
+        trained = [at for at, tensor in enumerate(inputs) if tensor.requires_grad]
         graph.input_grads = dict(zip(trained, self._input_grads.like([inputs[at] for at in trained]), strict=True))
 
         def backward() -> None:

@@ -40,7 +40,10 @@ class DecodingGraphs(GraphCache):
         """
         self._require_capturable(call.kind)
         around = functools.partial(_without_gradients, torch.is_inference_mode_enabled())
-        signature: Any = call.signature, *[(one.shape, one.stride(), one.dtype, one.data_ptr()) for one in states]
+        signature: Any = (
+            call.signature,
+            *[(state.shape, state.stride(), state.dtype, state.data_ptr()) for state in states],
+        )
         if self._capturer is None:
             with bookkeeping():  # what outlives this call must not be an inference tensor
                 self._capturer = Capturer(states[0].device)

@@ -19,7 +19,9 @@ from ..torch_private import storage_users
 @contextlib.contextmanager
 def stand_ins(module: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     """Meanwhile each parameter that trains is another leaf on the same storage, unseen by DDP and by hooks."""
-    places = [(one._parameters, name, weight) for one in module.modules() for name, weight in one._parameters.items()]
+    places = [
+        (holder._parameters, name, weight) for holder in module.modules() for name, weight in holder._parameters.items()
+    ]
     trained: list[Any] = [place for place in places if place[2] is not None and place[2].requires_grad]
     leaves: dict[Tensor, Tensor] = {weight: nn.Parameter(weight.detach()) for _, _, weight in trained}
     try:
@@ -44,7 +46,7 @@ class GradBuffers:
 
     def adopt(self, weight: Tensor, grad: Tensor) -> bool:
         """Gives the parameter a buffer: its present `.grad`, which saves a copy, or one that backward just made."""
-        found = next((one for one in (weight.grad, grad) if _is_plain_gradient(one, weight)), None)
+        found = next((tensor for tensor in (weight.grad, grad) if _is_plain_gradient(tensor, weight)), None)
         if found is not None and weight not in self.buffers:
             self.buffers[weight], self._storages[weight] = found.data, found.untyped_storage().data_ptr()
             self._own_users[self._storages[weight]] += 1

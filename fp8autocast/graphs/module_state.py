@@ -65,7 +65,7 @@ class ModuleState:
         self._frozen: list[Tensor] = []
         self._arrays: list[Any] = []  # on the host, where a graph reads them only once
         self._description: list[object] = []
-        self._ignored, self._seen = ignored, dict[int, object]({id(one): one for one in ignored})
+        self._ignored, self._seen = ignored, dict[int, object]({id(child): child for child in ignored})
         self._visit(module, 0)
         for layer in scaled_weights(module).values():
             self._watch(vars(layer._fp8.scales), MAX_DEPTH)
@@ -100,7 +100,7 @@ class ModuleState:
         ]
 
     def _read_facts(self) -> list[object]:
-        on_host = [version(one) if isinstance(one, Tensor) else one.tobytes() for one in self._arrays]
+        on_host = [version(array) if isinstance(array, Tensor) else array.tobytes() for array in self._arrays]
         return [*map(Tensor.data_ptr, self._tensors), *map(_REQUIRES_GRAD, self._tensors + self._frozen), *on_host]
 
     def _watch(self, container: Any, depth: int) -> None:
@@ -177,7 +177,9 @@ class ModuleState:
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
         names, spaces = list(dict.fromkeys(_names_in(function.__code__))), [function.__globals__]
-        spaces += [vars(one) for one in map(function.__globals__.get, names) if isinstance(one, ModuleType)]
+        spaces += [
+            vars(imported) for imported in map(function.__globals__.get, names) if isinstance(imported, ModuleType)
+        ]
         for space, name in itertools.product(spaces, names):
             if name in space:
                 self._entries.append((space, name))

@@ -102,11 +102,11 @@ class Staging:
         self._bytes = torch.empty(0, dtype=torch.uint8, device=device)
 
     def like(self, tensors: list[Tensor]) -> list[Tensor]:
-        sizes = [round_up(one.nbytes, ALIGNMENT) for one in tensors]
+        sizes = [round_up(tensor.nbytes, ALIGNMENT) for tensor in tensors]
         if sum(sizes) > len(self._bytes):  # earlier graphs keep the smaller buffer
             self._bytes = self._bytes.new_empty(max(sum(sizes), 2 * len(self._bytes)))
         parts, found = self._bytes[: sum(sizes)].split_with_sizes(sizes), []
-        for one, part in zip(tensors, parts, strict=True):
-            strides = torch.empty_like(one, device="meta").stride()
-            found.append(part.view(one.dtype).as_strided(one.shape, strides).data)  # `.data` has its own version
+        for tensor, part in zip(tensors, parts, strict=True):
+            strides = torch.empty_like(tensor, device="meta").stride()
+            found.append(part.view(tensor.dtype).as_strided(tensor.shape, strides).data)  # `.data` has its own version
         return found

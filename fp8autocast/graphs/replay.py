@@ -103,14 +103,17 @@ class Replay:
                 "The model changed between a forward pass that ran as a CUDA graph and a backward pass that has to "
                 "recompute it. Run backward first, or pass cuda_graphs=False."
             )
-        inputs, device = [one.detach().requires_grad_(one.requires_grad) for one in saved], self.capturer.device
+        inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in saved]
+        device = self.capturer.device
         with restoring(list(self.module.buffers())), stand_ins(self.module) as leaves:
             autocast = torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False)
             with torch.enable_grad(), autocast, self.first_pass.recomputation():
                 _, outputs = split(self.call.run(inputs), device, "returns")
             pairs = [pair for pair in zip(outputs, output_grads, strict=True) if pair[1] is not None]
             torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])  # type: ignore[misc]
-        return [one.grad for one in (*inputs, *[leaves.get(weight, weight.detach()) for weight in self.graph.weights])]
+        return [
+            tensor.grad for tensor in (*inputs, *[leaves.get(weight, weight.detach()) for weight in self.graph.weights])
+        ]
 
 
 class _Replayed(torch.autograd.Function):

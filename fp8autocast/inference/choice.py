@@ -68,29 +68,31 @@ def matrices_of(module: nn.Module, values: Values = getattr) -> dict[str, Tensor
     if is_linear(module):
         return {"weight": values(module, "weight") if isinstance(module, nn.Linear) else values(module, "weight").t()}
     weights = {name: values(module, name) for name in weight_names(module)}
-    return {name: one.mT if is_transposed(module) else one for name, one in weights.items()}
+    return {name: weight.mT if is_transposed(module) else weight for name, weight in weights.items()}
 
 
 def _towers(model: nn.Module) -> set[nn.Module]:
     """In a Hugging Face model that turns images or sound into text: all but the language model."""
-    root: Any = next((one for one in model.modules() if hasattr(type(one), "can_generate")), None)
+    root: Any = next((child for child in model.modules() if hasattr(type(child), "can_generate")), None)
     if root is None or not any(_OTHER_MODALITY.search(name) for name in getattr(root.config, "sub_configs", ())):
         return set()
     text = root.config.get_text_config()
-    parts = [one for one in root.modules() if getattr(one, "config", None) is text and hasattr(one, "can_generate")]
+    parts = [
+        child for child in root.modules() if getattr(child, "config", None) is text and hasattr(child, "can_generate")
+    ]
     if not (root.can_generate() or hasattr(root.base_model, "language_model")):  # CLIP's towers are all that it has
         return set()
     if text is not root.config and parts:
-        parts += [one for name, one in root.base_model.named_children() if name == "decoder"]
-        return set(root.modules()) - {one for part in parts for one in part.modules()}
-    return {one for name, one in root.named_modules() if _OTHER_MODALITY.search(name)}
+        parts += [child for name, child in root.base_model.named_children() if name == "decoder"]
+        return set(root.modules()) - {child for part in parts for child in part.modules()}
+    return {child for name, child in root.named_modules() if _OTHER_MODALITY.search(name)}
 
 
 def unfit_form(module: nn.Module) -> str | None:
     """Why a module that `select_layers` finds able to run in FP8 cannot be frozen."""
     if isinstance(module, GroupedLayer) and not isinstance(module, Experts):
         return f"{type(module).__name__} has no frozen form"
-    for outputs, inputs in [one.shape[-2:] for one in matrices_of(module).values()]:
+    for outputs, inputs in [matrix.shape[-2:] for matrix in matrices_of(module).values()]:
         if outputs % 16 or inputs % 16 or not outputs * inputs:
             return f"its widths, {inputs} and {outputs}, are not both multiples of 16"
     return None
@@ -104,43 +106,49 @@ def choose(
         raise ConversionError(f"blocks_only={blocks_only!r} is not valid; pass True or False.")
     patterns = as_patterns(skip)
     exact = {pattern for pattern in patterns if isinstance(pattern, LayerName)}
-    candidates = select_layers(model, [one for one in patterns if one not in exact], filter_fn, experts=True)
-    if unknown := exact - {one.name for one in candidates}:
+    candidates = select_layers(
+        model, [pattern for pattern in patterns if pattern not in exact], filter_fn, experts=True
+    )
+    if unknown := exact - {candidate.name for candidate in candidates}:
         raise ConversionError(f"skip names {some(sorted(unknown))}, which this model lacks; rank this very model.")
     # Hugging Face models cast activations to these layers' weight type.
     in_float32 = set(getattr(unwrapped(model), "_keep_in_fp32_modules", None) or ())
     towers = _towers(model)
 
-    def reason_to_keep(one: Candidate) -> str | None:
-        segments = one.name.split(".")
-        if one.reason is not None:
-            return one.reason
-        if one.name in exact:
+    def reason_to_keep(candidate: Candidate) -> str | None:
+        segments = candidate.name.split(".")
+        if candidate.reason is not None:
+            return candidate.reason
+        if candidate.name in exact:
             return "ranked as sensitive"
-        if filter_fn is None or not is_linear(one.module):
-            if "_fp8_reason" in vars(one.module):
-                return vars(one.module)["_fp8_reason"]
-            if one.module in towers:
+        if filter_fn is None or not is_linear(candidate.module):
+            if "_fp8_reason" in vars(candidate.module):
+                return vars(candidate.module)["_fp8_reason"]
+            if candidate.module in towers:
                 return "part of a vision or audio tower"
         if any(part.startswith("lora_") for part in segments):
             return "LoRA adapter"
-        if blocks_only and not in_a_block(one.name):
+        if blocks_only and not in_a_block(candidate.name):
             return OUTSIDE_BLOCKS
-        if is_linear(one.module) and has_own_class_forward(one.module):  # a frozen layer would not repeat its casts
-            return f"{type(one.module).__name__} has its own forward"
-        if is_linear(one.module) and "weight" not in one.module._parameters:  # as after torch.nn.utils.prune
+        if is_linear(candidate.module) and has_own_class_forward(
+            candidate.module
+        ):  # a frozen layer would not repeat its casts
+            return f"{type(candidate.module).__name__} has its own forward"
+        if (
+            is_linear(candidate.module) and "weight" not in candidate.module._parameters
+        ):  # as after torch.nn.utils.prune
             return "a hook computes its weight"
         if not in_float32.isdisjoint(segments):
             return "the model asks to keep it in float32"
-        if is_linear(one.module):
-            require_usable_weight(one)
-        return unfit_form(one.module)
+        if is_linear(candidate.module):
+            require_usable_weight(candidate)
+        return unfit_form(candidate.module)
 
-    choice = Choice({one.name: one.module for one in candidates}, {})
-    for one in candidates:
-        if not isinstance(one.module, FrozenModule) and (reason := reason_to_keep(one)):
-            choice.keep(one.name, reason)
-    known = {one.module for one in candidates}
+    choice = Choice({candidate.name: candidate.module for candidate in candidates}, {})
+    for candidate in candidates:
+        if not isinstance(candidate.module, FrozenModule) and (reason := reason_to_keep(candidate)):
+            choice.keep(candidate.name, reason)
+    known = {candidate.module for candidate in candidates}
     for name, module in named_modules(model):
         has_matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
         if has_matrices and "Expert" in type(module).__name__ and module not in known:
@@ -150,9 +158,9 @@ def choose(
 
 def keep_what_peft_trains(model: nn.Module, choice: Choice) -> None:
     """PEFT leaves `requires_grad` on only where it is meant. A copy that is not active now may be later."""
-    if not any(is_tuner(one) for one in model.modules()):
+    if not any(is_tuner(child) for child in model.modules()):
         return
-    in_full = {one for wrapper in model.modules() if is_trained_in_full(wrapper) for one in wrapper.modules()}
+    in_full = {child for wrapper in model.modules() if is_trained_in_full(wrapper) for child in wrapper.modules()}
     for name, module in list(choice.modules.items()):
-        if module in in_full or any(one.requires_grad for one in matrices_of(module).values()):
+        if module in in_full or any(matrix.requires_grad for matrix in matrices_of(module).values()):
             choice.keep(name, "PEFT trains it in full")

@@ -81,11 +81,11 @@ class FrozenExperts(Experts, FrozenModule):
 
 
 def require_whole_blocks(encoded: Mapping[str, Encoded]) -> None:
-    for name, one in encoded.items():
-        if scheme_of(one) == BLOCKWISE and one.weight.shape[1] % TILE:
+    for name, projection in encoded.items():
+        if scheme_of(projection) == BLOCKWISE and projection.weight.shape[1] % TILE:
             raise ConversionError(
-                f"Each expert's {name} has {one.weight.shape[1]} outputs, and block scales need a multiple of {TILE}; "
-                "use the row-wise scheme, or skip the experts."
+                f"Each expert's {name} has {projection.weight.shape[1]} outputs, "
+                f"and block scales need a multiple of {TILE}; use the row-wise scheme, or skip the experts."
             )
 
 

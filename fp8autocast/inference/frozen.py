@@ -136,11 +136,15 @@ class FrozenModule(Mixin):
                 new = old.mapped(keeping_type).replaced(dtype=dtype)
                 is_same = new.fp8_data is old.fp8_data and dtype == old.dtype
                 moved[name] = weight if is_same else as_parameter(state_dicts.placed_like(new, weight))
-        own = [one for name, one in self._buffers.items() if self._is_frozen_buffer(name)]
+        own = [buffer for name, buffer in self._buffers.items() if self._is_frozen_buffer(name)]
         with _hiding(self._parameters, moved):  # or torch would decode them to change their type
-            super()._apply(lambda one: keeping_type(one) if any(one is it for it in own) else fn(one), recurse)
+            super()._apply(
+                lambda tensor: keeping_type(tensor) if any(tensor is it for it in own) else fn(tensor), recurse
+            )
         self._parameters.update(moved)
-        self._buffers.update({f"{name}_scale": one.scale for name, one in moved.items() if state_dicts.is_whole(one)})
+        self._buffers.update(
+            {f"{name}_scale": weight.scale for name, weight in moved.items() if state_dicts.is_whole(weight)}
+        )
         self._weights_replaced()
         return self
 
@@ -152,7 +156,7 @@ class FrozenModule(Mixin):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         _, missing, _, errors = args
         names = [name for name in self._frozen_names() if state_dicts.is_in_fp8(self, name)]
-        if problems := [one for name in names if (one := state_dicts.why_unfit(self, name, state, prefix + name))]:
+        if problems := [why for name in names if (why := state_dicts.why_unfit(self, name, state, prefix + name))]:
             return errors.extend(problems)
         for name in names:
             if prefix + name in state:
@@ -161,7 +165,10 @@ class FrozenModule(Mixin):
                 )
             else:
                 missing += [prefix + name, f"{prefix}{name}_scale"]
-        with _hiding(self._parameters, names), _hiding(self._buffers, [f"{one}_scale" for one in self._frozen_names()]):
+        with (
+            _hiding(self._parameters, names),
+            _hiding(self._buffers, [f"{weight_name}_scale" for weight_name in self._frozen_names()]),
+        ):
             super()._load_from_state_dict(state, prefix, metadata, *args)
         self._weights_replaced()
 

@@ -90,7 +90,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         one_output: bool = False,
         after: LinearPlan | None = None,
     ) -> LinearCall:
-        weights = [one._parameters["weight"] for one in layers]
+        weights = [layer._parameters["weight"] for layer in layers]
         if len(layers) > 1 and self._fp8 is not None:
             weight = self._fp8.weight(weights, x)
         else:
@@ -103,8 +103,8 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         return frozen_call(weight, self.input_info, x, parameters, after, inline, self.fast_accumulation, one_output)
 
     def _fp8_can_fuse(self, layers: Sequence[Any], x: Tensor, then: Any = ...) -> bool:
-        for one in layers if then is ... else [*layers, then]:
-            if not (isinstance(one, FrozenLinear) and one.fuse and one._runs_in_fp8()):
+        for layer in layers if then is ... else [*layers, then]:
+            if not (isinstance(layer, FrozenLinear) and layer.fuse and layer._runs_in_fp8()):
                 return False
         return len(layers) == 1 or stack_of(layers) is not None
 
@@ -112,7 +112,7 @@ class FrozenLinear(FrozenModule, LinearLayer, nn.Linear):
         return True
 
     def _fp8_join(self, layers: Sequence[Any]) -> None:
-        if len(layers) > 1 and all(isinstance(one, FrozenLinear) for one in layers):
+        if len(layers) > 1 and all(isinstance(layer, FrozenLinear) for layer in layers):
             join(layers)
 
     def _frozen_names(self) -> Collection[str]:

@@ -90,7 +90,7 @@ def engine_groups(names: Collection[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
         for fused, members in ENGINE_GROUPS.items():
-            if f".{name}".endswith(tuple(f".{one}" for one in members)):
+            if f".{name}".endswith(tuple(f".{member}" for member in members)):
                 groups.setdefault("".join(name.rpartition(".")[:2]) + fused, []).append(name)
     return groups
 
@@ -166,18 +166,20 @@ def make_plan(
 ) -> Plan:
     """Checks everything, and changes nothing. `values` reads a module's weight."""
     check_scheme(scheme)
-    frozen = {name: one for name, one in choice.modules.items() if isinstance(one, (FrozenLinear, FrozenExperts))}
-    if other := [name for name, one in frozen.items() if one.scheme != scheme_for(one, scheme)]:
+    frozen = {
+        name: module for name, module in choice.modules.items() if isinstance(module, (FrozenLinear, FrozenExperts))
+    }
+    if other := [name for name, module in frozen.items() if module.scheme != scheme_for(module, scheme)]:
         raise ConversionError(
             f"{some(other)} cannot become {scheme}: they are frozen as {frozen[other[0]].scheme}. "
             "Pass that scheme, or start from the original model."
         )
     weights = {
-        name: max(finite_amax(name, weight) for weight in matrices_of(one, values).values())
-        for name, one in choice.modules.items()
+        name: max(finite_amax(name, weight) for weight in matrices_of(module, values).values())
+        for name, module in choice.modules.items()
         if name not in frozen
     }
-    layers = {name: one for name, one in choice.modules.items() if is_linear(one)}
+    layers = {name: module for name, module in choice.modules.items() if is_linear(module)}
     inputs = _input_amaxes(model, [name for name in layers if name in weights]) if scheme == STATIC else {}
     if inputs:
         require_current_statistics(model, values)
@@ -186,7 +188,7 @@ def make_plan(
     for group in plan.groups:
         members = [name for name in group if name in inputs]
         for name in members:
-            plan.amaxes[name] = max(weights[one] for one in members), max(inputs[one] for one in members)
+            plan.amaxes[name] = max(weights[member] for member in members), max(inputs[member] for member in members)
     return plan
 
 

@@ -74,9 +74,9 @@ def _freeze_what_was_frozen(model: nn.Module, state: Mapping[str, Any], prefix: 
         return stored[name][attribute].to(device, copy=True)
 
     if modules:
-        layers = {one for one in modules.values() if is_linear(one)}
+        layers = {child for child in modules.values() if is_linear(child)}
         fusions = plan_fusions(model, layers, frozen=True) if should_fuse(model, None) else None
-        settings = {one.fast_accumulation for one in model.modules() if isinstance(one, FrozenModule)}
+        settings = {child.fast_accumulation for child in model.modules() if isinstance(child, FrozenModule)}
         install(model, modules, copied, fusions, settings.pop() if len(settings) == 1 else None)
 
 
@@ -87,7 +87,7 @@ def _encoded_beside(modules: Mapping[str, nn.Module], encode: Callable[[str, str
         encoded = {attribute: encode(name, attribute) for attribute in matrices_of(module)}
         if not is_linear(module):
             require_whole_blocks(encoded)
-        found[name] = {key: (one.weight.device, Encoded(*set_aside(*one))) for key, one in encoded.items()}
+        found[name] = {key: (matrix.weight.device, Encoded(*set_aside(*matrix))) for key, matrix in encoded.items()}
     return found
 
 
@@ -102,7 +102,7 @@ def install(
     with bookkeeping():
         waiting = _encoded_beside(modules, encode)
         for name, module in modules.items():
-            encoded = {key: one.to(device) for key, (device, one) in waiting.pop(name).items()}
+            encoded = {key: matrix.to(device) for key, (device, matrix) in waiting.pop(name).items()}
             if is_linear(module):
                 freeze(module, encoded["weight"], fusions is not None, fast_accum)
             else:
@@ -124,7 +124,8 @@ def install(
     watch_trainers(model)
     thaw_on_load(model)
     if all(
-        getattr(one, "hook", None) is not _freeze_what_was_frozen for one in model._load_state_dict_pre_hooks.values()
+        getattr(wrapper, "hook", None) is not _freeze_what_was_frozen
+        for wrapper in model._load_state_dict_pre_hooks.values()
     ):
         model.register_load_state_dict_pre_hook(_freeze_what_was_frozen)
 

@@ -24,7 +24,7 @@ _SAVERS = {
 
 
 def has_frozen(model: Any) -> bool:
-    return isinstance(model, nn.Module) and any(isinstance(one, FrozenModule) for one in model.modules())
+    return isinstance(model, nn.Module) and any(isinstance(module, FrozenModule) for module in model.modules())
 
 
 def _refusing_frozen(save: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,11 +54,15 @@ PREPARATIONS.append(_guard_save_pretrained)
 def require_something_to_tune(model: nn.Module) -> None:
     """For trainers. Without adapters only norms, embeddings and the head would train, unless someone chose so."""
     modules = model.named_modules()
-    if any(is_tuner(one) or "lora" in name or "adapter" in name for name, one in modules) or not has_frozen(model):
+    if any(is_tuner(module) or "lora" in name or "adapter" in name for name, module in modules) or not has_frozen(
+        model
+    ):
         return
-    others = [one for one in model.modules() if not isinstance(one, FrozenModule)]
-    trains = [weight.requires_grad for one in others for weight in one.parameters(recurse=False)]
-    if 2 * sum(trains) > len(trains) and not any(one.weight.requires_grad for one in scaled_weights(model).values()):
+    others = [module for module in model.modules() if not isinstance(module, FrozenModule)]
+    trains = [weight.requires_grad for module in others for weight in module.parameters(recurse=False)]
+    if 2 * sum(trains) > len(trains) and not any(
+        layer.weight.requires_grad for layer in scaled_weights(model).values()
+    ):
         raise StateError(
             "The model is frozen in FP8 and has no adapter, so none of its frozen layers would train. Add LoRA, or "
             "open the checkpoint with fp8autocast.load(..., trainable=True). To train only a head, set "
@@ -79,5 +83,5 @@ class RefusesFullTuning(Mixin):
 
 
 def watch_trainers(model: nn.Module) -> None:
-    if outermost := next((one for one in model.modules() if is_pretrained(one) and has_frozen(one)), None):
+    if outermost := next((module for module in model.modules() if is_pretrained(module) and has_frozen(module)), None):
         mix_in(outermost, RefusesFullTuning)

@@ -32,19 +32,21 @@ def _lie_end_to_end(parts: Sequence[Tensor]) -> bool:
 
 def _joined(weights: Sequence[FrozenTensor], name: str) -> Tensor:
     """One tensor, of which each weight's is then a view. Moves nothing if that is already so."""
-    parts = [getattr(one, name) for one in weights]
+    parts = [getattr(weight, name) for weight in weights]
     sizes, width = [len(part) for part in parts], parts[0].shape[1]
     if _lie_end_to_end(parts):
         return static_address(parts[0].as_strided((sum(sizes), width), (width, 1)).detach())
     whole = joined_bytes(parts)
-    for one, part in zip(weights, whole.split(sizes), strict=True):
-        setattr(one, name, part.detach())
+    for weight, part in zip(weights, whole.split(sizes), strict=True):
+        setattr(weight, name, part.detach())
     return static_address(whole)
 
 
 def _scales_of(weights: Sequence[FrozenTensor]) -> Tensor:
     """As one matrix has them. Static weights that may differ in their scale get one for each row."""
-    return torch.cat([scales_by_row(*one.stored()) if one.scale.dim() == 1 else one.scale for one in weights])
+    return torch.cat(
+        [scales_by_row(*weight.stored()) if weight.scale.dim() == 1 else weight.scale for weight in weights]
+    )
 
 
 class FrozenStack:
@@ -57,18 +59,18 @@ class FrozenStack:
         self.size = len(layers)
         self.release()
         weights = [layer._frozen("weight") for layer in layers]
-        if not all([is_whole(one) and not one.is_meta for one in weights]):
+        if not all([is_whole(weight) and not weight.is_meta for weight in weights]):
             return
         self.weights, self.data = weights, _joined(weights, "fp8_data")
-        self.parts = [one.fp8_data for one in weights]
+        self.parts = [weight.fp8_data for weight in weights]
         if weights[0].scale.dim() == 1:
             self._follow_static_scales()
-            for one in weights:
-                one.on_write = weakref.WeakMethod(self._follow_static_scales)
+            for weight in weights:
+                weight.on_write = weakref.WeakMethod(self._follow_static_scales)
         else:
             self.scale = _joined(weights, "scale")
-            for layer, one in zip(layers, weights, strict=True):
-                layer._buffers["weight_scale"] = one.scale
+            for layer, weight in zip(layers, weights, strict=True):
+                layer._buffers["weight_scale"] = weight.scale
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy joins its own layers again
@@ -81,7 +83,7 @@ class FrozenStack:
         """A merged adapter may change one of them."""
         if self.weights:
             with bookkeeping():
-                is_one = len({one.scale.item() for one in self.weights}) == 1
+                is_one = len({weight.scale.item() for weight in self.weights}) == 1
                 self.scale = static_address(self.weights[0].scale.detach() if is_one else _scales_of(self.weights))
 
     def weight(self, weights: Sequence[Any], x: Tensor) -> FrozenWeight:
@@ -94,15 +96,15 @@ class FrozenStack:
             return FrozenWeight([self.data], self.scale)
         if not is_dynamo_compiling():
             self.release()
-        return FrozenWeight([one.fp8_data for one in weights], _scales_of(weights))
+        return FrozenWeight([weight.fp8_data for weight in weights], _scales_of(weights))
 
 
 def _can_share(layers: Sequence[Any]) -> bool:
-    kinds = {(one.scheme, one.weight_scale.device, one.in_features, one.fast_accumulation) for one in layers}
-    if len(kinds) > 1 or (layers[0].scheme == BLOCKWISE and any(one.out_features % TILE for one in layers[:-1])):
+    kinds = {(layer.scheme, layer.weight_scale.device, layer.in_features, layer.fast_accumulation) for layer in layers}
+    if len(kinds) > 1 or (layers[0].scheme == BLOCKWISE and any(layer.out_features % TILE for layer in layers[:-1])):
         return False
-    static = [one.input_scale for one in layers if one.input_scale is not None]
-    return not any(one.is_meta for one in static) and len({one.item() for one in static}) <= 1
+    static = [layer.input_scale for layer in layers if layer.input_scale is not None]
+    return not any(scale.is_meta for scale in static) and len({scale.item() for scale in static}) <= 1
 
 
 def join(layers: Sequence[Any]) -> None:
@@ -117,6 +119,6 @@ def stack_of(layers: Sequence[Any]) -> FrozenStack | None:
     stack = layers[0]._fp8
     return (
         stack
-        if stack is not None and stack.size == len(layers) and all([one._fp8 is stack for one in layers])
+        if stack is not None and stack.size == len(layers) and all([layer._fp8 is stack for layer in layers])
         else None
     )

@@ -36,11 +36,13 @@ def note_calibrated_weights(model: nn.Module) -> None:
 
 
 def is_calibrated(model: nn.Module) -> bool:
-    return any(one.calibrated_on for one in model_scales_of(model))
+    return any(scales.calibrated_on for scales in model_scales_of(model))
 
 
 def _changed_since_calibration(model: nn.Module, values: Values) -> Iterator[str]:
-    before = {name: sample for one in model_scales_of(model) for name, sample in (one.calibrated_on or {}).items()}
+    before = {
+        name: sample for scales in model_scales_of(model) for name, sample in (scales.calibrated_on or {}).items()
+    }
     for name, now in _samples(model, values) if before else ():
         then = before.get(name, now)
         if then.shape == now.shape and (now - then).norm() > MOST_CHANGE * then.norm():
@@ -60,8 +62,8 @@ def _grown(model: nn.Module, values: Values) -> Iterator[str]:
 
 def why_stale(model: nn.Module, values: Values = getattr, adapters: Iterable[Tensor] = ()) -> str | None:
     """Training records a step's amaxes before it changes the weights, so one optimizer step does no harm."""
-    times = [one.measured_at for one in model_scales_of(model) if one.measured_at]
-    if times and any(steps_since(max(times), one) > 1 for one in (*model.parameters(), *adapters)):
+    times = [scales.measured_at for scales in model_scales_of(model) if scales.measured_at]
+    if times and any(steps_since(max(times), parameter) > 1 for parameter in (*model.parameters(), *adapters)):
         return "The model has trained on since its activations were last measured"
     changed = next(_changed_since_calibration(model, values), None) or next(_grown(model, values), None)
     return changed and f"{changed!r} has changed since the model's activations were last measured"

@@ -34,7 +34,7 @@ def thaw(module: Any, reason: str) -> None:
 def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
     """PEFT is about to copy the child, for `modules_to_save` or trainable tokens."""
     if name == "original_module" and child is not None and is_trained_in_full(parent):
-        for module in [one for one in child.modules() if isinstance(one, FrozenModule)]:
+        for module in [inner for inner in child.modules() if isinstance(inner, FrozenModule)]:
             thaw(module, "PEFT trains it in full")
 
 
@@ -43,16 +43,19 @@ PREPARATIONS.append(functools.cache(lambda: register_module_module_registration_
 
 def _thaw_what_was_kept(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
     """As 0.1.1 kept all experts. A `state_dict` with nothing in FP8 is a mistake, which each frozen module reports."""
-    dtypes = {key: one.dtype for key, one in state.items() if isinstance(one, Tensor)}
+    dtypes = {key: value.dtype for key, value in state.items() if isinstance(value, Tensor)}
     for path, module in model.named_modules() if E4M3.dtype in dtypes.values() else ():
         start = f"{prefix}{path}." if path else prefix
         names = module._frozen_names() if isinstance(module, FrozenModule) else ()
         if names and all(
-            dtypes.get(start + one) in HIGH_PRECISION and f"{start}{one}_scale" not in state for one in names
+            dtypes.get(start + key) in HIGH_PRECISION and f"{start}{key}_scale" not in state for key in names
         ):
             thaw(module, "the loaded state_dict has it in high precision")
 
 
 def thaw_on_load(model: nn.Module) -> None:
-    if all(getattr(one, "hook", None) is not _thaw_what_was_kept for one in model._load_state_dict_pre_hooks.values()):
+    if all(
+        getattr(wrapper, "hook", None) is not _thaw_what_was_kept
+        for wrapper in model._load_state_dict_pre_hooks.values()
+    ):
         model.register_load_state_dict_pre_hook(_thaw_what_was_kept)

@@ -95,7 +95,14 @@ class _Forward:
 
 def _entry_points(model: nn.Module) -> list[nn.Module]:
     """The model, and the Hugging Face models within it, which trainers and PEFT call directly."""
-    return [model, *(one for one in model.modules() if one is not model and is_pretrained(one) and has_fp8_layers(one))]
+    return [
+        model,
+        *(
+            module
+            for module in model.modules()
+            if module is not model and is_pretrained(module) and has_fp8_layers(module)
+        ),
+    ]
 
 
 def always_fp8(
@@ -131,7 +138,7 @@ def open_blocks(
         raise ConversionError("No layer of the model can run in FP8; print(fp8autocast.summary(model)) says why.")
     features.apply(model)
     for module in _entry_points(model):
-        forward = inspect.unwrap(module.forward, stop=lambda one: isinstance(one, _Forward))
+        forward = inspect.unwrap(module.forward, stop=lambda function: isinstance(function, _Forward))
         if not (isinstance(forward, _Forward) and forward.module is module):
             forward = module.__dict__["forward"] = _Forward(module)
         forward.recipe, forward.group, forward.caching, forward.evaluates_in_fp8 = (

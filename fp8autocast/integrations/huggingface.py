@@ -163,7 +163,7 @@ class FP8Callback(TrainerCallback):
         self._remove_overlap()  # of a run that an exception ended
         if (trainer := calling_trainer()) is not None:
             handler = trainer.callback_handler  # this callback adds to the logs before others publish them
-            handler.callbacks = sorted(handler.callbacks, key=lambda one: one is not self)
+            handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
             self._overlap = Overlap(trainer) if has_stock_loss_code(trainer) else None
         state.stateful_callbacks[_NOTE] = {
             "run": secrets.token_hex(8),

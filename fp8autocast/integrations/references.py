@@ -29,7 +29,7 @@ def has_stock_loss_code(trainer: Any) -> bool:
     """Whether the trainer's step is the Trainer's own, or that of TRL's SFT, DPO or GRPO. Those ignore the padding."""
     known = "transformers.", *(f"trl.trainer.{name}_trainer." for name in ("sft", "dpo", "grpo"))
     methods = [getattr(trainer, name, None) for name in ("training_step", "compute_loss", "_compute_loss")]
-    is_stock = all(written_at(inspect.unwrap(one)).startswith(known) for one in methods if one is not None)
+    is_stock = all(written_at(inspect.unwrap(method)).startswith(known) for method in methods if method is not None)
     return trainer is not None and is_stock and trainer.compute_loss_func is None
 
 
@@ -56,8 +56,8 @@ def require_alike_rounding(recipe: Recipe | None) -> None:
     trainer = calling_trainer() if "trl" in sys.modules else None
     if trainer is None or not compares_log_probs(getattr(trainer, "args", None)):
         return
-    models = [one for name in ("model", "ref_model") if isinstance(one := getattr(trainer, name, None), nn.Module)]
-    if not all(any("_fp8_opens_blocks" in vars(part) for part in one.modules()) for one in models):
+    models = [held for name in ("model", "ref_model") if isinstance(held := getattr(trainer, name, None), nn.Module)]
+    if not all(any("_fp8_opens_blocks" in vars(part) for part in model.modules()) for model in models):
         raise StateError(
             "Only one of the policy and the trainer's reference model runs in FP8, so their log-probabilities would "
             "differ by rounding. Pass callbacks=[FP8Callback()], which prepares both."
@@ -74,25 +74,29 @@ def convert_like(reference: nn.Module, policy: nn.Module) -> None:
     """Repeats the policy's choice of layers, fusion and recipes, unless the user has prepared the reference."""
     if has_fp8_layers(reference):
         return
-    converted = {_without_adapters(name): one for name, one in scaled_weights(policy).items()}
+    converted = {_without_adapters(name): weight for name, weight in scaled_weights(policy).items()}
     if not converted:
         raise ConversionError(
             "The policy is frozen in FP8 and its reference model is not, so the two would round differently. "
             "Freeze ref_model the same way, or leave it out, so that TRL uses the policy without its adapters."
         )
     with unsharded_shapes(policy), unsharded_shapes(reference):
-        originals, candidates = (select_layers(one, experts=True) for one in (policy, reference))
-    left = {_without_adapters(one.name) for one in originals if not has_fp8_layers(one.module)}
-    chosen = {one.name for one in candidates if one.name in converted or (one.reason is None and one.name not in left)}
+        originals, candidates = (select_layers(model, experts=True) for model in (policy, reference))
+    left = {_without_adapters(candidate.name) for candidate in originals if not has_fp8_layers(candidate.module)}
+    chosen = {
+        candidate.name
+        for candidate in candidates
+        if candidate.name in converted or (candidate.reason is None and candidate.name not in left)
+    }
     convert(
         reference,
-        skip=[one.name for one in candidates if not is_linear(one.module) and one.name in left],
+        skip=[candidate.name for candidate in candidates if not is_linear(candidate.module) and candidate.name in left],
         filter_fn=lambda _, name: name in chosen,
-        fuse=any(one._fp8.fuse for one in converted.values()),
+        fuse=any(weight._fp8.fuse for weight in converted.values()),
     )
-    for name, one in scaled_weights(reference).items():
+    for name, weight in scaled_weights(reference).items():
         if name in converted:
-            one._fp8.scales.quantizers = converted[name]._fp8.scales.quantizers
+            weight._fp8.scales.quantizers = converted[name]._fp8.scales.quantizers
 
 
 def on_new_reference(trainer: Any, prepare: Callable[[nn.Module], None], precision: str) -> None:

@@ -19,7 +19,7 @@ _HEADS = ("lm_head", "output")  # 0.2 has the second; later releases call the he
 
 
 def checked_filters(filter_fqns: object) -> list[str]:
-    if not isinstance(filter_fqns, (list, tuple)) or not all(isinstance(one, str) and one for one in filter_fqns):
+    if not isinstance(filter_fqns, (list, tuple)) or not all(isinstance(part, str) and part for part in filter_fqns):
         raise ConversionError(
             f"filter_fqns={filter_fqns!r} is not valid; pass a list of parts of names, such as ['wk']."
         )
@@ -42,11 +42,11 @@ def require_fp8_layers(model: nn.Module, filter_fqns: Sequence[str]) -> None:
 
 def convert_filtered(model: nn.Module, filter_fqns: Sequence[str]) -> None:
     """Converts as by default, but not the head, nor a layer whose name contains one of the filters."""
-    wanted = [one for one in select_layers(model) if not left_out(one.name, filter_fqns)]
-    chosen = {one.module for one in wanted if one.reason is None}
+    wanted = [candidate for candidate in select_layers(model) if not left_out(candidate.name, filter_fqns)]
+    chosen = {candidate.module for candidate in wanted if candidate.reason is None}
     convert(model, filter_fn=lambda module, _: module in chosen, skip_small=SKIP_SMALL in filter_fqns)
     require_fp8_layers(model, filter_fqns)
-    if stuck := [one for one in wanted if one.reason and one.reason.endswith("own forward")]:
+    if stuck := [candidate for candidate in wanted if candidate.reason and candidate.reason.endswith("own forward")]:
         message = f"{len(stuck)} layers stay in high precision, such as {stuck[0].name!r}: {stuck[0].reason}."
         warnings.warn(f"{message} Add them to filter_fqns to silence this.", FP8Warning, stacklevel=2)
 
@@ -56,5 +56,7 @@ def scaling_state(model_parts: nn.Module | Sequence[nn.Module]) -> ScalingState:
     holder = nn.Module()
     for part in [model_parts] if isinstance(model_parts, nn.Module) else model_parts:
         holder._modules.update(fp8_layers(part))
-        holder._modules.update((name, one) for name, one in named_modules(part) if isinstance(one, GroupedLayer))
+        holder._modules.update(
+            (name, module) for name, module in named_modules(part) if isinstance(module, GroupedLayer)
+        )
     return ScalingState(holder)

@@ -70,12 +70,15 @@ def _own_gemm(module: nn.Module, method: str, base: type) -> str | None:
 def _obstacles(model: nn.Module) -> dict[str, tuple[nn.Module, str | None]]:
     """Each of torchtitan's layers by name, with the reason to leave it in high precision if there is one."""
     found: dict[str, tuple[nn.Module, str | None]] = {}
-    for one in select_layers(model):
-        if type(one.module).forward.__module__.endswith(".async_linear"):
+    for candidate in select_layers(model):
+        if type(candidate.module).forward.__module__.endswith(".async_linear"):
             raise ConversionError("Asynchronous tensor parallelism has GEMMs of its own; turn it off to use FP8.")
-        if isinstance(one.module, Linear):
-            unused = "its parent uses its weight without calling it" if one.name.endswith(_NEVER_CALLED) else None
-            found[one.name] = one.module, one.by_default or _own_gemm(one.module, "_linear", Linear) or unused
+        if isinstance(candidate.module, Linear):
+            unused = "its parent uses its weight without calling it" if candidate.name.endswith(_NEVER_CALLED) else None
+            found[candidate.name] = (
+                candidate.module,
+                candidate.by_default or _own_gemm(candidate.module, "_linear", Linear) or unused,
+            )
     for path, parent in named_modules(model):
         # Other kinds of experts, and LoRA's adapters, hand their weights to kernels of their own.
         for name, child in parent.named_children() if type(parent).forward is RoutedExperts.forward else ():

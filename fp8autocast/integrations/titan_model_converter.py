@@ -41,7 +41,7 @@ class FP8ModelConverter:
         options = _float8_options(job_config)
         name = getattr(options, "recipe_name", None) or "delayed"
         self._recipe, self._filters = recipe_from_name(name), checked_filters(getattr(options, "filter_fqns", []))
-        self._gather, self._precompute = (bool(getattr(options, one, False)) for one in (_GATHER, _PRECOMPUTE))
+        self._gather, self._precompute = (bool(getattr(options, option, False)) for option in (_GATHER, _PRECOMPUTE))
         # Releases that dropped the option always recompute.
         self._recompute = bool(getattr(options, _RECOMPUTE, True))
         if self._gather:

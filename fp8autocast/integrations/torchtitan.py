@@ -62,7 +62,9 @@ class FP8Converter(QuantizationConverter):
             return finish(base.build(config, **kwargs))
 
         converted = type(f"FP8{base.__name__}", (base,), {"build": build, "__slots__": ()})
-        return converted(**{one.name: getattr(model_config, one.name) for one in dataclasses.fields(base) if one.init})
+        return converted(
+            **{field.name: getattr(model_config, field.name) for field in dataclasses.fields(base) if field.init}
+        )
 
 
 class FP8CheckpointManager(CheckpointManager):

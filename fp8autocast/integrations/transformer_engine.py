@@ -142,7 +142,7 @@ def take_over(model: nn.Module, *, fuse: bool = True) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConversionError(f"model is a {type(model).__name__}; pass a torch.nn.Module.")
     plan = _plan(model)
-    states = {layer: state for one in plan.values() for layer, state in one.states.items()}
+    states = {layer: state for replacement in plan.values() for layer, state in replacement.states.items()}
     places = [
         (parent, name, child) for parent in model.modules() for name, child in parent._modules.items() if child in plan
     ]

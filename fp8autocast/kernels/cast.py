@@ -98,8 +98,8 @@ def _fake_cast_fixed(inputs: list[Tensor], producer: int, variant: int, transpos
 
 
 def _record(table: Tensor, rows: Tensor, roles: list[int], stats: list[Tensor]) -> None:
-    for role, one in zip(roles, stats, strict=True):
-        guard.record(table, rows, role, one)
+    for role, own_stats in zip(roles, stats, strict=True):
+        guard.record(table, rows, role, own_stats)
 
 
 def _record_rows(table: Tensor, rows: Tensor, role: int, inverses: Tensor) -> None:

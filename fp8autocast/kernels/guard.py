@@ -62,5 +62,5 @@ def record(table: Tensor, rows: Tensor, role: int, stats: Tensor) -> None:
     amax = torch.where((status == Status.SKIPPED) | (status == Status.NON_FINITE), 0.0, stats[Stat.AMAX])
     slots[:, Slot.AMAX].clamp_(min=amax.view(torch.int32))
     counted = Status.OVERFLOW, Status.UNDERFLOW, Status.NON_FINITE
-    slots[:, Slot.CASTS :] += torch.stack([status != Status.SKIPPED, *(status == one for one in counted)])
+    slots[:, Slot.CASTS :] += torch.stack([status != Status.SKIPPED, *(status == verdict for verdict in counted)])
     bits[rows, role] = slots

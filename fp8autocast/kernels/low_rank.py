@@ -65,16 +65,16 @@ def _side_by_side(terms: Sequence[LowRank], width: int) -> tuple[Tensor, Tensor]
     """The factors of the terms' sum, since each GEMM would be a pass over the result."""
     if len(terms) == 1 and terms[0].right.shape[1] == width:
         return terms[0].left, terms[0].right
-    rights = [F.pad(one.right, (one.start, width - one.start - one.right.shape[1])) for one in terms]
-    return torch.cat([one.left for one in terms], 1), torch.cat(rights)
+    rights = [F.pad(term.right, (term.start, width - term.start - term.right.shape[1])) for term in terms]
+    return torch.cat([term.left for term in terms], 1), torch.cat(rights)
 
 
 def _gemm_with_terms(*args: Any) -> Tensor:
     """The terms come first. The FP8 GEMM, which is bound by arithmetic, then reads them at little cost."""
     a, b, (bias, dtype, fast_accum, *fields) = Quantized(*args[:3]), Quantized(*args[3:6]), args[6:]
     terms = [LowRank(left.to(dtype), right.to(dtype), *rest) for left, right, *rest in zip(*fields, strict=True)]
-    masked = [(one.left, one.right, one.mask) for one in terms if one.mask is not None]
-    if whole := [one for one in terms if one.mask is None]:
+    masked = [(term.left, term.right, term.mask) for term in terms if term.mask is not None]
+    if whole := [term for term in terms if term.mask is None]:
         left, right = _side_by_side(whole, len(b.data))
         out = F.linear(left, right.t(), None if bias is None else bias.to(dtype))
     else:

@@ -96,8 +96,8 @@ def _backward(
 def _fake_backward(dy: Tensor, residual_grad: Tensor | None, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     _stats, weight, *_, want_weight, want_bias, addend_dtype = rest
     dw, db = (
-        x.new_empty(x.shape[-1:] if weight is None else weight.shape) if one else None
-        for one in (want_weight, want_bias)
+        x.new_empty(x.shape[-1:] if weight is None else weight.shape) if wanted else None
+        for wanted in (want_weight, want_bias)
     )
     return x.new_empty(x.shape), dw, db, None if addend_dtype == x.dtype else x.new_empty(x.shape, dtype=addend_dtype)
 

@@ -68,7 +68,7 @@ class Producer(NamedTuple):
             return decode(*self.tensors).bfloat16().float(), None
         # Stats and a norm's parameters are vectors, and the tensors before them are the matrices.
         count = {ProducerKind.NORM: 2, ProducerKind.ACTIVATION_GRAD: 2}.get(self.kind, len(self.tensors))
-        tensors, variant = [as_matrix(one) for one in self.tensors[:count]] + self.tensors[count:], self.variant
+        tensors, variant = [as_matrix(tensor) for tensor in self.tensors[:count]] + self.tensors[count:], self.variant
         if self.kind in (ProducerKind.ROWS, ProducerKind.COLUMNS):
             whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors, int(self.kind == ProducerKind.COLUMNS))
             return whole.to(_ROUNDINGS[variant]).float(), None
@@ -93,7 +93,7 @@ def side_by_side(matrices: Sequence[Tensor]) -> Producer:
 
 def norm_of(x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, one_plus: bool) -> Producer:
     variant = _HAS_WEIGHT * (weight is not None) + _HAS_BIAS * (bias is not None) + _ONE_PLUS_WEIGHT * one_plus
-    return Producer([one for one in (x, stats, weight, bias) if one is not None], ProducerKind.NORM, variant)
+    return Producer([tensor for tensor in (x, stats, weight, bias) if tensor is not None], ProducerKind.NORM, variant)
 
 
 def activation_of(pre: Tensor, activation: Activation) -> Producer:
@@ -109,7 +109,7 @@ def activation_grad(
     pre: Tensor, grad: Tensor, activation: Activation, pre_stats: Tensor | None, hidden_stats: Tensor | None
 ) -> Producer:
     """The gradient of `pre`, which is in FP8 if it has stats. `hidden_stats` scales a rebuilt output per tensor."""
-    tensors = [one for one in (pre, grad, pre_stats, hidden_stats) if one is not None]
+    tensors = [tensor for tensor in (pre, grad, pre_stats, hidden_stats) if tensor is not None]
     return Producer(tensors, ProducerKind.ACTIVATION_GRAD, activation.variant())
 
 

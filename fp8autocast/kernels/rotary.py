@@ -35,7 +35,9 @@ def _empty(x: Tensor, call: RotaryCall) -> Tensor:
 def _rotate(x: Tensor, call: RotaryCall, backward: bool) -> Tensor:
     (left, right), rest = x[..., : call.rotary_dim].chunk(2, -1), x[..., call.rotary_dim :]
     whole = call.cos.shape[-1] == call.rotary_dim
-    (cos_left, cos_right), (sin_left, sin_right) = (one.chunk(2, -1) if whole else (one, one) for one in call[1:3])
+    (cos_left, cos_right), (sin_left, sin_right) = (
+        table.chunk(2, -1) if whole else (table, table) for table in call[1:3]
+    )
     if backward:  # the transposed matrix
         sin_left, sin_right = -sin_right, -sin_left
     return torch.cat([left * cos_left - right * sin_left, right * cos_right + left * sin_right, rest], -1)
@@ -66,7 +68,7 @@ def _backward(*args: Any) -> tuple[Tensor | None, ...]:
 
 def _fake(*args: Any) -> tuple[Tensor | None, ...]:
     call = RotaryCall(*args)
-    weight_grads = [torch.empty_like(one) for one in call.weights] if call.want_weights else [None, None]
+    weight_grads = [torch.empty_like(weight) for weight in call.weights] if call.want_weights else [None, None]
     return *[_empty(x, call) for x in call.given], *weight_grads
 
 

@@ -153,4 +153,6 @@ def project(
         outputs = [part.contiguous() for part in outputs[0].split(list(plan.out_features), -1)]
     if outputs[0].dim() != x.dim():
         outputs = [shaped_like(y, own_x) for y in outputs]
-    return outputs if sharded is None else [sharded.output(y, x, one) for y, one in zip(outputs, layers, strict=True)]
+    return (
+        outputs if sharded is None else [sharded.output(y, x, layer) for y, layer in zip(outputs, layers, strict=True)]
+    )

@@ -16,7 +16,7 @@ from .linear import is_frozen
 class CallsItsLayers(Mixin):
     def _runs_in_fp8(self) -> bool:
         in_block = local.frame.enabled or local.frame.calibrating
-        return in_block or any([is_frozen(one) for one in self.children()])
+        return in_block or any([is_frozen(child) for child in self.children()])
 
     @property
     def activation_relu_or_gelu(self) -> int:
@@ -40,6 +40,6 @@ class CallsItsLayers(Mixin):
 def close_fast_paths(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and any(
-            isinstance(one, LinearLayer) for one in module.children()
+            isinstance(child, LinearLayer) for child in module.children()
         ):
             mix_in(module, CallsItsLayers)

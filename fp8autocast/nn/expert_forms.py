@@ -22,7 +22,7 @@ _PARALLEL = "transformers.distributed."
 
 def _decorated(module: nn.Module) -> type | None:
     kinds = original_class(module).__mro__
-    return next((one for one in kinds if written_at(vars(one).get("forward")).startswith(f"{_INTERFACE}.")), None)
+    return next((base for base in kinds if written_at(vars(base).get("forward")).startswith(f"{_INTERFACE}.")), None)
 
 
 def is_llama_4s(module: nn.Module) -> bool:
@@ -76,7 +76,7 @@ def experts_obstacle(module: Any) -> str | None:
     if owner is not None and module.config._experts_implementation not in _STOCK_IMPLEMENTATIONS:
         return f"its config chooses the implementation {module.config._experts_implementation!r}"
     weights = [parameter_of(module, name) for name in weight_names(module)]
-    if not all(isinstance(one, Tensor) and one.dim() == 3 and one.is_floating_point() for one in weights):
+    if not all(isinstance(weight, Tensor) and weight.dim() == 3 and weight.is_floating_point() for weight in weights):
         return "its weights are not stacks of matrices"
     return "its weights are quantised already" if weights[0].itemsize == 1 else None  # type: ignore[union-attr]
 

@@ -44,7 +44,7 @@ def takes_norm(kind: Any) -> bool:
     """Whether the class's forward only leads to its `_fp8_forward`, which can be told the norm that made its input."""
     if not is_ours(kind.forward):
         return False
-    owner = next(one for one in kind.__mro__ if "forward" in vars(one) and "_fp8_bases" not in vars(one))
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base) and "_fp8_bases" not in vars(base))
     return "_fp8_forward" in vars(owner)
 
 

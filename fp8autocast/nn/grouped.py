@@ -51,7 +51,7 @@ class Projection:
         """This rank's experts, checked against x."""
         weight = parameter_of(module, self.name)
         if is_distributed(weight):
-            if not all([one.is_replicate() or one.is_shard(0) for one in weight.placements]):
+            if not all([placement.is_replicate() or placement.is_shard(0) for placement in weight.placements]):
                 raise InputError(f"{self.name} is placed as {weight.placements}; shard it by experts, or skip them.")
             weight = weight.to_local()
         if not is_plain(x) or not (is_plain(weight) or isinstance(weight, (GatheredWeight, ShardedWeight))):
@@ -134,8 +134,8 @@ class GroupedLayer(ScaledModule):
     def _runs_in_fp8(self) -> bool:
         if local.frame.enabled:
             return True
-        for one in self._fp8.weights.values():
-            refuse_foreign_recomputation(one._fp8.scales.model)
+        for weight in self._fp8.weights.values():
+            refuse_foreign_recomputation(weight._fp8.scales.model)
         return False
 
     def _scaled(self) -> Collection[Any]:
@@ -143,8 +143,8 @@ class GroupedLayer(ScaledModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for one in self._fp8.weights.values():
-            vars(one).setdefault("owner", weakref.ref(self))  # a shallow copy shares the original's
+        for weight in self._fp8.weights.values():
+            vars(weight).setdefault("owner", weakref.ref(self))  # a shallow copy shares the original's
 
     def _replicate_for_data_parallel(self) -> Any:
         if local.frame.enabled:
@@ -191,14 +191,14 @@ class GroupedLinear(GroupedLayer):
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(num_groups, out_features)) if bias else None)
         self.reset_parameters()
         self._fp8 = GroupedState(self, ("weight",))
-        one, scales = self._fp8.weights["weight"], ModelScales([("weight", num_groups * out_features, in_features)])
-        one._fp8 = LayerState(LayerScales(scales, 0, self.weight.device))
-        one._fp8.link(one)
+        weight, scales = self._fp8.weights["weight"], ModelScales([("weight", num_groups * out_features, in_features)])
+        weight._fp8 = LayerState(LayerScales(scales, 0, self.weight.device))
+        weight._fp8.link(weight)
 
     def reset_parameters(self) -> None:
         """Each group as nn.Linear would."""
-        for one in self.parameters(recurse=False):
-            nn.init.uniform_(one, -(self.in_features**-0.5), self.in_features**-0.5)
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -(self.in_features**-0.5), self.in_features**-0.5)
 
     @property
     def fp8_meta(self) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class LayerState:
 
     def _stays_put(self, layers: Sequence[Any]) -> bool:
         """Whether nothing gathers, offloads or differentiates the weights."""
-        for module, name in [one._home() for one in layers]:
+        for module, name in [layer._home() for layer in layers]:
             weight = module._parameters.get(name)
             if type(weight) is not nn.Parameter or is_sharded(module, weight) or has_hooks(module):
                 return False
@@ -117,10 +117,12 @@ class LayerState:
         one_scale = quantizers.weight.per_tensor and quantizers.symmetric
         if isinstance(first, GatheredWeight) and first.in_fp8 and one_scale:
             return GatheredInFP8(
-                [as_matrix(one.fp8_data) for one in parameters[: len(layers)]], first.stats, first.recast
+                [as_matrix(weight.fp8_data) for weight in parameters[: len(layers)]], first.stats, first.recast
             )
         # A cache holds a whole weight, which is what sharding is there to avoid.
-        if not (local.frame.caches_weights and one_scale and all([type(one.weight) is nn.Parameter for one in layers])):
+        if not (
+            local.frame.caches_weights and one_scale and all([type(layer.weight) is nn.Parameter for layer in layers])
+        ):
             return CAST_EACH_CALL
         if torch.compiler.is_dynamo_compiling():
             access, owners = fetched(self._compiled_cache, "alone" if len(layers) == 1 else "stack")

@@ -66,9 +66,9 @@ def scaled_weights(model: nn.Module) -> dict[str, Any]:
     for name, module in named_modules(model):
         if isinstance(module, FP8Layer):
             first.setdefault(module, name)
-        for one in module._fp8.weights.values() if isinstance(module, GroupedLayer) else ():
-            first.setdefault(one, f"{name}.{one.name}".removeprefix("."))
-    return {name: one for one, name in first.items()}
+        for weight in module._fp8.weights.values() if isinstance(module, GroupedLayer) else ():
+            first.setdefault(weight, f"{name}.{weight.name}".removeprefix("."))
+    return {name: weight for weight, name in first.items()}
 
 
 def model_scales_of(model: nn.Module) -> list[ModelScales]:

@@ -68,7 +68,7 @@ def _adapters_within(holders: Sequence[Any], layers: Sequence[Any], x: Tensor) -
         if own is None or not layer._fp8_takes_adapters():
             return None
         found += own
-    return found if all([one.a.device == one.b.device == x.device for one in found]) else None
+    return found if all([adapter.a.device == adapter.b.device == x.device for adapter in found]) else None
 
 
 def adopt(wrapper: nn.Module) -> None:

@@ -69,10 +69,10 @@ def adapters_of(wrapper: Any, layer: int = 0) -> list[Adapter] | None:
         if name in wrapper.lora_variant or type(dropout) not in (nn.Identity, nn.Dropout) or has_hooks(dropout):
             return None
         weights: list[Any] = []
-        for one in (a, b):
-            if type(one) is not nn.Linear or has_hooks(one) or one.bias is not None:
+        for linear in (a, b):
+            if type(linear) is not nn.Linear or has_hooks(linear) or linear.bias is not None:
                 return None
-            weights.append(weight := one.weight)
+            weights.append(weight := linear.weight)
             if type(weight) is not nn.Parameter and not is_plain(weight):
                 return None
         chance, scaling = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0, wrapper.scaling[name]

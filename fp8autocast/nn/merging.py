@@ -52,7 +52,7 @@ class Merges(Mixin):
         with self._fp8_changing() as weight:
             original = None
             if weight is not None:
-                copies = () if self.merged else set_aside(*[one.clone() for one in weight.stored()])
+                copies = () if self.merged else set_aside(*[tensor.clone() for tensor in weight.stored()])
                 original = copies or self._fp8_original_bytes(weight)
             try:
                 super().merge(safe_merge=safe_merge, adapter_names=adapter_names)  # type: ignore[misc]

@@ -52,15 +52,15 @@ class ScaledModule(Mixin):
         raise NotImplementedError
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        for one in self._scaled():
-            one._fp8.scales.require_can_follow(fn(torch.empty(0, device=one.weight.device)).device)
+        for layer in self._scaled():
+            layer._fp8.scales.require_can_follow(fn(torch.empty(0, device=layer.weight.device)).device)
         result = super()._apply(fn, recurse)
-        for one in self._scaled():
-            one._follow_weight()
+        for layer in self._scaled():
+            layer._follow_weight()
         return result
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for key in [prefix + one._home()[1] for one in self._scaled()]:
+        for key in [prefix + layer._home()[1] for layer in self._scaled()]:
             has_scale = f"{key}_scale" in state_dict or f"{key}_scale_inv" in state_dict
             if has_scale and isinstance(given := state_dict.get(key), torch.Tensor) and given.itemsize == 1:
                 errors = kwargs["error_msgs"] if kwargs else args[-1]
@@ -70,13 +70,13 @@ class ScaledModule(Mixin):
                 )
                 return
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        for one in self._scaled():
-            one._follow_weight()
+        for layer in self._scaled():
+            layer._follow_weight()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for one in self._scaled():
-            one._fp8.link(one)
+        for layer in self._scaled():
+            layer._fp8.link(layer)
 
 
 @never_traced

@@ -57,7 +57,7 @@ class ShardedGemm(NamedTuple):
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         present = [bias for bias in biases if bias is not None]
         for name, tensors in (("input", [x]), ("weight", weights), ("bias", present)):
-            if not all([isinstance(one, DTensor) for one in tensors]):
+            if not all([isinstance(tensor, DTensor) for tensor in tensors]):
                 raise InputError(
                     f"This layer got DTensors, but its {name} is not one. Give the layer a parallel style; "
                     "under FSDP2, call it through the module that fully_shard was applied to."
@@ -74,21 +74,21 @@ class ShardedGemm(NamedTuple):
         return ShardedGemm(self.mesh, [_split(placement, split.y, x.dim() - 1) for placement, split in pairs])
 
     def local_input(self, x: Any) -> Tensor:
-        return _own_part(x, [one.x for one in self.splits], [one.x_grad for one in self.splits])
+        return _own_part(x, [split.x for split in self.splits], [split.x_grad for split in self.splits])
 
     def _local_bias(self, bias: Any) -> Tensor:
-        bias = _own_part(bias, [one.bias for one in self.splits], [one.bias_grad for one in self.splits])
-        if any([one.y.is_partial() and self.mesh.get_local_rank(dim) > 0 for dim, one in enumerate(self.splits)]):
+        bias = _own_part(bias, [split.bias for split in self.splits], [split.bias_grad for split in self.splits])
+        if any([split.y.is_partial() and self.mesh.get_local_rank(dim) > 0 for dim, split in enumerate(self.splits)]):
             return bias - bias.detach()  # one rank adds it to the sum, and all get its gradient
         return bias
 
     def local_parameters(self, parameters: Sequence[Any]) -> list[Any]:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-        own = [weight.to_local(grad_placements=[one.weight_grad for one in self.splits]) for weight in weights]
+        own = [weight.to_local(grad_placements=[split.weight_grad for split in self.splits]) for weight in weights]
         return own + [None if bias is None else self._local_bias(bias) for bias in biases]
 
     def output(self, y: Tensor, x: Tensor, layer: Any) -> DTensor:
-        return _joined(y, self.mesh, [one.y for one in self.splits], (*x.shape[:-1], layer.weight.shape[0]))
+        return _joined(y, self.mesh, [split.y for split in self.splits], (*x.shape[:-1], layer.weight.shape[0]))
 
 
 def own_operands(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, list[Any], ShardedGemm]:
@@ -98,16 +98,21 @@ def own_operands(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, list[Any
 
 def has_whole_rows(x: Any, parameters: Sequence[Any]) -> bool:
     """Whether each rank can normalise its own tokens, as under sequence parallelism."""
-    if not all([isinstance(one, DTensor) and one.device_mesh == x.device_mesh for one in parameters]):
+    if not all([isinstance(parameter, DTensor) and parameter.device_mesh == x.device_mesh for parameter in parameters]):
         return False
-    whole = all([placement.is_replicate() for one in parameters for placement in one.placements])
+    whole = all([placement.is_replicate() for parameter in parameters for placement in parameter.placements])
     return whole and all(
-        [one.is_replicate() or (isinstance(one, Shard) and one.dim < x.dim() - 1) for one in x.placements]
+        [
+            placement.is_replicate() or (isinstance(placement, Shard) and placement.dim < x.dim() - 1)
+            for placement in x.placements
+        ]
     )
 
 
 def local_norm_parameter(parameter: Any, x: Any) -> Tensor:
-    return parameter.to_local(grad_placements=[one if one.is_replicate() else Partial() for one in x.placements])
+    return parameter.to_local(
+        grad_placements=[placement if placement.is_replicate() else Partial() for placement in x.placements]
+    )
 
 
 def placed_like(y: Tensor, x: Any) -> DTensor:

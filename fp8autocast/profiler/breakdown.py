@@ -45,7 +45,7 @@ def short_name(name: str) -> str:
 def _category(name: str, op: str) -> str:
     if name.startswith("fp8_") and not _GEMM.search(name):
         own_names = name.removeprefix("fp8_"), op.removeprefix(OURS)
-        return OTHER if any(one.startswith(_ALSO_IN_BF16) for one in own_names) else OVERHEAD
+        return OTHER if any(own_name.startswith(_ALSO_IN_BF16) for own_name in own_names) else OVERHEAD
     if not name.startswith("triton_") and (_ATTENTION.search(name) or "attention" in op):
         return OTHER
     if _GEMM.search(name) or "splitKreduce" in name or op in TORCH_GEMMS or op in (OURS + "gemm", OURS + "add_gemm"):
@@ -71,9 +71,11 @@ def _launches_of(op: Event | None, kernels: list[Event], element: int | None) ->
     """Pairs an op's kernels with its work, in order. Where their numbers disagree, no rate is given."""
     op_name, works = ("", []) if op is None else (op["name"], work_of(op, element))
     names = [short_name(kernel["name"]) for kernel in kernels]
-    found = [Launch(name, _category(name, op_name), one["dur"]) for name, one in zip(names, kernels, strict=True)]
+    found = [Launch(name, _category(name, op_name), kernel["dur"]) for name, kernel in zip(names, kernels, strict=True)]
     gemms = [work for work in works if work.flops]
-    multiplying = [i for i, one in enumerate(found) if one.category == GEMM and not _GEMM_HELPER.search(one.name)]
+    multiplying = [
+        i for i, launch in enumerate(found) if launch.category == GEMM and not _GEMM_HELPER.search(launch.name)
+    ]
     for index, work in zip(multiplying, gemms, strict=True) if len(multiplying) == len(gemms) else ():
         found[index] = found[index]._replace(label=work.label, flops=work.flops)
     passes = _passes(works)
@@ -86,7 +88,7 @@ def _launches_of(op: Event | None, kernels: list[Event], element: int | None) ->
 def _without_overlap(kernels: list[Event]) -> Iterator[Event]:
     """In order. One that starts early to wait for its stream's previous kernel, as the guard does, counts from then."""
     busy_until: dict[Any, float] = {}
-    for kernel in sorted(kernels, key=lambda one: one["ts"]):
+    for kernel in sorted(kernels, key=lambda event: event["ts"]):
         stream = kernel.get("pid"), kernel.get("tid")
         start = max(kernel["ts"], busy_until.get(stream, 0))
         duration = max(kernel["dur"] - (start - kernel["ts"]), 0)
@@ -97,7 +99,7 @@ def _without_overlap(kernels: list[Event]) -> Iterator[Event]:
 def _device_launches(events: list[Event], element: int | None) -> Iterator[Launch]:
     ops = {event.get("args", {}).get("External id"): event for event in events if event.get("cat") == "cpu_op"}
     by_op: dict[Any, list[Event]] = {}
-    for kernel in _without_overlap([one for one in events if one.get("cat") in _ON_DEVICE]):
+    for kernel in _without_overlap([event for event in events if event.get("cat") in _ON_DEVICE]):
         by_op.setdefault(kernel.get("args", {}).get("External id"), []).append(kernel)
     for key, kernels in by_op.items():
         yield from _launches_of(None if key is None else ops.get(key), kernels, element)
@@ -106,7 +108,7 @@ def _device_launches(events: list[Event], element: int | None) -> Iterator[Launc
 def _outermost(ops: list[Event]) -> list[tuple[Event, list[Event]]]:
     """Each op that no other of these encloses, with those that it does."""
     found: list[tuple[Event, list[Event]]] = []
-    for op in sorted(ops, key=lambda one: (str(one["tid"]), one["ts"], -one["dur"])):
+    for op in sorted(ops, key=lambda event: (str(event["tid"]), event["ts"], -event["dur"])):
         last = found[-1][0] if found else None
         if last is not None and last["tid"] == op["tid"] and op["ts"] + op["dur"] / 2 < last["ts"] + last["dur"]:
             found[-1][1].append(op)
@@ -120,15 +122,17 @@ def _host_launches(ops: list[Event], element: int | None) -> Iterator[Launch]:
         name, works = op["name"], work_of(op, element)
         if name.startswith(_COMPILED_CALL):
             yield from _host_launches(inner, element)
-            yield Launch("Inductor's code", OTHER, op["dur"] - sum(one["dur"] for one, _ in _outermost(inner)))
+            yield Launch("Inductor's code", OTHER, op["dur"] - sum(event["dur"] for event, _ in _outermost(inner)))
         elif len(works) == 1 and works[0].flops:
             yield Launch(name, GEMM, op["dur"], works[0].label, flops=works[0].flops)
         else:
-            gemms = [] if "attention" in name else _outermost([one for one in inner if one["name"] in TORCH_GEMMS])
-            yield from _host_launches([one for one, _ in gemms], element)
+            gemms = (
+                [] if "attention" in name else _outermost([event for event in inner if event["name"] in TORCH_GEMMS])
+            )
+            yield from _host_launches([event for event, _ in gemms], element)
             moving = [work for work in works if not work.flops]
             label, size = "; ".join(work.label for work in moving), sum(work.read + work.written for work in moving)
-            yield Launch(name, _category(name, name), op["dur"] - sum(one["dur"] for one, _ in gemms), label, size)
+            yield Launch(name, _category(name, name), op["dur"] - sum(event["dur"] for event, _ in gemms), label, size)
 
 
 def _rows(launches: Iterable[Launch], steps: int) -> list[dict[str, Any]]:
@@ -137,7 +141,7 @@ def _rows(launches: Iterable[Launch], steps: int) -> list[dict[str, Any]]:
         groups.setdefault((launch.name, launch.category, launch.label), []).append(launch)
     rows: list[dict[str, Any]] = []
     for (name, category, label), group in groups.items():
-        us, size, flops = (sum(getattr(one, field) for one in group) for field in ("us", "bytes", "flops"))
+        us, size, flops = (sum(getattr(launch, field) for launch in group) for field in ("us", "bytes", "flops"))
         rates = {
             "gb_s": size / us / 1e3 if size and us else None,
             "tflop_s": flops / us / 1e6 if flops and us else None,

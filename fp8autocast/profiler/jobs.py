@@ -88,7 +88,9 @@ class _Clock(transformers.TrainerCallback):
         synchronize(self.device)
         self.profiler.stop()
         events = self.profiler.profiler.kineto_results.events()
-        return sum(one.duration_ns() for one in events if one.device_type() == torch.autograd.DeviceType.CUDA) / 1e6
+        return (
+            sum(event.duration_ns() for event in events if event.device_type() == torch.autograd.DeviceType.CUDA) / 1e6
+        )
 
 
 def make_trainer(

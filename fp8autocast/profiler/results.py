@@ -30,17 +30,17 @@ def _rate(kernel: Row) -> str:
 def kernel_table(kernels: list[Row], top: int) -> str:
     rows = [
         (
-            f"{one['us']:,.1f}",
-            f"{one['calls']:g}",
-            _rate(one),
-            _TITLES[one["category"]],
-            one["name"][:_NAME_WIDTH],
-            one["work"],
+            f"{kernel['us']:,.1f}",
+            f"{kernel['calls']:g}",
+            _rate(kernel),
+            _TITLES[kernel["category"]],
+            kernel["name"][:_NAME_WIDTH],
+            kernel["work"],
         )
-        for one in kernels[:top]
+        for kernel in kernels[:top]
     ]
     if rest := kernels[top:]:
-        us, calls = (sum(one[key] for one in rest) for key in ("us", "calls"))
+        us, calls = (sum(kernel[key] for kernel in rest) for key in ("us", "calls"))
         rows.append((f"{us:,.1f}", f"{calls:g}", "", "", f"({len(rest)} more)", ""))
     return table(("us", "calls", "achieved", "category", "kernel", "work"), rows, right=(0, 1, 2))
 

@@ -78,7 +78,7 @@ def _check_case(case: Case, side: str, peers: bool) -> None:
         options.require_choice("convert_options", name, known)
     lazy = any(map(nn.parameter.is_lazy, case.tensors))
     require(not lazy, "module", type(case.model).__name__, "run it once first, so that its lazy layers have weights")
-    devices = sorted({str(one.device) for one in case.tensors if one.device.type != "cpu"})
+    devices = sorted({str(tensor.device) for tensor in case.tensors if tensor.device.type != "cpu"})
     usable = len(devices) <= 1 and case.device.type in ("cpu", "cuda")
     require(usable, "device", ", ".join(devices), "put the module and its inputs on the CPU or on one GPU")
     require(not case.checkpoint or case.mode == TRAIN, "checkpoint", True, f"it has no effect in mode {case.mode}")
@@ -176,14 +176,12 @@ def profile(
     _check_case(case, side, peers)
     device, workload = case.device, case.workload
     require(device.type == "cuda" or not cuda_graph, "cuda_graph", True, "it needs the module on a GPU")
-    trace_folder, snapshot_folder = (
-        options.output_folder("traces", traces),
-        options.output_folder("snapshots", snapshots),
-    )
+    trace_folder = options.output_folder("traces", traces)
+    snapshot_folder = options.output_folder("snapshots", snapshots)
 
     bf16 = Contender(BF16, compile=compile, graph=cuda_graph)
     sides = {"bf16": bf16, "fp8": dataclasses.replace(bf16, library=OURS, recipe=chosen)}
-    contenders = {name: one for name, one in sides.items() if side in (name, "both")}
+    contenders = {name: contender for name, contender in sides.items() if side in (name, "both")}
     contenders |= _peers(case, chosen, cuda_graph) if peers else {}
     with _leaving_no_trace(device), torch.inference_mode(False), torch.enable_grad():
         steps, failed = _warm_up(case, contenders)

@@ -60,17 +60,17 @@ class Case:
 
     @functools.cached_property
     def device(self) -> torch.device:
-        return next((one.device for one in self.tensors if one.device.type != "cpu"), torch.device("cpu"))
+        return next((tensor.device for tensor in self.tensors if tensor.device.type != "cpu"), torch.device("cpu"))
 
     @functools.cached_property
     def is_bf16(self) -> bool:
-        return all(one.dtype == torch.bfloat16 for one in self.tensors if one.is_floating_point())
+        return all(tensor.dtype == torch.bfloat16 for tensor in self.tensors if tensor.is_floating_point())
 
     @functools.cached_property
     def _taken(self) -> dict[str, nn.Module]:
         skip, filter_fn = self.convert_options.get("skip", ()), self.convert_options.get("filter_fn")
         found = select_layers(self.model, skip, filter_fn, experts=True)
-        return {one.name: one.module for one in found if one.reason is None}
+        return {candidate.name: candidate.module for candidate in found if candidate.reason is None}
 
     @functools.cached_property
     def layers(self) -> list[str]:
@@ -84,9 +84,12 @@ class Case:
 
     def copy_model(self) -> nn.Module:
         """Its parameters are new, with gradients of their own, but share the originals' memory."""
-        plain = (one for one in self.model.parameters() if type(one) is nn.Parameter)
+        plain = (parameter for parameter in self.model.parameters() if type(parameter) is nn.Parameter)
         try:
-            return copy.deepcopy(self.model, {id(one): nn.Parameter(one.detach(), one.requires_grad) for one in plain})
+            return copy.deepcopy(
+                self.model,
+                {id(parameter): nn.Parameter(parameter.detach(), parameter.requires_grad) for parameter in plain},
+            )
         except (TypeError, RuntimeError) as error:
             raise ProfileError(f"The profiler works on copies, and copy.deepcopy(module) failed: {error}") from error
 
@@ -128,10 +131,14 @@ class ModelStep(Step):
     def _backward(self, result: Any) -> None:
         if not isinstance(result, Tensor) and isinstance(loss := getattr(result, "loss", None), Tensor):
             result = loss
-        outputs = [one for one in ([result] if isinstance(result, Tensor) else tensors_in(result)) if one.requires_grad]
+        outputs = [
+            tensor
+            for tensor in ([result] if isinstance(result, Tensor) else tensors_in(result))
+            if tensor.requires_grad
+        ]
         if not outputs:
             raise ProfileError('No output of the module needs a gradient; unfreeze it, or pass mode="forward".')
-        torch.autograd.backward(outputs, [self.case.output_grad(one, i) for i, one in enumerate(outputs)])
+        torch.autograd.backward(outputs, [self.case.output_grad(output, i) for i, output in enumerate(outputs)])
 
     def direct(self, after_forward: Callable[[], None] | None = None) -> None:
         result = self.forward() if self.train else self.infer()
@@ -187,7 +194,9 @@ def _gemms(case: Case) -> list[tuple[int, int, int, bool]]:
 
     def note_experts(module: Any, args: Any, kwargs: Any, output: Tensor) -> None:
         """As if one expert took all the rows. Llama 4's and GroupedLinear get no choices, but a row for each slot."""
-        choices = [one for one in tensors_in((args, kwargs)) if one.dim() == 2 and not one.is_floating_point()]
+        choices = [
+            tensor for tensor in tensors_in((args, kwargs)) if tensor.dim() == 2 and not tensor.is_floating_point()
+        ]
         slots = choices[0].numel() if choices else matrix_shape(output)[0]
         for weight in matrices_of(module).values():
             note(slots, weight)
@@ -222,7 +231,9 @@ class CastStep(Step):
     """One cast of the first input. Without a recipe, a plain copy of it, which shows the memory's speed."""
 
     def __init__(self, case: Case, recipe: Recipe | None) -> None:
-        found = [one for one in tensors_in((case.args, case.kwargs)) if one.is_floating_point() and one.numel()]
+        found = [
+            tensor for tensor in tensors_in((case.args, case.kwargs)) if tensor.is_floating_point() and tensor.numel()
+        ]
         if not found or not found[0].dim():
             raise ProfileError(f"mode={case.mode!r} casts the first floating-point input, and there is none; pass one.")
         matrix = found[0].detach().reshape(-1, found[0].shape[-1]).bfloat16().contiguous()

@@ -46,7 +46,7 @@ class _Arguments:
 
     def __init__(self, event: Event) -> None:
         self.op = event["name"].removeprefix(OURS)
-        names = [one.name for one in getattr(torch.ops.fp8autocast, self.op).default._schema.arguments]
+        names = [argument.name for argument in getattr(torch.ops.fp8autocast, self.op).default._schema.arguments]
         self.shapes, self.types, self.values = (
             dict(zip(names, event["args"][key], strict=False))
             for key in ("Input Dims", "Input type", "Concrete Inputs")
@@ -87,8 +87,8 @@ def _cast(call: _Arguments, x: Producer, outputs: CastOutputs, element: int | No
     if element is None:
         return Work(label, launches=launches)
     first, *others = x.tensors
-    matrices = [first] if x.kind == ProducerKind.NORM else [one for one in x.tensors if one.dim() > 1]
-    read = sum(one.numel() for one in matrices) * element
+    matrices = [first] if x.kind == ProducerKind.NORM else [tensor for tensor in x.tensors if tensor.dim() > 1]
+    read = sum(matrix.numel() for matrix in matrices) * element
     # After the gradient come the stats of an FP8 pre-activation, and per tensor those of a rebuilt output.
     stats_for_hidden = outputs.hidden_t and call.op != "cast_lines"
     if x.kind == ProducerKind.ACTIVATION_GRAD and len(others) > 1 + stats_for_hidden:

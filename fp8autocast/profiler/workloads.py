@@ -116,10 +116,8 @@ class Workload:
     def require_fits(self, device: torch.device) -> None:
         """Refuses at once what could not fit even the weights, their gradients and one copy of the activations."""
         matrices = 1 if self.kind in (LINEAR, LN_LINEAR) else 3
-        weights, activations = (
-            matrices * self.width * self.hidden,
-            self.batch * self.tokens * (self.width + self.hidden),
-        )
+        weights = matrices * self.width * self.hidden
+        activations = self.batch * self.tokens * (self.width + self.hidden)
         needed = 4 * self.layers * (weights + activations)
         if device.type == "cuda":
             total = torch.cuda.get_device_properties(device).total_memory

@@ -35,8 +35,8 @@ def _check(modules: tuple[Any, ...], samples: tuple[Any, ...]) -> None:
             raise InputError(f"{type(module).__name__} has no FP8 layer; call fp8autocast.convert first.")
         if not isinstance(sample, tuple):
             raise InputError(f"A module's sample is a {type(sample).__name__}; pass a tuple of tensors, such as (x,).")
-        devices = {one.device for one in (*module.parameters(), *tensors_in(sample))}
-        if others := [str(one) for one in devices if not GraphPool.serves(one)]:
+        devices = {tensor.device for tensor in (*module.parameters(), *tensors_in(sample))}
+        if others := [str(device) for device in devices if not GraphPool.serves(device)]:
             raise InputError(f"CUDA graphs need the module and its samples on a GPU; found {', '.join(others)}.")
 
 
@@ -47,7 +47,9 @@ def _capture(module: nn.Module, sample: tuple[Any, ...], recipe: Recipe, cache_w
         for _ in range(max(calls, 2)):
             with _WithoutUpdate(recipe, is_first_microbatch=cache_weights or None):
                 module.forward(
-                    *tree_map_only(Tensor, lambda one: one.detach().clone().requires_grad_(one.requires_grad), sample)
+                    *tree_map_only(
+                        Tensor, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), sample
+                    )
                 )
     invalidate_all()
 

@@ -78,7 +78,7 @@ class NoCache:
 @functools.cache
 def _parameter_names(forward: Any) -> list[str]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return [one.name for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD]
+    return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
 
 
 def _on_host(tensor: Any, shape: tuple[int, int], name: str) -> np.ndarray:
@@ -117,7 +117,8 @@ class DecoderRunner(Runner):
         if (other := self.partner()) is not None:
             pairs.append((other, take_survey(other, self.outside(other))))
         reasons = (
-            why_keeps_padding(one) or found.hooked or found.mixes_tokens or found.compiled for one, found in pairs
+            why_keeps_padding(decoder) or found.hooked or found.mixes_tokens or found.compiled
+            for decoder, found in pairs
         )
         return next(filter(None, reasons), None)
 
@@ -175,7 +176,9 @@ class DecoderRunner(Runner):
 
     def __call__(self, module: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         trains, names = in_training_call(), _parameter_names(original_class(module).forward)
-        given = {name: one for name, one in (dict(zip(names, args, strict=False)) | kwargs).items() if one is not None}
+        given = {
+            name: value for name, value in (dict(zip(names, args, strict=False)) | kwargs).items() if value is not None
+        }
         wants_cache = given.get("use_cache") or any(name in given for name in CACHES) or len(args) > len(names)
         compares = self.options.compares_log_probs and local.frame.enabled and not torch.is_grad_enabled()
         if trains:
@@ -186,7 +189,7 @@ class DecoderRunner(Runner):
                 return forward(*args, **kwargs)
             self.survey = take_survey(module, self.outside(module))
         if not module.can_generate():  # then it has no loss
-            given = {name: one for name, one in given.items() if name not in _FOR_THE_LOSS}
+            given = {name: value for name, value in given.items() if name not in _FOR_THE_LOSS}
         config, unwanted = module.config, self._why_unwanted()
         recomputes = trains and module.training and getattr(module, "gradient_checkpointing", False)
         has_cache = bool(given.get("use_cache", getattr(config, "use_cache", False))) and not recomputes

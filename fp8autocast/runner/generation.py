@@ -61,9 +61,9 @@ def why_decodes_eagerly(model: Any) -> str | None:
 
 
 def _arguments_for_graph(kwargs: dict[str, Any], cache_name: str) -> dict[str, Any]:
-    given = {name: one for name, one in kwargs.items() if name in _PASSED_ON and one is not None}
-    others = [one for name, one in kwargs.items() if name not in (*_PASSED_ON, "attention_mask", cache_name)]
-    if any(one is not None and one is not False for one in others) or torch.is_grad_enabled():
+    given = {name: value for name, value in kwargs.items() if name in _PASSED_ON and value is not None}
+    others = [value for name, value in kwargs.items() if name not in (*_PASSED_ON, "attention_mask", cache_name)]
+    if any(value is not None and value is not False for value in others) or torch.is_grad_enabled():
         raise NotCapturable("the call has other arguments")
     ids, kept = given["input_ids"], given.get("logits_to_keep")
     is_plain_prompt = (
@@ -86,7 +86,7 @@ def _on_fixed_cache(
 ) -> Any:
     cache = FixedCache(states, places, starts)
     result = forward(**given, attention_mask=as_mask(cache, places.device), **{name: cache})
-    return type(result)(**{field: one for field, one in result.items() if one is not cache})
+    return type(result)(**{field: value for field, value in result.items() if value is not cache})
 
 
 class Generates(Mixin):
@@ -116,7 +116,7 @@ class Generates(Mixin):
         if is_dynamo_compiling() or (decoding := local.decoding) is None:
             return super().forward(*args, **kwargs)
         local.generation.make_room()
-        name, ids = next((one for one in CACHES if kwargs.get(one) is not None), ""), kwargs.get("input_ids")
+        name, ids = next((key for key in CACHES if kwargs.get(key) is not None), ""), kwargs.get("input_ids")
         is_own = decoding.model is self and name and (decoding.cache is None or decoding.cache.cache is kwargs[name])
         if is_own and not decoding.has_ended and not args and ids is not None and ids.dim() == 2:
             try:

@@ -24,7 +24,7 @@ _DYNAMIC = {"DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer"}
 
 def _padding_of(mask: Any, length: int, like: Tensor) -> Tensor:
     """How many places at the start of each row the last token does not see. `generate` only adds ones to its mask."""
-    mask = next((one for one in mask.values() if one is not None), None) if isinstance(mask, dict) else mask
+    mask = next((part for part in mask.values() if part is not None), None) if isinstance(mask, dict) else mask
     if mask is None:
         return like.new_zeros(len(like), dtype=torch.long)
     if type(mask) is not Tensor or mask.is_floating_point() or mask.dim() not in (2, 4) or len(mask) != len(like):
@@ -37,26 +37,27 @@ def _padding_of(mask: Any, length: int, like: Tensor) -> Tensor:
 
 
 def states_of(cache: Any) -> list[Tensor]:
-    return [tensor for one in cache.layers for tensor in (one.keys, one.values)]
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
 class PinnedCache:
     def __init__(self, cache: Any, mask: Any, ids: Tensor, examples: Callable[[], list[Tensor]]) -> None:
         """`ids` are the call's new tokens. `examples` gives the states of any one token, for an empty cache."""
         self.cache, self.layers = cache, list(getattr(cache, "layers", ()))
-        kinds = {type(one) for one in (cache, *self.layers)}
-        names = {one.__name__ if one.__module__ == "transformers.cache_utils" else "" for one in kinds}
+        kinds = {type(layer) for layer in (cache, *self.layers)}
+        names = {kind.__name__ if kind.__module__ == "transformers.cache_utils" else "" for kind in kinds}
         if not (self.layers and (names <= _STATIC or names <= _DYNAMIC)) or cache.offloading:
             raise NotCapturable("its cache is of another kind")
         self.length, self._is_static = int(cache.get_seq_length()), names <= _STATIC
         self.starts = _padding_of(mask, self.length + ids.shape[1], ids)
         if not self.length and not (self._is_static and self.layers[0].is_initialized):
-            self._initialize([one[:, :, :0].expand(len(ids), -1, -1, -1) for one in examples()])
+            self._initialize([example[:, :, :0].expand(len(ids), -1, -1, -1) for example in examples()])
         self.states = self._left = states_of(cache)
         self._buffer = self.states[0]
         # A sliding layer begins to drop tokens there.
         limits = [
-            one.max_cache_len if self._is_static else getattr(one, "sliding_window", inf) - 1 for one in self.layers
+            layer.max_cache_len if self._is_static else getattr(layer, "sliding_window", inf) - 1
+            for layer in self.layers
         ]
         self.limit = min(limits)
 
@@ -73,7 +74,7 @@ class PinnedCache:
             raise NotCapturable("its cache slides, or something else changes it, as beam search does")
         if self._is_static or needed <= first.shape[2]:
             return
-        if {(one.shape, one.dtype) for one in self.states} != {(first.shape, first.dtype)}:
+        if {(state.shape, state.dtype) for state in self.states} != {(first.shape, first.dtype)}:
             raise NotCapturable("its keys and values differ in shape")
         capacity = round_up(needed + max(needed // 8, GROWTH // 4), GROWTH)
         shape = torch.Size((len(self.states), *first.shape[:2], capacity, first.shape[3]))
@@ -88,10 +89,10 @@ class PinnedCache:
         """After a call."""
         self.length += count
         if self._is_static:
-            torch._foreach_add_([one.cumulative_length for one in self.layers], count)
+            torch._foreach_add_([layer.cumulative_length for layer in self.layers], count)
         else:
             self._left = list(self._buffer[..., : self.length, :].unbind())
             for layer, keys, values in zip(self.layers, self._left[::2], self._left[1::2], strict=True):
                 layer.keys, layer.values = keys, values
-        for layer in [one for one in self.layers if one.is_sliding]:
+        for layer in [layer for layer in self.layers if layer.is_sliding]:
             setattr(layer, "cumulative_length_int" if self._is_static else "cumulative_length", self.length)

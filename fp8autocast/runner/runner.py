@@ -193,7 +193,7 @@ class Runner:
 
 
 def size_of(*arguments: Any) -> Size:
-    elements = max((one.numel() for one in tensors_in(arguments)), default=1)
+    elements = max((tensor.numel() for tensor in tensors_in(arguments)), default=1)
     return Size(elements, elements)
 
 

@@ -31,14 +31,18 @@ def _regions(model: nn.Module) -> list[nn.Module]:
     """The base model of each model of transformers within it, or else the whole, without its wrappers."""
     modules, found = named_modules(model), list[Any]()
     for _, module in modules:
-        if is_pretrained(module) and has_fp8_layers(module) and not any(module in one.modules() for one in found):
+        if (
+            is_pretrained(module)
+            and has_fp8_layers(module)
+            and not any(module in pretrained.modules() for pretrained in found)
+        ):
             found.append(module)
-    regions = [one.base_model if has_fp8_layers(one.base_model) else one for one in found]
+    regions = [pretrained.base_model if has_fp8_layers(pretrained.base_model) else pretrained for pretrained in found]
     return regions or [[module for name, module in modules if not name][-1]]
 
 
 def runners_in(model: nn.Module) -> dict[Any, Runner]:
-    return {one: one._fp8_runner for one in model.modules() if isinstance(one, RunsThroughRunner)}
+    return {module: module._fp8_runner for module in model.modules() if isinstance(module, RunsThroughRunner)}
 
 
 def release_graphs(model: nn.Module) -> None:
@@ -60,7 +64,9 @@ def configure(model: nn.Module, **changes: Any) -> None:
     """Sets fields of Options. None does not take back an earlier True."""
     for region in _regions(model):
         before = region._fp8_runner.options if isinstance(region, RunsThroughRunner) else Options()
-        given = {name: one for name, one in changes.items() if not (one is None and getattr(before, name) is True)}
+        given = {
+            name: value for name, value in changes.items() if not (value is None and getattr(before, name) is True)
+        }
         if (options := dataclasses.replace(before, **given)) != before:
             runner = add_runner(region, options)
             if not isinstance(runner, DecoderRunner):
@@ -96,6 +102,8 @@ def features(model: nn.Module) -> dict[str, str]:
         reasons[UNPAD] = runner.why_padded(module) or runner.off.get(UNPAD)
         reasons[CUDA_GRAPHS] = runner.why_no_graphs(device_of(module)) or runner.off.get(CUDA_GRAPHS)
         recomputed = _recomputation(runner)
-    for module in [one for one in model.modules() if isinstance(one, Generates) and not scaled_weights(one)][:1]:
+    for module in [
+        module for module in model.modules() if isinstance(module, Generates) and not scaled_weights(module)
+    ][:1]:
         reasons[DECODING_GRAPHS] = why_decodes_eagerly(module)
     return {name: ON if why is None else f"off: {why}" for name, why in reasons.items()} | {RECOMPUTE: recomputed}

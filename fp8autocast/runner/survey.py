@@ -67,7 +67,7 @@ def _note_code(survey: Survey, forwards: list[Any], name: str) -> None:
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
     before, after = forward_hooks(module)
-    origins = [one for hook in (*before, *after) for one in _origins(hook) if not one.startswith(_DYNAMO)]
+    origins = [origin for hook in (*before, *after) for origin in _origins(hook) if not origin.startswith(_DYNAMO)]
     return has_backward_hooks(module) or not all(origin.startswith(_HARMLESS_HOOKS) for origin in origins)
 
 
@@ -78,12 +78,14 @@ def take_survey(root: nn.Module, ignored: Collection[nn.Module] = ()) -> Survey:
     seen = set(ignored)
     while waiting:
         module = waiting.pop()
-        name, children = type(module).__name__, [one for one in module._modules.values() if one is not None]
-        waiting += [one for one in children if one not in seen]
+        name, children = type(module).__name__, [child for child in module._modules.values() if child is not None]
+        waiting += [child for child in children if child not in seen]
         seen.update(children)
         if type(module) not in kinds:
             kinds.add(type(module))
-            _note_code(survey, [vars(one)["forward"] for one in type(module).__mro__ if "forward" in vars(one)], name)
+            _note_code(
+                survey, [vars(base)["forward"] for base in type(module).__mro__ if "forward" in vars(base)], name
+            )
         if callable(processor := vars(module).get("processor")):  # diffusers' attention leaves all to this
             _note_code(survey, [type(processor).__call__], type(processor).__name__)
         if module is not root and has_hooks(module):
@@ -95,7 +97,7 @@ def take_survey(root: nn.Module, ignored: Collection[nn.Module] = ()) -> Survey:
         if vars(module).get("is_causal") is False:
             survey.mixes_tokens = f"a {name} is not causal"
         is_fsdp1 = "_fsdp_wrapped_module" in module._modules or "_flat_param" in module._parameters
-        for weight in [one for one in module._parameters.values() if one is not None]:
+        for weight in [parameter for parameter in module._parameters.values() if parameter is not None]:
             if is_sharded(module, weight) or not (is_plain(weight) or type(weight) is FrozenTensor):
                 survey.sharded = "its weights are sharded, and so change their addresses"
                 survey.gathers_when_recomputed |= hasattr(weight, "ds_id")
@@ -104,5 +106,5 @@ def take_survey(root: nn.Module, ignored: Collection[nn.Module] = ()) -> Survey:
                 "its weights are sharded, and so change their addresses",
                 True,
             )
-    survey.trained = [one for one in root.parameters() if one.requires_grad]
+    survey.trained = [parameter for parameter in root.parameters() if parameter.requires_grad]
     return survey

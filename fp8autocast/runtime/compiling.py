@@ -60,7 +60,9 @@ class CompiledScales(FetchedInputs):
         self.in_use = False
         with bookkeeping():
             # `.data` has its own version counter, so the update does not invalidate what autograd saved.
-            self._live, self._gradients = (static_address(one.slots.data) for one in (tables.forward, tables.backward))
+            self._live, self._gradients = (
+                static_address(table.slots.data) for table in (tables.forward, tables.backward)
+            )
             self._discarded = static_address(torch.zeros_like(tables.forward.slots))
 
     def _owners(self) -> tuple[ModelScales, DeviceScales]:

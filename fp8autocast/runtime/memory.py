@@ -56,9 +56,9 @@ def free_bytes(device: torch.device) -> float:
 
 def set_aside(*tensors: Any) -> list[Any]:
     """Moves them to the host, unless their GPU has plenty of room."""
-    sizes = [one.nbytes for one in tensors if one is not None]
+    sizes = [tensor.nbytes for tensor in tensors if tensor is not None]
     has_room = free_bytes(tensors[0].device) > PLENTY * sum(sizes)
-    return [one if one is None or has_room else one.cpu() for one in tensors]
+    return [tensor if tensor is None or has_room else tensor.cpu() for tensor in tensors]
 
 
 class Bound:
@@ -117,7 +117,8 @@ class MemoryBudget:
 
     def watch_caller(self, outputs: Sequence[Tensor], size: Size) -> None:
         """Measures what the head and the loss take, between the module's forward and its backward."""
-        before, trained = usage(self.device), [one for one in outputs if one.requires_grad and not one.is_leaf]
+        before = usage(self.device)
+        trained = [output for output in outputs if output.requires_grad and not output.is_leaf]
 
         def on_backward(_: object) -> None:
             if before is not None and (now := usage(self.device)) is not None:
@@ -130,8 +131,8 @@ class MemoryBudget:
     def room(self, size: Size, weights: Sequence[Tensor], buffered: int, unknown: float) -> float:
         """For the module's own passes. `buffered` bytes of gradients exist already; `unknown` stands in for a caller
         that has not been measured."""
-        sizes = [(one.to_local() if hasattr(one, "to_local") else one).nbytes for one in weights]
-        missing = sum(nbytes for nbytes, one in zip(sizes, weights, strict=True) if one.grad is None)
+        sizes = [(weight.to_local() if hasattr(weight, "to_local") else weight).nbytes for weight in weights]
+        missing = sum(nbytes for nbytes, weight in zip(sizes, weights, strict=True) if weight.grad is None)
         optimizer_state = 2 * sum(sizes) if process.optimizer_steps == self._first_step else 0
         # An optimizer's step takes temporaries of the weights' size, but never while the loss has its own.
         to_come = max(missing - buffered, 0) + optimizer_state + max(self._outside(size.outside, unknown), sum(sizes))

@@ -28,7 +28,9 @@ def _updated(
     def pick_amax(histories: Tensor) -> Tensor:
         if not callable(amax_algo):
             return (largest if amax_algo == "max" else latest)(histories)
-        picked = [_checked(amax_algo(one.t().contiguous()), one[:, 0], "amax_compute_algo") for one in histories]
+        picked = [
+            _checked(amax_algo(history.t().contiguous()), history[:, 0], "amax_compute_algo") for history in histories
+        ]
         return torch.stack(picked)
 
     def pick_scale(amaxes: Tensor, scales: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ _by_parameter = WeakIdKeyDictionary()  # shares its optimizer's times, and so ou
 def _after_step(optimizer: Optimizer) -> None:
     if optimizer not in _by_optimizer:
         times = _by_optimizer[optimizer] = deque(maxlen=2)
-        _by_parameter.update({one: times for group in optimizer.param_groups for one in group["params"]})
+        _by_parameter.update({parameter: times for group in optimizer.param_groups for parameter in group["params"]})
     _by_optimizer[optimizer].append(time.time_ns())
 
 
@@ -31,4 +31,4 @@ def now() -> int:
 
 def steps_since(then: int, parameter: Tensor) -> int:
     """Up to two."""
-    return sum(one > then for one in _by_parameter.get(parameter, ()))
+    return sum(stepped_at > then for stepped_at in _by_parameter.get(parameter, ()))

@@ -109,7 +109,7 @@ class DeviceScales:
         self.device = self.forward.slots.device
         self.subsets: dict[frozenset[int], Tensor] = {}  # rows that had a recipe of their own, on the device
         with bookkeeping():
-            self.false_and_true = [self.forward.slots.new_full((1,), one, dtype=torch.int32) for one in (0, 1)]
+            self.false_and_true = [self.forward.slots.new_full((1,), flag, dtype=torch.int32) for flag in (0, 1)]
 
     def resize(self, length: int) -> None:
         self.forward.resize(length)

@@ -115,7 +115,7 @@ class PendingUpdate:
         return not any(self.ran.values()) and any(model in bound or not bound for model in self.ran)
 
     def _reduce(self, group: ProcessGroup, recipe: DelayedScaling) -> None:
-        mine = {tables: one.model for tables, one in self.recorded.items() if one.group is group}
+        mine = {tables: usage.model for tables, usage in self.recorded.items() if usage.group is group}
         if self.under_join:  # ranks may stop early, so each keeps its own scales
             return
         if self._only_evaluated(group):

@@ -29,7 +29,7 @@ class CacheBuffers(NamedTuple):
 
 def places_of(parameters: Sequence[Tensor]) -> list[tuple[int, Any]]:
     """By storage, since `weight.data = new` keeps both the parameter and its version."""
-    return [(id(one.untyped_storage()), one.storage_offset()) for one in parameters]
+    return [(id(parameter.untyped_storage()), parameter.storage_offset()) for parameter in parameters]
 
 
 class WeightCache:
@@ -49,7 +49,8 @@ class WeightCache:
 
         New buffers leave the old ones to any backward pass that is still to come, so `renew` is honoured where it can.
         """
-        old, versions = self.buffers, [0 if one.is_inference() else version(one) for one in parameters]
+        old = self.buffers
+        versions = [0 if parameter.is_inference() else version(parameter) for parameter in parameters]
         same = old is not None and [(id(storage()), offset) for storage, offset in self._sources] == places_of(
             parameters
         )
@@ -72,14 +73,16 @@ class WeightCache:
             self.buffers = CacheBuffers(
                 *map(static_address, (*data, torch.zeros(4, dtype=torch.float32, device=device)))
             )
-        self._sources = [(weakref.ref(one.untyped_storage()), one.storage_offset()) for one in parameters]
+        self._sources = [
+            (weakref.ref(parameter.untyped_storage()), parameter.storage_offset()) for parameter in parameters
+        ]
         watch_optimizers()
 
 
 def invalidate(caches: Iterable[WeightCache], only_if: Tensor | None = None) -> None:
     """Makes the next call cast again. A pending backward pass reads only the inverse scale, and is not disturbed."""
     with bookkeeping():
-        scales = [one.buffers.stats.data[Stat.SCALE : Stat.SCALE + 1] for one in caches if one.buffers]
+        scales = [cache.buffers.stats.data[Stat.SCALE : Stat.SCALE + 1] for cache in caches if cache.buffers]
         if is_capturing():
             process.held_by_graphs += scales
         if only_if is not None:
@@ -92,7 +95,7 @@ def invalidate(caches: Iterable[WeightCache], only_if: Tensor | None = None) -> 
 def invalidate_missed(refreshed: Container[WeightCache], first: bool | Tensor | None) -> None:
     """After a first micro-batch. Weights may have changed in layers too that it did not reach."""
     invalidate(
-        [one for one in WeightCache.filled if one not in refreshed], first if isinstance(first, Tensor) else None
+        [cache for cache in WeightCache.filled if cache not in refreshed], first if isinstance(first, Tensor) else None
     )
 
 

@@ -35,7 +35,7 @@ def _usable(inputs: list[Tensor], producer: int, encoding: int) -> Float8Tensor 
 
 @implements(cast_lines_op)
 def _dequantized(op: Any, inputs: list[Tensor], *rest: Any) -> Any:
-    return op([dense(one) for one in inputs], *rest)
+    return op([dense(tensor) for tensor in inputs], *rest)
 
 
 @implements(cast.cast_op)

@@ -98,12 +98,12 @@ def _views(op: Any, base: Decoded, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _collective(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Their schemas do not say what they write to. DDP and DeepSpeed broadcast all parameters at the start."""
-    values = {id(one): one.read() for one in tensors_in(args) if isinstance(one, Decoded)}
-    result = op(*tree_map_only(Decoded, lambda one: values[id(one)], args), **kwargs)
+    values = {id(tensor): tensor.read() for tensor in tensors_in(args) if isinstance(tensor, Decoded)}
+    result = op(*tree_map_only(Decoded, lambda tensor: values[id(tensor)], args), **kwargs)
     torch.distributed.Work.unbox(tree_flatten(result)[0][-1]).wait()
-    for one in tensors_in(args):
-        if id(one) in values and not torch.equal(values[id(one)], one.read()):  # type: ignore[attr-defined]
-            one.write(values[id(one)])  # type: ignore[attr-defined]
+    for tensor in tensors_in(args):
+        if id(tensor) in values and not torch.equal(values[id(tensor)], tensor.read()):  # type: ignore[attr-defined]
+            tensor.write(values[id(tensor)])  # type: ignore[attr-defined]
     return result
 
 
@@ -115,12 +115,12 @@ def on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _collective(op, args, kwargs)
     if op.is_view and not torch.compiler.is_compiling():
         return _views(op, args[0], args[1:], kwargs)
-    changed = [one for one in written_by(op, args, kwargs) if isinstance(one, Decoded)]
-    values = {id(one): one.read().clone() for one in changed}
+    changed = [tensor for tensor in written_by(op, args, kwargs) if isinstance(tensor, Decoded)]
+    values = {id(tensor): tensor.read().clone() for tensor in changed}
     args, kwargs = tree_map_only(
-        Decoded, lambda one: values[id(one)] if id(one) in values else one.read(), (args, kwargs)
+        Decoded, lambda tensor: values[id(tensor)] if id(tensor) in values else tensor.read(), (args, kwargs)
     )
     result = op(*args, **kwargs)
-    for one in changed:
-        one.write(values[id(one)])
+    for tensor in changed:
+        tensor.write(values[id(tensor)])
     return changed[0] if changed and result is values[id(changed[0])] else result

@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
     input_scale: Tensor | None  # static: [1]
 
     def to(self, device: torch.device, **options: Any) -> Encoded:
-        return Encoded(*[one if one is None else one.to(device, **options) for one in self])  # type: ignore[arg-type]
+        return Encoded(*[tensor if tensor is None else tensor.to(device, **options) for tensor in self])  # type: ignore[arg-type]
 
 
 def scheme_of(encoded: Encoded) -> str:

@@ -172,7 +172,9 @@ class Float8Tensor(Tensor):
         return Float8Tensor(inner["fp8_data"], inner["scale_inv"], **dict(fields))
 
     def _stable_hash_for_caching(self) -> str:
-        parts = [(one.shape, one.stride(), one.dtype, one.device) for one in (self.fp8_data, self.scale_inv)]
+        parts = [
+            (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in (self.fp8_data, self.scale_inv)
+        ]
         return repr((parts, self.requires_grad, self.__tensor_flatten__()[1]))
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -115,7 +115,7 @@ class FrozenTensor(Decoded):
         if not isinstance(values, FrozenTensor) or (values.device == self.device and self._is_stored_like(values)):
             if getattr(values, "fp8_data", None) is not self.fp8_data:  # as it is after `weight.data += change`
                 self.write(values)
-            new = self.mapped(lambda one: one.to(values.device)).replaced(dtype=values.dtype)
+            new = self.mapped(lambda tensor: tensor.to(values.device)).replaced(dtype=values.dtype)
         TENSOR_DATA.__set__(self, new)
         vars(self).update({name: vars(new)[name] for name in ("fp8_data", "scale", "transposed", "is_part")})
 
@@ -123,7 +123,7 @@ class FrozenTensor(Decoded):
         """FSDP1 and ZeRO-3 keep the values in flat buffers of their own, and point the parameter there."""
         message = "A frozen weight was flattened, as FSDP1 and ZeRO-3 do, and now runs decoded; FSDP2 keeps it in FP8."
         warnings.warn(message, FP8Warning, stacklevel=1)
-        others = {name: one for name, one in vars(self).items() if name not in FrozenTensor.__annotations__}
+        others = {name: value for name, value in vars(self).items() if name not in FrozenTensor.__annotations__}
         torch.utils.swap_tensors(self, nn.Parameter(plain(values), self.requires_grad))
         vars(self).update(others)
 
@@ -154,7 +154,9 @@ class FrozenTensor(Decoded):
 
     def _stable_hash_for_caching(self) -> str:
         names, fields = self.__tensor_flatten__()
-        return repr(([(getattr(self, one).shape, getattr(self, one).stride()) for one in names], self.device, fields))
+        return repr(
+            ([(getattr(self, name).shape, getattr(self, name).stride()) for name in names], self.device, fields)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _unpickled, (isinstance(self, nn.Parameter), *self._fields().values())
@@ -198,12 +200,12 @@ def _alias(op: Any, x: FrozenTensor, *layout: Any, **_: Any) -> Any:
 
 
 def _moved(op: Any, x: FrozenTensor, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    return x.mapped(lambda one: op(one, *args, **options)) if dtype in (None, x.dtype) else NotImplemented
+    return x.mapped(lambda tensor: op(tensor, *args, **options)) if dtype in (None, x.dtype) else NotImplemented
 
 
 def _record_stream(op: Any, x: FrozenTensor, stream: Any) -> None:
-    for one in x.stored():
-        op(one, stream)
+    for tensor in x.stored():
+        op(tensor, stream)
 
 
 def _slice(op: Any, x: FrozenTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:

@@ -29,7 +29,7 @@ def _amax_for_each_scale(values: Tensor, scale: Tensor) -> Tensor:
 
 def fingerprint(*tensors: Tensor) -> int:
     """Of their bytes, which are a multiple of four. It is quick on any device, and no defence against an attacker."""
-    words = [one.contiguous().view(-1).view(torch.int32).sum(dtype=torch.int64) for one in tensors]
+    words = [tensor.contiguous().view(-1).view(torch.int32).sum(dtype=torch.int64) for tensor in tensors]
     return hash(tuple(torch.stack(words).tolist()))
 
 
@@ -50,8 +50,8 @@ def rewritten(data: Tensor, scale: Tensor, values: Tensor, dtype: torch.dtype) -
     """
     if data.dim() == 3:  # one expert at a time, since the temporaries are large
         experts = [rewritten(*each, dtype) for each in zip(data, scale, values, strict=True)]
-        stacked = torch.stack([one.view(torch.uint8) for one, _ in experts]).view(data.dtype)
-        return stacked, torch.stack([one for _, one in experts])
+        stacked = torch.stack([data.view(torch.uint8) for data, _ in experts]).view(data.dtype)
+        return stacked, torch.stack([scale for _, scale in experts])
     before, granularity = decode(data, scale).to(dtype).to(values.dtype), stored_granularity(data, scale)
     moved = ((values - before).abs() > before.abs() / 2**MANTISSA_BITS).float().mean()
     if moved > MOSTLY and granularity != Granularity.TENSOR:

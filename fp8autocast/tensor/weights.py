@@ -72,10 +72,12 @@ class ShardedWeight(Tensor):
             for tensor in written_by(op, args, kwargs or {}):
                 if isinstance(tensor, cls):
                     tensor.writes[0] += 1
-        plain_args, plain_kwargs = tree_map_only(cls, lambda one: one.plain, (args, kwargs or {}))
+        plain_args, plain_kwargs = tree_map_only(cls, lambda tensor: tensor.plain, (args, kwargs or {}))
         result = op(*plain_args, **plain_kwargs)
         if op.is_view or op.overloadpacket in _ALIASES:
-            return tree_map_only(Tensor, lambda one: ShardedWeight(one, args[0].writes, args[0].name_in_module), result)
+            return tree_map_only(
+                Tensor, lambda tensor: ShardedWeight(tensor, args[0].writes, args[0].name_in_module), result
+            )
         return ShardedWeight(result, None, args[0].name_in_module) if op.overloadpacket in _COPIES else result
 
 
@@ -155,8 +157,8 @@ def stack_alike(weights: Sequence[Tensor]) -> bool:
     if len(weights) == 1:
         return True
     if isinstance(first, GatheredWeight) and first.in_fp8:
-        return all([isinstance(one, GatheredWeight) and one.in_fp8 and one.stack_agrees for one in weights])
-    return all([one.dtype == first.dtype and not isinstance(one, Float8Tensor) for one in weights])
+        return all([isinstance(weight, GatheredWeight) and weight.in_fp8 and weight.stack_agrees for weight in weights])
+    return all([weight.dtype == first.dtype and not isinstance(weight, Float8Tensor) for weight in weights])
 
 
 torch.serialization.add_safe_globals([ShardedWeight])

@@ -60,8 +60,8 @@ def _fill(op: Any, x: Tensor, value: Any = 0) -> Tensor:
     if not isinstance(x, Float8Tensor):
         return op(x, dense(value))
     _require_writable(op, x)
-    one = x.scale_inv.new_empty(()).fill_(dense(value))
-    return _overwrite(x, *quantized(one, encoding_of(x.fp8_data.dtype), None))
+    scalar = x.scale_inv.new_empty(()).fill_(dense(value))
+    return _overwrite(x, *quantized(scalar, encoding_of(x.fp8_data.dtype), None))
 
 
 @implements(aten.index_put_.default)
@@ -75,18 +75,18 @@ def _index_put(op: Any, x: Tensor, indices: Sequence[Any], values: Tensor, accum
 
 @implements(aten.cat.default)
 def _cat(op: Any, parts: Sequence[Any], dim: int = 0) -> Tensor:
-    forms = {(one.dtype, one.fp8_data.dtype, one.axis) if isinstance(one, Float8Tensor) else None for one in parts}
+    forms = {(part.dtype, part.fp8_data.dtype, part.axis) if isinstance(part, Float8Tensor) else None for part in parts}
     if len(forms) > 1:
         raise unsupported(op, "its parts are not all Float8Tensors of one dtype, FP8 type and axis")
     first = parts[0]
     if has_scales_along(first, dim):
-        scale_inv = op([one.scale_inv for one in parts], dim)
-    elif all(one.scale_inv is first.scale_inv for one in parts):
+        scale_inv = op([part.scale_inv for part in parts], dim)
+    elif all(part.scale_inv is first.scale_inv for part in parts):
         scale_inv = first.scale_inv.clone()
     else:
-        whole = op([dense(one, torch.float32) for one in parts], dim)
-        coarsest = torch.stack([one.scale_inv for one in parts]).amax(0)
+        whole = op([dense(part, torch.float32) for part in parts], dim)
+        coarsest = torch.stack([part.scale_inv for part in parts]).amax(0)
         fitted = refit(whole, amax_of(whole, first.axis), coarsest, first.fp8_data.dtype)
         return first._with(*fitted, _read_only=False, _agreed_in="")
-    data = op([one.fp8_data.view(torch.uint8) for one in parts], dim).view(first.fp8_data.dtype)
+    data = op([part.fp8_data.view(torch.uint8) for part in parts], dim).view(first.fp8_data.dtype)
     return first._with(data, scale_inv, _read_only=False)

@@ -89,8 +89,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an op changes in place."""
-    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
-    names = [one.name for one in op._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    names = [
+        argument.name
+        for argument in op._schema.arguments
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
     return tree_leaves([given.get(name) for name in names])
 
 
@@ -128,7 +132,7 @@ def has_global_readers() -> bool:
     kinds = "forward", "forward_pre", "backward", "backward_pre"
     tables = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
     return any(
-        not isinstance(getattr(hook, "__self__", None), ModuleTracker) for one in tables for hook in one.values()
+        not isinstance(getattr(hook, "__self__", None), ModuleTracker) for hooks in tables for hook in hooks.values()
     )
 
 

@@ -23,7 +23,7 @@ def _tag_inside_autograd_functions() -> None:
 
     def tag_ours_too(region: Any, is_sac: bool) -> Any:
         region = tag_nodes(region, is_sac)
-        graphs = [one.graph for one in region.modules() if hasattr(one, "graph")]
+        graphs = [module.graph for module in region.modules() if hasattr(module, "graph")]
         if is_sac or not any(str(node.target).startswith("fp8autocast.") for graph in graphs for node in graph.nodes):
             return region
         for call in region.graph.nodes:
@@ -99,7 +99,7 @@ def wrap_checkpoints(new_call: Callable[[], Checkpointed], instead: Callable[[],
         # Without an input that trains, a reentrant checkpoint gives no gradient at all.
         if (
             cls is reentrant
-            and any(getattr(one, "requires_grad", False) for one in inputs)
+            and any(getattr(value, "requires_grad", False) for value in inputs)
             and (plain := instead()) is not None
         ):
             with plain:

@@ -28,11 +28,11 @@ def parallel_style(layer: nn.Module) -> tuple[str, str, bool] | None:
     prepare, finish = _style_function(before, "input_fn"), _style_function(after, "output_fn")
     if prepare is None or finish is None or has_backward_hooks(layer) or has_own_forward(layer):
         return None
-    style = next((one for one in (COLWISE, ROWWISE) if f"{one}." in prepare.func.__qualname__), None)
+    style = next((style for style in (COLWISE, ROWWISE) if f"{style}." in prepare.func.__qualname__), None)
     if style is None:
         return None
     layouts, is_local = finish.args if style == COLWISE else (prepare.args[0], True)
-    by_features = [getattr(one, "dim", None) for one in layouts] == [-1] and is_local
+    by_features = [getattr(layout, "dim", None) for layout in layouts] == [-1] and is_local
     return style, f"{prepare.func.__qualname__}{prepare.args}", by_features
 
 

@@ -62,14 +62,14 @@ class _EfficientAttention(torch.autograd.Function):
 def _on_gpu(q: Tensor, k: Tensor, v: Tensor, layout: Any, scale: float, window: int | None, dropout: float) -> Tensor:
     ends, longest = layout.ends, len(layout.longest)
     width, widest = v.shape[2], round_up(max(q.shape[2], v.shape[2]), 8)
-    q, k, v = (one if one.shape[2] == widest else F.pad(one, (0, widest - one.shape[2])) for one in (q, k, v))
+    q, k, v = (heads if heads.shape[2] == widest else F.pad(heads, (0, widest - heads.shape[2])) for heads in (q, k, v))
     if q.itemsize == 2 and widest <= MAX_FLASH_WIDTH:
         sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         out = torch.ops.aten._flash_attention_forward(
             q, k, v, ends, ends, longest, longest, dropout, True, False, scale=scale, **sides
         )[0]
     else:
-        k, v = (one.repeat_interleave(q.shape[1] // one.shape[1], 1) for one in (k, v))
+        k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
         options = {"scale": scale, "window_size": window}
         out = _EfficientAttention.apply(q[None], k[None], v[None], ends, longest, dropout, options).squeeze(0)
     return out if width == widest else out[..., :width]
@@ -79,7 +79,7 @@ def _reference(
     q: Tensor, k: Tensor, v: Tensor, layout: Any, scale: float, window: int | None, dropout: float
 ) -> Tensor:
     outputs, sizes = [], [end - start for start, end in itertools.pairwise(layout.ends.tolist()) if end > start]
-    for query, key, value in zip(*[one.transpose(0, 1)[None].split(sizes, 2) for one in (q, k, v)], strict=True):
+    for query, key, value in zip(*[heads.transpose(0, 1)[None].split(sizes, 2) for heads in (q, k, v)], strict=True):
         length, mask = query.shape[2], None
         if window is not None and window < length:
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
@@ -94,7 +94,7 @@ def packed_attention(
 ) -> Tensor:
     """All are [tokens, heads, width]. A token sees those before it in its sequence, `window` at most with itself."""
     dtype = autocast_dtype(q) or q.dtype
-    q, k, v = (one.to(dtype) for one in (q, k, v if layout.sees is None else v * layout.sees))
+    q, k, v = (heads.to(dtype) for heads in (q, k, v if layout.sees is None else v * layout.sees))
     return (_on_gpu if q.is_cuda else _reference)(q, k, v, layout, scale, window, dropout)
 
 
@@ -115,7 +115,7 @@ def _attend(
     scale, dropout = kwargs.get("scaling") or query.shape[3] ** -0.5, kwargs.get("dropout", 0.0)
     if isinstance(layout, FixedCache):
         return layout.attend(query, key, value, scale, dropout), None
-    q, k, v = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))
+    q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
     return packed_attention(q, k, v, layout, scale, kwargs.get("sliding_window") or None, dropout)[None], None
 
 

@@ -31,7 +31,7 @@ def _add_callback_to(trainer: Any, settings: dict[str, Any]) -> None:
 
         call = inspect.signature(original).bind(*args, **kwargs)
         callbacks = list(call.arguments.get("callbacks") or ())
-        if not any(one is FP8Callback or isinstance(one, FP8Callback) for one in callbacks):
+        if not any(callback is FP8Callback or isinstance(callback, FP8Callback) for callback in callbacks):
             call.arguments["callbacks"] = [*callbacks, FP8Callback(**settings["options"])]
         Path(settings["sign"]).touch()
         original(*call.args, **call.kwargs)
@@ -66,7 +66,7 @@ def _say_if_no_trainer(settings: dict[str, Any]) -> None:
 
 
 def _run_hidden_namesake() -> None:
-    others = [one for one in sys.path if Path(one).resolve() != Path(__file__).resolve().parent]
+    others = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     if (spec := importlib.machinery.PathFinder.find_spec(__name__, others)) and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 

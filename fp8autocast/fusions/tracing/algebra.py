@@ -108,7 +108,7 @@ class Algebra:
         """Raises unless every step is arithmetic on single tokens, in `narrowest` or in a wider type."""
         self._formulas: dict[Node, Formula] = {}
         self._dtypes = narrowest, torch.float32, torch.float64
-        aliased = {one for step in steps if may_share_memory(step) for one in (step, step.args[0])}
+        aliased = {node for step in steps if may_share_memory(step) for node in (step, step.args[0])}
         for step in steps:
             if step.in_place and (step.args[0] in aliased or getattr(step.args[0], "op", INPUT) in (INPUT, TENSOR)):
                 raise _not_fusable(f"changes a tensor in place with {step.op}")

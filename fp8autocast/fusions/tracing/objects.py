@@ -79,7 +79,7 @@ def selected_function(callee: Any, module: nn.Module) -> FunctionType | None:
     if not forward.__module__.startswith("kernels.") or "func" not in forward.__code__.co_freevars:
         return None
     found = forward.__closure__[forward.__code__.co_freevars.index("func")].cell_contents
-    return None if any([has_hooks(one) for one in ours]) else selected_function(found, module)
+    return None if any([has_hooks(layer) for layer in ours]) else selected_function(found, module)
 
 
 def is_safe_to_compare(value: object) -> bool:

@@ -127,7 +127,7 @@ class Recorder:
             what = behind(value)
             return what.node if isinstance(what, Computed) else what
         if type(value) is dict:
-            return [self.as_nodes(one) for one in value.values()]
+            return [self.as_nodes(entry) for entry in value.values()]
         return type(value)(map(self.as_nodes, value)) if type(value) in (list, tuple) else value
 
     def add(self, node: Node, trusted: bool = True) -> Any:
@@ -140,12 +140,12 @@ class Recorder:
         return self.add(Node(CALL, self.as_nodes(operands), effect=what, callee=callee), trusted=False)
 
     def operator(self, name: str, *operands: Any) -> Any:
-        reals = [what for one in operands if is_stand_in(one) and isinstance(what := behind(one), Real)]
+        reals = [what for operand in operands if is_stand_in(operand) and isinstance(what := behind(operand), Real)]
         if name == "contains" and reals and behind(operands[0]) is reals[0]:
             return operands[1] in self.elements(operands[0])
-        known = all(is_constant(one) or (is_stand_in(one) and behind(one) in reals) for one in operands)
-        if name in ("eq", "ne") and known and all(objects.is_safe_to_compare(one.value) for one in reals):
-            a, b = (behind(one).value if is_stand_in(one) else one for one in operands)  # type: ignore[union-attr]
+        known = all(is_constant(operand) or (is_stand_in(operand) and behind(operand) in reals) for operand in operands)
+        if name in ("eq", "ne") and known and all(objects.is_safe_to_compare(real.value) for real in reals):
+            a, b = (behind(operand).value if is_stand_in(operand) else operand for operand in operands)  # type: ignore[union-attr]
             return (a == b) == (name == "eq")
         return self.apply(name, operands, {})
 
@@ -155,10 +155,13 @@ class Recorder:
         args, kwargs = torch_ops.named(op, args, kwargs)
         in_place |= kwargs.pop("inplace", False) is not False
         node = Node(
-            op, self.as_nodes(args), {name: self.as_nodes(one) for name, one in kwargs.items()}, in_place=in_place
+            op,
+            self.as_nodes(args),
+            {name: self.as_nodes(argument) for name, argument in kwargs.items()},
+            in_place=in_place,
         )
-        parts = [behind(one) for one in _flattened([args, list(kwargs.values())]) if is_stand_in(one)]
-        if "out" in kwargs or not all(isinstance(one, Computed) and one.trusted for one in parts):
+        parts = [behind(argument) for argument in _flattened([args, list(kwargs.values())]) if is_stand_in(argument)]
+        if "out" in kwargs or not all(isinstance(part, Computed) and part.trusted for part in parts):
             node.effect = f"applies {op} to something other than tensors and numbers"
         elif not in_place and (simpler := self._simplified(node, args)) is not None:
             return simpler
@@ -210,4 +213,4 @@ class Recorder:
 def _flattened(value: Any) -> list[Any]:
     if type(value) is slice:
         return _flattened([value.start, value.stop, value.step])
-    return [one for part in value for one in _flattened(part)] if type(value) in (list, tuple) else [value]
+    return [leaf for part in value for leaf in _flattened(part)] if type(value) in (list, tuple) else [value]

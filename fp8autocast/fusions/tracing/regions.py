@@ -28,9 +28,9 @@ def _filled(value: Any, found: Mapping[Variable, Any]) -> Any:
     if type(value) is slice:
         return slice(*_filled((value.start, value.stop, value.step), found))
     if type(value) is dict:
-        return {key: _filled(one, found) for key, one in value.items()}
+        return {key: _filled(entry, found) for key, entry in value.items()}
     if type(value) in (tuple, list):
-        return type(value)(_filled(one, found) for one in value)
+        return type(value)(_filled(entry, found) for entry in value)
     return found[value] if type(value) is Variable else value
 
 
@@ -54,23 +54,25 @@ class Region:
         tracer = Tracer(None, autocast, Settings(lambda _: False))
         tracer.begin(trace := Trace(Node(INPUT, dtype=x.dtype, width=x.width)), [])
         values: list[Any] = [trace.input, *inputs]
-        for at, one in enumerate(inputs):
-            if type(one) is TensorKind:
-                shape = (one.width,) if one.is_vector else None
-                values[1 + at] = Node(TENSOR, (shape,), dtype=one.dtype, width=one.width, path=(str(at),))
-        values = [StandIn(tracer, Computed(one, True)) if type(one) is Node else one for one in values]
+        for at, operand in enumerate(inputs):
+            if type(operand) is TensorKind:
+                shape = (operand.width,) if operand.is_vector else None
+                values[1 + at] = Node(TENSOR, (shape,), dtype=operand.dtype, width=operand.width, path=(str(at),))
+        values = [StandIn(tracer, Computed(value, True)) if type(value) is Node else value for value in values]
         found = dict(zip(self.parameters, values, strict=True))
         try:
-            for one in self.statements:
-                args, kwargs = _filled(one.args, found), _filled(one.kwargs, found)
-                if one.function is RETURN:
+            for statement in self.statements:
+                args, kwargs = _filled(statement.args, found), _filled(statement.kwargs, found)
+                if statement.function is RETURN:
                     trace.result = tracer.as_nodes(args[0])
-                elif one.function is UNPACK:
-                    parts = tracer.elements(args[0], len(one.targets)) if is_stand_in(args[0]) else args[0]
-                    found.update(zip(one.targets, parts, strict=True))
+                elif statement.function is UNPACK:
+                    parts = tracer.elements(args[0], len(statement.targets)) if is_stand_in(args[0]) else args[0]
+                    found.update(zip(statement.targets, parts, strict=True))
                 else:
-                    name = torch_ops.name_of(one.function)
-                    found[one.targets[0]] = tracer.apply(name, args, kwargs) if name else one.function(*args, **kwargs)
+                    name = torch_ops.name_of(statement.function)
+                    found[statement.targets[0]] = (
+                        tracer.apply(name, args, kwargs) if name else statement.function(*args, **kwargs)
+                    )
         except (Stop, Exception):
             raise NotFusable("it cannot be followed") from None
         trace.require_complete_and_pure()
@@ -79,21 +81,28 @@ class Region:
 
 def cut_out(statements: Block, x: Variable, result: Any) -> tuple[Region, tuple[Variable, ...]]:
     """The statements as a region of x, and its further inputs."""
-    own = [target for one in statements for target in one.targets]
-    inputs = dict.fromkeys(value for one in statements for value in one.operands() if value != x and value not in own)
-    names = {one: Variable(f"r{at}") for at, one in enumerate([x, *inputs, *own])}
+    own = [target for statement in statements for target in statement.targets]
+    inputs = dict.fromkeys(
+        value for statement in statements for value in statement.operands() if value != x and value not in own
+    )
+    names = {variable: Variable(f"r{at}") for at, variable in enumerate([x, *inputs, *own])}
     renamed = [
-        Statement(_filled(one.targets, names), one.function, _filled(one.args, names), _filled(one.kwargs, names))
-        for one in [*statements, Statement((), RETURN, (result,))]
+        Statement(
+            _filled(statement.targets, names),
+            statement.function,
+            _filled(statement.args, names),
+            _filled(statement.kwargs, names),
+        )
+        for statement in [*statements, Statement((), RETURN, (result,))]
     ]
-    parameters = [names[one] for one in (x, *inputs)]
+    parameters = [names[variable] for variable in (x, *inputs)]
     return Region(repr(renamed), as_function("region", parameters, renamed), parameters, renamed), tuple(inputs)
 
 
 def escapes(statements: Collection[Statement], results: Collection[Variable], block: Block) -> bool:
     """Whether the rest of the block reads anything of theirs but the results."""
-    private = [target for one in statements for target in one.targets if target not in results]
-    return any(reader not in statements for one in private for reader in readers(one, block))
+    private = [target for statement in statements for target in statement.targets if target not in results]
+    return any(reader not in statements for variable in private for reader in readers(variable, block))
 
 
 def between(x: Variable, results: Collection[Variable], block: Block, ops: Collection[str]) -> Block | None:
@@ -103,14 +112,14 @@ def between(x: Variable, results: Collection[Variable], block: Block, ops: Colle
     """
     for follows_reads in (True, False):
         reached, needed, found = {x}, set(results), list[Statement]()
-        for one in block:
-            if not reached.isdisjoint(one.operands()) and (follows_reads or one.kind is not Kind.READ):
-                reached.update(one.targets)
-        for one in reversed(block):
-            if not (needed & reached).isdisjoint(set(one.targets) - {x}):
-                found.insert(0, one)
-                needed.update(one.operands())
-        is_plain = all(one.op in ops and one.kind is not Kind.EFFECT for one in found)
+        for statement in block:
+            if not reached.isdisjoint(statement.operands()) and (follows_reads or statement.kind is not Kind.READ):
+                reached.update(statement.targets)
+        for statement in reversed(block):
+            if not (needed & reached).isdisjoint(set(statement.targets) - {x}):
+                found.insert(0, statement)
+                needed.update(statement.operands())
+        is_plain = all(statement.op in ops and statement.kind is not Kind.EFFECT for statement in found)
         if found and is_plain and reached.issuperset(results) and not escapes(found, results, block):
             return found
     return None
@@ -119,12 +128,14 @@ def between(x: Variable, results: Collection[Variable], block: Block, ops: Colle
 def replace(old: Collection[Statement], new: Statement, block: Block, past_effects: bool = False) -> bool:
     """Puts `new` where its operands exist and its results are not yet read. False if there is no such place."""
     places, needed = sorted(map(block.index, old)), set(new.operands())
-    span, rest = block[places[0] : places[-1] + 1], [one for one in block if one not in old]
-    ready = [at + 1 for at, one in enumerate(rest) if not needed.isdisjoint(one.targets)]
+    span, rest = block[places[0] : places[-1] + 1], [statement for statement in block if statement not in old]
+    ready = [at + 1 for at, statement in enumerate(rest) if not needed.isdisjoint(statement.targets)]
     at = max([places[0], *ready])
     # Dropout must draw its numbers in the same order.
-    reorders = any(one.op == "dropout" for one in old) and any(one.kind is Kind.PURE for one in set(span) - set(old))
-    if reorders or any(readers(one, rest[:at]) for one in new.targets):
+    reorders = any(statement.op == "dropout" for statement in old) and any(
+        statement.kind is Kind.PURE for statement in set(span) - set(old)
+    )
+    if reorders or any(readers(target, rest[:at]) for target in new.targets):
         return False
     if not past_effects and has_effect(block, span[0], span[-1]):
         return False
@@ -142,11 +153,11 @@ def _remembered(prove: Callable[..., Any], region: Region, *given: Any) -> Any:
 
 def _proved(region: Region, _text: str, prove: Callable[..., Any], *given: Any) -> Any:
     kinds = []
-    for one in given:
-        if isinstance(one, Tensor) and one.dim() and not one.is_nested:
-            kinds.append(TensorKind(one.dtype, int(one.shape[-1]), one.dim() == 1))
-        elif is_constant(one) or type(one) is TensorKind:
-            kinds.append(one)
+    for value in given:
+        if isinstance(value, Tensor) and value.dim() and not value.is_nested:
+            kinds.append(TensorKind(value.dtype, int(value.shape[-1]), value.dim() == 1))
+        elif is_constant(value) or type(value) is TensorKind:
+            kinds.append(value)
         else:
             return None
     return _remembered(prove, region, *kinds)

@@ -36,7 +36,7 @@ def is_containable(code: CodeType) -> bool:
         catches = step.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START"
         if writes_closure or catches or step.opname not in KNOWN_OPCODES:
             return False
-    return all(is_containable(one) for one in code.co_consts if isinstance(one, CodeType))
+    return all(is_containable(constant) for constant in code.co_consts if isinstance(constant, CodeType))
 
 
 class IdentityTest(NamedTuple):
@@ -59,7 +59,7 @@ def _identity_tests(code: CodeType) -> dict[int | None, list[IdentityTest]]:
         start, last = end, steps[end - 1]
         while start and (lines[steps[start - 1].offset] == line or not steps[start - 1].opname.startswith(_ENDS)):
             start -= 1
-        stored = [one.argval for one in steps[start:end] if one.opname.startswith("STORE_")]
+        stored = [instruction.argval for instruction in steps[start:end] if instruction.opname.startswith("STORE_")]
         # The usual `name is None` reads nothing else.
         alone = against_none and last.opname.startswith(_LOADS) and not (stored or steps[end].is_jump_target)
         found.setdefault(line, []).append(IdentityTest([last] if alone else steps[start:end], against_none))
@@ -76,15 +76,21 @@ def identity_tests_at(code: CodeType, offset: int) -> list[IdentityTest]:
     """Those whose operand the instruction there may be computing."""
     tests = [test for on_line in _identity_tests(code).values() for test in on_line]
     # A running instruction's offset may be that of the caches after it.
-    running = max(one.offset for one in _instructions(code) if one.offset <= offset)
+    running = max(instruction.offset for instruction in _instructions(code) if instruction.offset <= offset)
     return [test for test in tests if any(step.offset == running for step in test.steps)]
 
 
 def unpacks_into_a_call() -> bool:
     """Whether the innermost contained function is at the star of `f(*a, b)` or `f((*a, b))`, and so keeps no tuple."""
     frame = contained_frames()[0]
-    running = max(one.offset for one in _instructions(frame.f_code) if one.offset <= frame.f_lasti)
-    names = [one.opname for one in _instructions(frame.f_code) if one.offset >= running and one.opname != "PUSH_NULL"]
+    running = max(
+        instruction.offset for instruction in _instructions(frame.f_code) if instruction.offset <= frame.f_lasti
+    )
+    names = [
+        instruction.opname
+        for instruction in _instructions(frame.f_code)
+        if instruction.offset >= running and instruction.opname != "PUSH_NULL"
+    ]
     ends = (at for at, name in enumerate(names) if name in ("LIST_TO_TUPLE", "CALL_INTRINSIC_1", "BUILD_LIST"))
     end = next(ends, None) if names[0] == "LIST_EXTEND" else None
     return end is not None and names[end] != "BUILD_LIST" and names[end + 1].startswith(("CALL", "PRECALL"))
@@ -98,9 +104,13 @@ def is_keyword_dictionary(value: object) -> bool:
 
 def _read_by(steps: list[dis.Instruction], frame: FrameType) -> tuple[list[Any], list[str]]:
     """The values of the variables, and the names of the attributes."""
-    names = [one.argval for one in steps if one.opname.startswith((*_LOADS, "STORE_FAST_LOAD"))]
-    variables = [frame.f_locals.get(name) for one in names for name in (one if isinstance(one, tuple) else [one])]
-    return variables, [one.argval for one in steps if one.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    names = [instruction.argval for instruction in steps if instruction.opname.startswith((*_LOADS, "STORE_FAST_LOAD"))]
+    variables = [
+        frame.f_locals.get(name) for loaded in names for name in (loaded if isinstance(loaded, tuple) else [loaded])
+    ]
+    return variables, [
+        instruction.argval for instruction in steps if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    ]
 
 
 class _Globals(dict[str, Any]):
@@ -116,7 +126,7 @@ def contained(
     code: CodeType, look_up: Callable[[str], Any], cells: list[Any], defaults: tuple[Any, ...], keywords: dict[str, Any]
 ) -> FunctionType:
     """The code as a function whose globals and builtins all come from `look_up`."""
-    function = FunctionType(code, _Globals(look_up), None, defaults, tuple(CellType(one) for one in cells))
+    function = FunctionType(code, _Globals(look_up), None, defaults, tuple(CellType(value) for value in cells))
     function.__kwdefaults__ = keywords
     return function
 

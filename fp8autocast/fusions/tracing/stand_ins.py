@@ -53,7 +53,7 @@ def _tracer(stand_in: StandIn) -> Handler:
 @functools.lru_cache(4096)
 def _unpacked_count(code: CodeType, offset: int) -> int | None:
     """How many values the code unpacks there: 2 for `a, b = pair`, -1 for `*shape`, and None for a loop."""
-    running = [one for one in dis.get_instructions(code) if one.offset <= offset][-1]
+    running = [instruction for instruction in dis.get_instructions(code) if instruction.offset <= offset][-1]
     if running.opname == "UNPACK_SEQUENCE":
         return running.argval
     return -1 if running.opname in ("LIST_EXTEND", "CALL_FUNCTION_EX") else None
@@ -112,7 +112,7 @@ _ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_
 _OTHERS = {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "contains")}
 _OTHERS |= {"invert": "bitwise_not", "setitem": "index_put_"}
 OPERATORS: dict[str, Callable[..., Any]] = {}  # Python's, by the names of torch's that the tracer is told
-for _python, _torch in (_ARITHMETIC | _OTHERS | {f"i{key}": f"{one}_" for key, one in _ARITHMETIC.items()}).items():
+for _python, _torch in (_ARITHMETIC | _OTHERS | {f"i{key}": f"{op}_" for key, op in _ARITHMETIC.items()}).items():
     setattr(StandIn, f"__{_python}__", _operator(_torch))
     OPERATORS[_torch] = getattr(operator, f"__{_python}__")
 for _python, _torch in _ARITHMETIC.items():

@@ -86,11 +86,15 @@ def every(block: Block) -> Iterator[Statement]:
 
 def readers(variable: Variable, block: Block) -> list[Statement]:
     """One for each time that it is read."""
-    return [statement for statement in every(block) for one in statement.operands() if one == variable]
+    return [statement for statement in every(block) for operand in statement.operands() if operand == variable]
 
 
 def source_of(value: Any, block: Block) -> Statement | None:
-    return next((one for one in block if value in one.targets), None) if type(value) is Variable else None
+    return (
+        next((statement for statement in block if value in statement.targets), None)
+        if type(value) is Variable
+        else None
+    )
 
 
 def only_reader(variable: Variable, block: Block) -> Statement | None:
@@ -101,12 +105,14 @@ def only_reader(variable: Variable, block: Block) -> Statement | None:
 
 def has_effect(block: Block, first: Statement, last: Statement) -> bool:
     """Whether anything between the two may do more than compute."""
-    return any(one.kind is Kind.EFFECT for one in block[block.index(first) + 1 : block.index(last)])
+    return any(statement.kind is Kind.EFFECT for statement in block[block.index(first) + 1 : block.index(last)])
 
 
 def join_methods(block: Block) -> None:
     """`method = x.view; y = method(shape)` becomes one statement, in place."""
-    for call in [one for one in block if type(one.function) is Variable and one.kind is not Kind.EFFECT]:
+    for call in [
+        statement for statement in block if type(statement.function) is Variable and statement.kind is not Kind.EFFECT
+    ]:
         read = source_of(call.function, block)
         is_method = read is not None and read.function is getattr and len(read.args) == 2 and is_name(read.args[1])
         if read is not None and is_method and readers(call.function, block) == [call]:
@@ -120,15 +126,17 @@ def _expression(value: Any, names: Namespace) -> str:
     if type(value) is slice:
         return f"slice{_expression((value.start, value.stop, value.step), names)}"
     if type(value) is dict:
-        return "{" + ", ".join(f"{names.literal(key)}: {_expression(one, names)}" for key, one in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{names.literal(key)}: {_expression(entry, names)}" for key, entry in value.items()) + "}"
+        )
     if type(value) in (tuple, list):
-        parts = ", ".join(_expression(one, names) for one in value)
+        parts = ", ".join(_expression(entry, names) for entry in value)
         return f"[{parts}]" if type(value) is list else f"({parts}{',' * (len(value) == 1)})"
     return names.literal(value)
 
 
 def _value_of(statement: Statement, names: Namespace) -> str:
-    function, args = statement.function, [_expression(one, names) for one in statement.args]
+    function, args = statement.function, [_expression(argument, names) for argument in statement.args]
     if isinstance(function, Reader):
         return function.if_present.format(*args)
     if type(function) is str:
@@ -136,7 +144,7 @@ def _value_of(statement: Statement, names: Namespace) -> str:
     if function is getattr and len(args) == 2 and type(statement.args[0]) is Variable and is_name(statement.args[1]):
         return f"{args[0]}.{statement.args[1]}"
     if all(map(is_name, statement.kwargs)):
-        args += [f"{name}={_expression(one, names)}" for name, one in statement.kwargs.items()]
+        args += [f"{name}={_expression(argument, names)}" for name, argument in statement.kwargs.items()]
     else:
         args.append("**" + _expression(statement.kwargs, names))
     if type(function) is Method:
@@ -148,10 +156,12 @@ def _value_of(statement: Statement, names: Namespace) -> str:
 
 def _lines(block: Block, alive: set[Variable], names: Namespace) -> Iterator[str]:
     """Each variable is deleted after its last use, so that no tensor lives longer than in the original forward."""
-    last_use = {one: at for at, outer in enumerate(block) for inner in every([outer]) for one in inner.operands()}
+    last_use = {
+        variable: at for at, outer in enumerate(block) for inner in every([outer]) for variable in inner.operands()
+    }
     for at, statement in enumerate(block):
-        if dead := {one for one in alive if last_use.get(one, -1) < at}:
-            yield "del " + ", ".join(sorted(one.name for one in dead))
+        if dead := {variable for variable in alive if last_use.get(variable, -1) < at}:
+            yield "del " + ", ".join(sorted(variable.name for variable in dead))
         alive, value = alive - dead | set(statement.targets), _value_of(statement, names)
         if statement.function is IF:
             yield f"if {value}:"
@@ -160,10 +170,10 @@ def _lines(block: Block, alive: set[Variable], names: Namespace) -> Iterator[str
         elif statement.function is RETURN:
             yield f"return {value}"
         else:
-            targets = ", ".join(one.name for one in statement.targets)
+            targets = ", ".join(target.name for target in statement.targets)
             yield f"[{targets}] = {value}" if statement.function is UNPACK else f"{targets or '_'} = {value}"
 
 
 def as_function(name: str, parameters: list[Variable], block: Block) -> Callable[..., Any]:
     names = namespace()
-    return names.function(name, [one.name for one in parameters], list(_lines(block, set(), names)))
+    return names.function(name, [parameter.name for parameter in parameters], list(_lines(block, set(), names)))

@@ -98,7 +98,7 @@ def cast_target(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch
 
 def is_metadata(node: Node) -> bool:
     """Whether it is a size, a device or the like, or arithmetic on those."""
-    on_sizes = node.op in _ON_SIZES and all(one.op == METADATA for one in node.operands())
+    on_sizes = node.op in _ON_SIZES and all(operand.op == METADATA for operand in node.operands())
     return on_sizes or node.op in _METADATA
 
 
@@ -125,12 +125,12 @@ def infer(node: Node, autocast: bool) -> None:
     if node.op not in {*_ELEMENTWISE, *_REDUCTIONS, "cat", "unsqueeze"} or not operands or "dtype" in node.kwargs:
         return
     keeps_first_type = node.in_place or node.op in _NORMS
-    dtypes: list[Any] = [one.dtype for one in (operands[:1] if keeps_first_type else operands)]
+    dtypes: list[Any] = [operand.dtype for operand in (operands[:1] if keeps_first_type else operands)]
     if None not in dtypes:
         node.dtype = functools.reduce(torch.promote_types, dtypes)
         if autocast and _is_widened_by_autocast(node) and node.dtype != torch.float32:
             node.dtype = None  # it depends on the device
-    widths: list[Any] = [one.width for one in operands]
+    widths: list[Any] = [operand.width for operand in operands]
     if node.op in _ELEMENTWISE:
         node.width = None if None in widths else max(widths)
     elif node.op == "cat":
@@ -150,7 +150,9 @@ def column_ranges(node: Node) -> list[tuple[int, int]] | None:
         return None
     if node.op == "getitem" and type(index := node.args[1]) is tuple and len(index) == 2 and index[0] is ...:
         columns = index[1]
-        known = type(columns) is slice and all(one is None or type(one) is int for one in (columns.start, columns.stop))
+        known = type(columns) is slice and all(
+            bound is None or type(bound) is int for bound in (columns.start, columns.stop)
+        )
         return [columns.indices(x.width)[:2]] if known and columns.step is None else None
     size = options.get("split_size")
     if node.op == "chunk" and type(chunks := options.get("chunks")) is int and x.width % chunks == 0:

@@ -114,12 +114,15 @@ def is_unknown(mark: object) -> bool:
 
 
 def objects_in(args: Sequence[Any]) -> list[Any]:
-    return [what.value for one in args if is_stand_in(one) and isinstance(what := behind(one), Real)]
+    return [what.value for argument in args if is_stand_in(argument) and isinstance(what := behind(argument), Real)]
 
 
 def gets_module(args: Sequence[Any]) -> bool:
     """Or a method of one."""
-    return any(isinstance(one.__self__ if type(one) is MethodType else one, nn.Module) for one in objects_in(args))
+    return any(
+        isinstance(argument.__self__ if type(argument) is MethodType else argument, nn.Module)
+        for argument in objects_in(args)
+    )
 
 
 def _reason(error: BaseException) -> str:
@@ -187,7 +190,7 @@ class Tracer(Recorder):
 
     def _check_identity_test(self, variables: list[Any], attributes: list[str], against_none: bool) -> None:
         """The branch that follows may be the wrong one, as in `x.is_cuda is True`."""
-        computed = any(is_stand_in(one) and isinstance(behind(one), Computed) for one in variables)
+        computed = any(is_stand_in(variable) and isinstance(behind(variable), Computed) for variable in variables)
         of_tensors = any(hasattr(Tensor, name) or name in ("weight", "bias") for name in attributes)
         if self.trace.stopped is None and not against_none and (computed or of_tensors):
             self.trace.stopped = "uses `is` on something that is only known when it runs"
@@ -248,7 +251,7 @@ class Tracer(Recorder):
         return self.effect(f"calls {name}", args, kwargs, callee=value)
 
     def next_choice(self) -> bool:
-        if self.settings.only_layers and self._in_helper and sum(one.op == LAYER for one in self.trace.steps) > 1:
+        if self.settings.only_layers and self._in_helper and sum(step.op == LAYER for step in self.trace.steps) > 1:
             raise Stop("calls a function that branches on data")
         return super().next_choice()
 
@@ -335,8 +338,8 @@ class Tracer(Recorder):
         return value if value in _BUILTINS else ours.get(value, found)
 
     def _len(self, value: Any) -> Any:
-        parts = [behind(one) for one in (value if type(value) in (tuple, list) else ()) if is_stand_in(one)]
-        if any(isinstance(one, Computed) and one.node.op == METADATA for one in parts):
+        parts = [behind(entry) for entry in (value if type(value) in (tuple, list) else ()) if is_stand_in(entry)]
+        if any(isinstance(part, Computed) and part.node.op == METADATA for part in parts):
             return self.add(Node(METADATA))  # one of them may stand for several sizes
         if not is_stand_in(value):
             return len(value)
@@ -344,12 +347,12 @@ class Tracer(Recorder):
 
     def _isinstance(self, value: Any, classes: Any) -> Any:
         given = classes if type(classes) is tuple else (classes,)
-        kinds = tuple(self._real(one).value if is_stand_in(one) else one for one in given)
+        kinds = tuple(self._real(argument).value if is_stand_in(argument) else argument for argument in given)
         what = behind(value) if is_stand_in(value) else None
         if not isinstance(what, Computed):
             return isinstance(value if what is None else what.value, kinds)
         self.trace.inspected.add(what.node)
-        if what.node.dtype is not None and (Tensor in kinds or not any(issubclass(one, Tensor) for one in kinds)):
+        if what.node.dtype is not None and (Tensor in kinds or not any(issubclass(kind, Tensor) for kind in kinds)):
             return issubclass(Tensor, kinds)
         return self.add(Node(METADATA))
 
@@ -373,7 +376,7 @@ def trace_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Of a function without branches. Each argument is a node, which stands for a tensor, or a constant."""
     tracer, choices = Tracer(function, None, Settings(lambda _: False)), list[bool]()
     root = tracer.begin(Trace(args[0]), choices)
-    given = [StandIn(tracer, Computed(one, True)) if isinstance(one, Node) else one for one in args]
+    given = [StandIn(tracer, Computed(argument, True)) if isinstance(argument, Node) else argument for argument in args]
     trace = tracer.run_function(root, tuple(given), kwargs)
     trace.stopped = "takes a branch that depends on the input" if choices else trace.stopped
     return trace, Guards(tracer.guards)

@@ -85,7 +85,9 @@ def _held_in(value: Any, depth: int = 4) -> list[Held]:
     if type(value) is FunctionType:
         value = [cell.cell_contents for cell in value.__closure__ or ()]
     if type(value) in (tuple, list, dict) and depth:
-        return [one for part in (value.values() if type(value) is dict else value) for one in _held_in(part, depth - 1)]
+        return [
+            inner for part in (value.values() if type(value) is dict else value) for inner in _held_in(part, depth - 1)
+        ]
     return [found] if (found := held(value)) else []
 
 
@@ -140,7 +142,7 @@ class Transcriber(Tracer):
             reason = "has too many branches that depend on data"
             self._give_up_on(self.followed.pop() if self.followed else None, reason)
         trace = self.run(self.signature, list(choices), self.mixin)
-        forks = [at for at, one in enumerate(self.statements) if one.function is IF]
+        forks = [at for at, statement in enumerate(self.statements) if statement.function is IF]
         block = self.statements[forks[len(choices) - 1] + 1 if choices else 0 :]
         if len(forks) > len(choices):
             del block[block.index(fork := self.statements[forks[len(choices)]]) + 1 :]
@@ -195,7 +197,7 @@ class Transcriber(Tracer):
         if kind in (tuple, list):
             return kind(map(self.as_nodes, value))
         if kind is dict:
-            return {key: self.as_nodes(one) for key, one in value.items()}
+            return {key: self.as_nodes(entry) for key, entry in value.items()}
         if kind is slice:
             return slice(*self.as_nodes((value.start, value.stop, value.step)))
         if not is_constant(value) and kind is not type:
@@ -239,7 +241,7 @@ class Transcriber(Tracer):
         found = _held_in(variables)
         if found and not against_none:
             raise Stop("uses `is` on something that is only known when it runs")
-        if origins := {one.origin for one in found} - {None}:
+        if origins := {tensor.origin for tensor in found} - {None}:
             self.may_be_none |= origins
             raise Restart
 
@@ -305,7 +307,7 @@ class Transcriber(Tracer):
         if (
             shape
             and type(key) is tuple
-            and all(one is ... or type(one) is slice for one in key)
+            and all(part is ... or type(part) is slice for part in key)
             and (part := held(found))
         ):
             part.rank = shape.rank
@@ -323,7 +325,7 @@ class Transcriber(Tracer):
         if count is None:
             raise Stop(_UNKNOWN_LOOP)
         targets = self.emit(UNPACK, (self.as_nodes(owner),), Kind.READ, count).targets
-        parts = [self._unknown(one, index) for index, one in enumerate(targets)]
+        parts = [self._unknown(target, index) for index, target in enumerate(targets)]
         for part in filter(None, map(held, parts)):
             part.rank = what.rank_of_parts if what else None
         return parts
@@ -331,7 +333,7 @@ class Transcriber(Tracer):
     def _without_star(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """`x.view(*sizes, -1)` becomes `x.view((*sizes, -1))`, of a tuple that a statement makes."""
         sizes, what = args[0] if len(args) == 1 and type(args[0]) is tuple else args, held(function)
-        at = next((at for at, one in enumerate(sizes) if one is self._starred), None)
+        at = next((at for at, size in enumerate(sizes) if size is self._starred), None)
         if at is None or not (what and what.method and what.method[1] in ("view", "reshape")):
             return args
         self._starred = None
@@ -344,7 +346,7 @@ class Transcriber(Tracer):
         return self.next_choice()
 
     def operator(self, name: str, *operands: Any) -> Any:
-        if all(self._is_settled(one) for one in operands if is_stand_in(one)):
+        if all(self._is_settled(operand) for operand in operands if is_stand_in(operand)):
             container = self._real(operands[0]).value if name == "contains" else []
             if type(container) in objects.CONTAINERS:
                 return super().operator(name, *operands)
@@ -354,7 +356,9 @@ class Transcriber(Tracer):
         if op.endswith("_") and is_stand_in(args[0]) and isinstance(target := behind(args[0]), Real):
             self._touched.add(id(target.value))
         found = self._compute(OPERATORS[op], args, Kind.EFFECT if op.endswith("_") else Kind.PURE)
-        lengths = [len(one) if type(one) is tuple else getattr(held(one), "length", None) for one in args]
+        lengths = [
+            len(argument) if type(argument) is tuple else getattr(held(argument), "length", None) for argument in args
+        ]
         if op == "add" and None not in lengths and (joined := held(found)):
             joined.length = sum(lengths)  # type: ignore[arg-type]
         return found
@@ -384,7 +388,7 @@ class Transcriber(Tracer):
         value = None if held(function) else self._real(function).value
         first = behind(args[0]) if args and is_stand_in(args[0]) else None
         owner = first.value if isinstance(first, Real) else None
-        if any(value is one for one in (*_SEE_THE_CALLER, *(() if args else (vars, dir)))):
+        if any(value is builtin for builtin in (*_SEE_THE_CALLER, *(() if args else (vars, dir)))):
             raise Stop(f"calls {value.__name__}(), which would see the generated function")  # type: ignore[union-attr]
         if isinstance(value, nn.Module):
             return self._call_module(function, args, kwargs)
@@ -411,10 +415,12 @@ class Transcriber(Tracer):
 
         So it is followed for its integers as they are now. On the other branch, which gets None, it is only called.
         """
-        if not any(type(one) is MethodType for one in objects_in(args)):
+        if not any(type(argument) is MethodType for argument in objects_in(args)):
             return args
-        fixed = [what.number if (what := held(one)) and type(what.number) is int else one for one in args]
-        changed = [(one, number) for one, number in zip(args, fixed, strict=True) if one is not number]
+        fixed = [
+            what.number if (what := held(argument)) and type(what.number) is int else argument for argument in args
+        ]
+        changed = [(argument, number) for argument, number in zip(args, fixed, strict=True) if argument is not number]
         return tuple(fixed) if all(self.apply("eq", pair, {}) for pair in changed) else None
 
     def follow(
@@ -453,7 +459,7 @@ class Transcriber(Tracer):
             name = method if hasattr(Tensor, method) and torch_ops.is_pure(method) else None
         else:
             value = self._real(function).value
-            if any(value is one for one in _ASKS_ONLY) or getattr(value, "__self__", None) is math:
+            if any(value is builtin for builtin in _ASKS_ONLY) or getattr(value, "__self__", None) is math:
                 return Kind.READ
             name = torch_ops.name_of(value)
         if name is None or name.endswith("_"):
@@ -484,7 +490,7 @@ class Transcriber(Tracer):
         """Enough to unpack the usual shapes. The statement that unpacks one would raise if this were wrong."""
         what = held(function)
         owner, name = what.method if what and what.method else (None, None)
-        if not what and args and any(self._real(function).value is one for one in (torch.chunk, torch.split)):
+        if not what and args and any(self._real(function).value is splitter for splitter in (torch.chunk, torch.split)):
             owner, name, args = held(args[0]), self._real(function).value.__name__, args[1:]
         if owner and name in ("chunk", "split"):
             result.rank_of_parts = owner.rank
@@ -508,6 +514,6 @@ class Transcriber(Tracer):
             if type(value) is dict and (_held_in(value) or sandbox.is_keyword_dictionary(value)):
                 lent.append((self.emit(dict, (operands[at],), Kind.READ).targets[0], operands[at]))
                 operands[at], value = lent[-1][0], tuple(value.values())
-            if any(type(one) in (list, dict) for one in (value if type(value) is tuple else (value,))):
+            if any(type(part) in (list, dict) for part in (value if type(value) is tuple else (value,))):
                 raise Stop("gives a list or dictionary to a call, which may fill it")
         return lent
