@@ -22,6 +22,7 @@ from .base import Candidate, Fusion, Match, Proof, child_at, holders_of, layers_
 from .decoder_layer import DecoderLayer, holds_blocks
 from .fused import Fused, FusedState, attach, choose, forward_parameters, has_stock_forward, input_name, prove_candidate
 from .norm_links import adds_around_norms, handed_over, overwritten_inputs
+from .rotary import rotary_functions
 from .tracing.graph import Path
 from .tracing.tracer import PLAIN_VALUE, THE_INPUT, USUAL_RANK, Settings, Signature, trace_forward
 
@@ -33,12 +34,14 @@ def _likely_calls(module: nn.Module, width: int) -> Iterator[Signature]:
     """Guesses, the simplest first. A wrong one costs nothing, since each real call is proved again."""
     dtypes = [parameter.dtype for parameter in module.parameters() if parameter.dtype in HIGH_PRECISION]
     others = forward_parameters(module)[1:]
+    usual = ("position_embeddings",) if rotary_functions(module) else ()  # optional in name, for layers without RoPE
     required = [
         (parameter.name, THE_INPUT if parameter.name in _ALSO_THE_INPUT else PLAIN_VALUE)
         for parameter in others
-        if parameter.default is parameter.empty
+        if parameter.default is parameter.empty or parameter.name in usual
     ]
     optional = [(parameter.name, PLAIN_VALUE) for parameter in others if parameter.default is None]
+    optional = [argument for argument in optional if argument not in required]
     for more in ([], *([argument] for argument in optional), *([optional] if len(optional) > 1 else [])):
         dtype, named = dtypes[0] if dtypes else torch.float32, (*required, *more)
         yield Signature((THE_INPUT,), named, dtype, width, None, (USUAL_RANK,) * (1 + len(named)))

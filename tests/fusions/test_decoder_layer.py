@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import sys
 from unittest import mock
 
@@ -287,3 +288,9 @@ class Block(nn.Module):
     with fp8.fp8_autocast():
         fp8.convert(names["Block"]())(torch.randn(2, 4, 32))
     assert names["SEEN"] == [1]
+
+
+def test_the_summary_lists_rope_that_only_some_layers_get():
+    pytest.importorskip("transformers.models.muse_glimmer")
+    model, _ = importlib.import_module("tiny_models").tiny("MuseGlimmerForConditionalGeneration")
+    assert "RoPE" in fp8.summary(fp8.convert(model)).fused["model.language_model.layers.0.self_attn"]
