@@ -37,7 +37,6 @@ class Variant(NamedTuple):
     recipe: Any = None
     share_in_fp8: float = 1.0  # of the steps; the last ones run in bf16
     centres: bool = False
-    rounds_weights: bool = False
 
 
 VARIANTS = {
@@ -46,16 +45,9 @@ VARIANTS = {
     "e4m3": Variant("FP8 with E4M3 gradients", "bf16", recipe=fp8.DelayedScaling(fp8_format=fp8.Format.E4M3)),
     "bf16_tail": Variant("FP8, and the last tenth in bf16", "bf16", share_in_fp8=0.9),
     "centred": Variant("FP8 without the channels' means", "bf16", centres=True),
+    "rowwise": Variant("FP8, `rowwise`", "bf16", recipe="rowwise"),
     "lora_bf16": Variant("LoRA, bf16", lora=True),
     "lora_frozen": Variant("LoRA on a frozen FP8 base", "lora_bf16", lora=True),
-}
-BY_DEFAULT = list(VARIANTS)
-VARIANTS |= {
-    "rounded": Variant("FP8, from weights rounded to bf16", "bf16", rounds_weights=True),
-    "rowwise": Variant("`rowwise`", "bf16", recipe="rowwise"),
-    "rowwise_rounded": Variant(
-        "`rowwise`, from weights rounded to bf16", "bf16", recipe="rowwise", rounds_weights=True
-    ),
 }
 
 
@@ -112,28 +104,10 @@ class EndsInBf16(transformers.TrainerCallback):
         self.block.close()
 
 
-class RoundsWeights(transformers.TrainerCallback):
-    """The layers get their weights rounded to bf16, as under mixed precision in FSDP. The optimizer gets float32."""
-
-    def __init__(self, model: Any) -> None:
-        self.exact = {
-            weight: weight.detach().clone() for weight in model.model.layers.parameters() if weight.dim() == 2
-        }
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        for weight, exact in self.exact.items():
-            weight.data.copy_(exact)
-
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        for weight, exact in self.exact.items():
-            weight.data.copy_(exact.copy_(weight.data).bfloat16())
-
-
 def fine_tuned(variant: Variant, seed: int, data: list[Example], collate: Any, args: argparse.Namespace) -> Any:
     transformers.set_seed(seed)  # for the adapters' first values
     model = build(variant, args)
     callbacks = [FP8Callback(variant.recipe), EndsInBf16(variant.share_in_fp8 * args.steps)] if variant.baseline else []
-    callbacks += [RoundsWeights(model)] if variant.rounds_weights else []
     train(model, data, collate, callbacks, LORA_RATE if variant.lora else FULL_RATE, seed, args)
     return model
 
@@ -173,7 +147,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--steps", type=positive, default=40)
     parser.add_argument("--seeds", type=positive, default=3, help="how many, from --seed on")
     parser.add_argument("--held-out", type=positive, default=512, help="sums")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=BY_DEFAULT)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     pretrained.run(parser, study, markdown, argv)
 
 

@@ -61,10 +61,10 @@ Tensor cast_fixed(Tensors inputs, int64_t producer, int64_t variant, bool transp
   return transposed ? *r.data_t : *r.data;
 }
 
-void fill_cache(Tensors weights, int64_t policy, double target, OptionalTensor table, OptionalTensor rows, int64_t role,
-                Tensor refresh, Tensor row, Tensor col, Tensor stats) {
+void fill_cache(Tensors weights, int64_t variant, int64_t policy, double target, OptionalTensor table,
+                OptionalTensor rows, int64_t role, Tensor refresh, Tensor row, Tensor col, Tensor stats) {
   Call call(weights.at(0));
-  const Source s = describe(call, weights, Producer::Rows, 0);
+  const Source s = describe(call, weights, Producer::Rows, variant);
   Outputs out{target_for(s.rows, s.cols, encoding_of(row))};
   STD_TORCH_CHECK(
       row.numel() == s.rows * out.main.row_stride && col.numel() == s.cols * out.main.col_stride && stats.numel() == 4,

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.cast import ScaleAccess, cast_fixed, record_rows_op, transpose_op
-from ..kernels.enums import READY, Granularity, ProducerKind, Role, Stacking
+from ..kernels.enums import READY, Granularity, Role, Stacking
 from ..kernels.grouped import grouped_gemm
-from ..kernels.producers import Producer
+from ..kernels.producers import Producer, narrowed_to
 from ..kernels.quantized import CastOutputs, Quantized
 from ..kernels.routing import Routing, cast_hidden_op, combine_op, gather_bytes_op, gathered
 from ..quantizers.base import LinearQuantizers, Quantizer
@@ -49,8 +49,9 @@ def _forward(rows: Quantized, weight: Tensor, routing: Routing, call: GroupedCal
     if not call.transposed:
         weight8, saved = call.weight.quantize([weight], plan, call.scales)
     elif isinstance(call.weight, CastEachCall):
-        weight8 = quantizers.weight.quantize(Producer([weight]), _TRANSPOSED, call.scales, Role.WEIGHT).matrix.t()
-        saved = Saved((weight8.scale if has_one_scale(quantizers) else None, weight), ProducerKind.ROWS)
+        source = narrowed_to([weight], plan.out_dtype)
+        weight8 = quantizers.weight.quantize(source, _TRANSPOSED, call.scales, Role.WEIGHT).matrix.t()
+        saved = Saved((weight8.scale if has_one_scale(quantizers) else None, weight), source.kind, source.variant)
     else:  # what a linear layer keeps for backward is needed now, and the other way round
         both = plan._replace(grads=plan.grads._replace(input=True))
         stored, transpose = call.weight.quantize([weight], both, call.scales)
@@ -66,9 +67,9 @@ def input_grad(dy: Quantized, weight: Saved, routing: Routing, call: GroupedCall
     if not call.transposed or weight.kind == READY:
         weight8 = weight.transposed(quantizer, dy.data)
     elif stats is not None:
-        weight8 = cast_fixed(Producer(tensors), stats, after=dy.data)
+        weight8 = cast_fixed(Producer(tensors, weight.kind, weight.variant), stats, after=dy.data)
     else:
-        weight8 = quantizer.quantize(Producer(tensors), _PLAIN).matrix
+        weight8 = quantizer.quantize(Producer(tensors, weight.kind, weight.variant), _PLAIN).matrix
     stacking = Stacking.B_BY_ROWS if call.transposed else Stacking.B_BY_COLUMNS
     return grouped_gemm(dy, weight8, routing, stacking, call.plan.out_dtype, call.plan.quantizers.fast_accum.dgrad)
 

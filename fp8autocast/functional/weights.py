@@ -1,4 +1,9 @@
-"""Where a linear layer's FP8 weight comes from. Each source gives it for forward, and what backward needs of it."""
+"""Where a linear layer's FP8 weight comes from. Each source gives it for forward, and what backward needs of it.
+
+A float32 weight is first rounded to the type that the layer computes in, as autocast rounds it. Otherwise training
+would rely on updates too small for bf16, which the saved model then lacks. A scale that is a power of two magnifies
+them too: one bf16 number in 16 then lies halfway between two FP8 numbers, and the least update decides the tie.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ from torch import Tensor
 
 from ..kernels.cast import ScaleAccess, fill_cache_op, record, transpose_op
 from ..kernels.enums import Granularity, ProducerKind, Role
-from ..kernels.producers import Producer
+from ..kernels.producers import narrowed_to
 from ..kernels.quantized import Quantized, joined_bytes, to_layout
 from ..kernels.stored import stored_granularity
 from ..process import process
@@ -26,7 +31,7 @@ BothPasses = tuple[Quantized, Saved]
 
 class CastEachCall:
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        stack, recast = Producer(list(weights)), plan.recast_in_backward
+        stack, recast = narrowed_to(weights, plan.out_dtype), plan.recast_in_backward
         return quantize_and_save(stack, Role.WEIGHT, plan.quantizers, scales, plan.grads.input, recast)
 
 
@@ -45,9 +50,8 @@ class CachedWeight(NamedTuple):
         table, rows = (None, None) if scales is None else (scales.table, scales.rows)
         # An earlier call's backward may still hold these, and only a changed weight makes them stale for it.
         buffers = self.buffers if torch.compiler.is_dynamo_compiling() else [buffer.data for buffer in self.buffers]
-        fill_cache_op(
-            list(weights), quantizer.policy, quantizer.target, table, rows, Role.WEIGHT, self.refresh, *buffers
-        )
+        stack, settings = narrowed_to(weights, plan.out_dtype), (quantizer.policy, quantizer.target, table, rows)
+        fill_cache_op(stack.tensors, stack.variant, *settings, Role.WEIGHT, self.refresh, *buffers)
         record(scales, Role.WEIGHT, stats)
         return Quantized(data, stats, Granularity.TENSOR), Saved((stats, data_t)) if plan.grads.input else NOT_SAVED
 
@@ -77,7 +81,7 @@ class CastOnce(NamedTuple):
     layers: Hashable
 
     def quantize(self, weights: Sequence[Tensor], plan: LinearPlan, scales: ScaleAccess | None) -> BothPasses:
-        key, casts = (self.layers, plan.quantizers, plan.grads.input), self.generation.casts
+        key, casts = (self.layers, plan.quantizers, plan.out_dtype, plan.grads.input), self.generation.casts
         state = (
             process.weight_changes,
             [(weight.data_ptr(), weight.is_inference() or version(weight)) for weight in weights],

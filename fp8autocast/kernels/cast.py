@@ -113,9 +113,9 @@ def _record_gradient(table: Tensor, rows: Tensor, role: int, stats: Tensor) -> T
     return stats.clone()
 
 
-def _fill_cache(weights: list[Tensor], *rest: Any) -> None:
+def _fill_cache(weights: list[Tensor], variant: int, *rest: Any) -> None:
     *settings, refresh, data, data_t, stats = rest
-    fresh = _cast(*Producer(weights), *CastOutputs(data_t=True), E4M3.code, *settings, None)
+    fresh = _cast(weights, ProducerKind.ROWS, variant, *CastOutputs(data_t=True), E4M3.code, *settings, None)
     replace = (refresh.reshape(()) != 0) | (stats[Stat.SCALE] == 0)
     stats[Stat.STATUS].fill_(Status.SKIPPED)
     for cached, new in zip((data, data_t, stats), fresh, strict=False):
@@ -157,8 +157,8 @@ cast_fixed_op = define(
 )
 # Casts into the given buffers, unless int32 `refresh` holds zero and `stats` already has a scale.
 fill_cache_op = define(
-    "fill_cache(Tensor[] weights, int policy, float target, Tensor? table, Tensor? rows, int role, Tensor refresh,"
-    " Tensor(a!) data, Tensor(b!) data_t, Tensor(c!) stats) -> ()",
+    "fill_cache(Tensor[] weights, int variant, int policy, float target, Tensor? table, Tensor? rows, int role,"
+    " Tensor refresh, Tensor(a!) data, Tensor(b!) data_t, Tensor(c!) stats) -> ()",
     _fill_cache,
     in_place,
 )

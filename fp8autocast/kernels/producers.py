@@ -80,11 +80,15 @@ class Producer(NamedTuple):
         return torch.cat([tensors[1].float(), values], 1) if self._is_after_plain() else values, hidden
 
 
+def narrowed_to(matrices: Sequence[Tensor], dtype: torch.dtype) -> Producer:
+    """Stacked by rows. Those in float32 are rounded to `dtype` as the cast reads them."""
+    variant = _ROUNDINGS.index(dtype) if matrices[0].dtype == torch.float32 else 0
+    return Producer(list(matrices), ProducerKind.ROWS, variant)
+
+
 def rounded_to(matrix: Tensor, dtype: torch.dtype) -> Producer:
-    """`matrix.to(dtype)`. Only float32 is narrowed within the cast."""
-    if matrix.dtype == torch.float32:
-        return Producer([matrix], ProducerKind.ROWS, _ROUNDINGS.index(dtype))
-    return Producer([matrix.to(dtype)])
+    """`matrix.to(dtype)`."""
+    return narrowed_to([matrix if matrix.dtype == torch.float32 else matrix.to(dtype)], dtype)
 
 
 def side_by_side(matrices: Sequence[Tensor]) -> Producer:

@@ -49,7 +49,7 @@ def test_the_guard_study_sees_a_missing_scale(tmp_path, device):
 def test_each_variant_of_the_task_learns_in_a_way_of_its_own(tmp_path, device, monkeypatch):
     monkeypatch.setitem(task.VARIANTS, "all_tail", task.Variant("no step in FP8", "bf16", share_in_fp8=0))
     sizes = "--steps=10", "--batch=4", "--held-out=16", "--seeds=1"
-    report = results_of(task, tmp_path, device, *sizes, "--variants", *task.VARIANTS)
+    report = results_of(task, tmp_path, device, *sizes)
     losses = {name: rows[0]["loss"] for name, rows in report["runs"].items()}
     assert losses.pop("all_tail") == losses["bf16"]
     assert max(losses.values()) < report["before"]["loss"] and len(set(losses.values())) == len(losses)

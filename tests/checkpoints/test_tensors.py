@@ -39,6 +39,21 @@ def test_a_model_loaded_from_them_computes_the_trainers_bits(scheme, device):
         assert torch.equal(engine(ids).logits, expected)
 
 
+@pytest.mark.parametrize("scheme", RECIPES)
+def test_also_from_float32_weights_under_autocast(scheme, device):
+    policy, engine = (llama(**WIDE).to(device) for _ in range(2))
+    tensors = fp8.export_tensors(fp8.convert(policy), scheme, dtype=torch.bfloat16)
+    frozen(engine, scheme, None).load_state_dict(dict(tensors))
+    ids = tokens(device=device, shape=(4, 24))
+    with torch.autocast(device.type, torch.bfloat16):
+        with fp8.fp8_autocast(RECIPES[scheme]):
+            expected = policy(ids).logits
+        with torch.no_grad():
+            assert torch.equal(engine(ids).logits, expected)
+    with pytest.raises(fp8.CheckpointError, match="dtype='bf16' is not valid"):
+        fp8.export_tensors(policy, dtype="bf16")
+
+
 ADAPTERS = {
     "LoRA": ("Llama", dict(target_modules=["q_proj", "down_proj", "embed_tokens"], modules_to_save=["up_proj"])),
     "DoRA": ("Llama", dict(target_modules="all-linear", use_dora=True)),

@@ -249,9 +249,9 @@ def test_transpose(shape):
 
 def test_the_cache_is_filled_only_when_told_or_empty(device):
     def kept_after(value, refresh):
-        flag = torch.tensor([refresh], dtype=torch.int32, device=device)
+        flag, buffers = torch.tensor([refresh], dtype=torch.int32, device=device), (row, col, stats)
         cast.fill_cache_op(
-            [torch.full((16, 32), value, device=device)], Policy.CURRENT, 448.0, None, None, 1, flag, row, col, stats
+            [torch.full((16, 32), value, device=device)], 0, Policy.CURRENT, 448.0, None, None, 1, flag, *buffers
         )
         assert torch.equal(row.view(torch.uint8).t(), col.view(torch.uint8))
         return (row.float() * stats[Stat.SCALE_INV]).mean().item()

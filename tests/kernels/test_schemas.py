@@ -68,7 +68,7 @@ def samples(device):
         cast.record_op: (table, rows, [1], [torch.tensor([1.0, 1, 5, Status.OVERFLOW], device=device)]),
         cast.record_gradient_op: (table, rows[:0], 0, stats),
         cast.cast_fixed_op: (*norm, True, 0, stats, x),
-        cast.fill_cache_op: ([w], *guarded, table, rows, 1, rows[:1], w8, w_t, stats),
+        cast.fill_cache_op: ([w], 0, *guarded, table, rows, 1, rows[:1], w8, w_t, stats),
         cast.transpose_op: ([w8, x8], 32, None),
         cast_lines_op: (*Producer([x]), *BOTH_AND_SUMS, 0, Granularity.MX, True, None),
         gemm_op: (*operands, bias, bf16, True),

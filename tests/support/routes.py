@@ -63,7 +63,7 @@ def inputs(device, dtype):
 def training(
     device, kind="net", recipe="delayed", dtype=BF16, bias=False, large=False, prepare=None, call=None, **options
 ):
-    cached, calibrating, autocast = (options.pop(name, False) for name in ("cached", "calibrating", "autocast"))
+    cached, calibrating = (options.pop(name, False) for name in ("cached", "calibrating"))
     with as_if_large(large):
         model = fp8.convert(build(kind, bias).to(device, dtype), **options)
     run = prepare(model) if prepare else model
@@ -80,7 +80,6 @@ def training(
         x, first = x.clone().requires_grad_(), index == 0 if cached else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor))
-            stack.enter_context(torch.autocast(device, BF16, enabled=autocast))
             stack.enter_context(fp8.fp8_autocast(recipe, is_first_microbatch=first, calibrating=calibrating))
             y = call(run, x) if call else run(x)
         loss_of(y).backward()
@@ -134,7 +133,6 @@ TRAINING = {
     "unfused": {"fuse": False, "bias": True},
     "float32": {"dtype": torch.float32, "bias": True},
     "float16": {"dtype": torch.float16, "kind": "gelu", "bias": True},
-    "autocast": {"dtype": torch.float32, "autocast": True, "bias": True},
     "our modules": {"kind": "modules", "bias": True},
     "our modules, large": {"kind": "modules", "large": True},
     "calibrating": {"calibrating": True},
