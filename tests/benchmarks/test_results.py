@@ -6,7 +6,7 @@ import pytest
 from tests.support.paths import ROOT
 
 SCRIPTS = {name: name for name in ("jobs", "experts", "kernel_times", "inference", "finetuning", "guard")}
-SCRIPTS |= {"breadth": "breadth", "quantize": "quantize"}
+SCRIPTS |= {"breadth": "breadth", "quantize": "quantize", "task": "task"}
 SCRIPTS |= {"whole_step": "whole_step_render", "moe_lora": "whole_step_render", "speed": "speed_render"}
 SCRIPTS |= {"breadth_peers": "breadth", "jobs_peers": "jobs", "jobs_unsloth": "jobs", "quantize_cpu": "quantize"}
 SCRIPTS |= {"convergence": "convergence_report", "convergence_experts": "convergence_report"}
