@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import random
-import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +22,7 @@ import pretrained
 import tables
 import torch
 import transformers
+from convergence_report import spread
 from trainer_runs import Example, evaluate, mean_and_error, train
 
 import fp8autocast as fp8
@@ -74,10 +74,9 @@ def markdown(report: tables.Report) -> str:
     losses = {name: [row["loss"] for row in rows] for name, rows in report["runs"].items()}
     for name, own in losses.items():
         gaps = [ours / bf16 - 1 for ours, bf16 in zip(own, losses["bf16"], strict=True) if name != "bf16"]
-        spread = f"{statistics.stdev(own) / statistics.mean(own):.2%}" if len(own) > 1 else ""
         on = [f"`{one}`" for one, state in report["runs"][name][-1]["features"].items() if state == "on"]
         each = ", ".join(f"{one:.4f}" for one in own)
-        body.append([TITLES[name], ", ".join(on), each, spread, mean_and_error(gaps, "+.2%")])
+        body.append([TITLES[name], ", ".join(on), each, spread(own), mean_and_error(gaps, "+.2%")])
     sizes = f"{report['weights'] / 1e6:.1f}M weights, {settings['steps']:,} steps of {settings['batch']} paragraphs"
     table = tables.table(["", "Was on", "Held-out loss, by seed", "Spread (s.d.)", "Against bf16"], body, 2)
     return f"`{report['command']}` on the {report['device']}, with torch {report['torch']}: {sizes}.\n\n{table}"

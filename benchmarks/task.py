@@ -21,10 +21,11 @@ import tables
 import transformers
 from finetuning import FULL_RATE, LORA_RATE
 from torch import Tensor, nn
-from trainer_runs import IGNORED, Example, evaluate, mean_and_error, train
+from trainer_runs import Example, evaluate, mean_and_error, train
 
 import fp8autocast as fp8
 from fp8autocast.cli.arguments import positive
+from fp8autocast.functional.loss import IGNORED_LABEL
 from fp8autocast.integrations.huggingface import FP8Callback
 
 PAIRS = list(itertools.combinations(range(50), 2))  # with larger numbers, the model learns few sums in so short a run
@@ -59,7 +60,7 @@ def examples(tokenizer: Any, count: int) -> list[Example]:
     for pair in draw.sample(PAIRS, count):
         a, b = draw.sample(pair, 2)
         question, answer = tokenizer([f"{a} + {b} =", f" {a + b}\n"], add_special_tokens=False).input_ids
-        found.append({"input_ids": question + answer, "labels": [IGNORED] * len(question) + answer})
+        found.append({"input_ids": question + answer, "labels": [IGNORED_LABEL] * len(question) + answer})
     return found
 
 

@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import fp8autocast as fp8
+from fp8autocast.functional.loss import IGNORED_LABEL
 
 Example = dict[str, list[int]]
-IGNORED = -100
 
 
 def train(
@@ -54,8 +54,9 @@ def evaluate(model: nn.Module, held_out: list[Example], collate: Any, device: st
         labels = batch.pop("labels")[:, 1:]
         with torch.autocast(device, torch.bfloat16), fp8.fp8_autocast(enabled=False):
             logits = model(**batch, use_cache=False).logits[:, :-1].float()
-        right.append(((logits.argmax(-1) == labels) | (labels == IGNORED)).all(1))
-        losses.append(F.cross_entropy(logits[labels != IGNORED], labels[labels != IGNORED], reduction="none"))
+        counts = labels != IGNORED_LABEL
+        right.append(((logits.argmax(-1) == labels) | ~counts).all(1))
+        losses.append(F.cross_entropy(logits[counts], labels[counts], reduction="none"))
     return {"exact": torch.cat(right).float().mean().item(), "loss": torch.cat(losses).mean().item()}
 
 
