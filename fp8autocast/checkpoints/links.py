@@ -135,9 +135,8 @@ def to_disk(model: Any, tensors: Tensors, split_experts: bool, used: list[Any] |
     reverses = [converter.reverse_transform() for converter in converters[::-1]]
     groups: dict[str, Tensors] = {}
     for name, tensor in tensors.items():
-        groups.setdefault(name if id(tensor) in renamed else rename_source_key(name, [], reverses)[0], {})[name] = (
-            tensor
-        )
+        on_disk = name if id(tensor) in renamed else rename_source_key(name, [], reverses)[0]
+        groups.setdefault(on_disk, {})[name] = tensor
     found = [
         Link(group, {renamed[id(first)]: first})
         if id(first := next(iter(group.values()))) in renamed

@@ -40,8 +40,11 @@ def _likely_calls(module: nn.Module, width: int) -> Iterator[Signature]:
         for parameter in others
         if parameter.default is parameter.empty or parameter.name in usual
     ]
-    optional = [(parameter.name, PLAIN_VALUE) for parameter in others if parameter.default is None]
-    optional = [argument for argument in optional if argument not in required]
+    optional = [
+        (parameter.name, PLAIN_VALUE)
+        for parameter in others
+        if parameter.default is None and parameter.name not in usual
+    ]
     for more in ([], *([argument] for argument in optional), *([optional] if len(optional) > 1 else [])):
         dtype, named = dtypes[0] if dtypes else torch.float32, (*required, *more)
         yield Signature((THE_INPUT,), named, dtype, width, None, (USUAL_RANK,) * (1 + len(named)))

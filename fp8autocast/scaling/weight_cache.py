@@ -51,9 +51,8 @@ class WeightCache:
         """
         old = self.buffers
         versions = [0 if parameter.is_inference() else version(parameter) for parameter in parameters]
-        same = old is not None and [(id(storage()), offset) for storage, offset in self._sources] == places_of(
-            parameters
-        )
+        places = [(id(storage()), offset) for storage, offset in self._sources]
+        same = old is not None and places == places_of(parameters)
         same = same and old is not None and (len(old.data), len(old.data_t)) == shape
         if old is not None and is_pinned():
             return old if same else None
