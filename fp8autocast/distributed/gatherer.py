@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from ..errors import StateError
 from ..formats import E4M3
 from ..frames import gradients_on, local
+from ..functional.plan import autocast_dtype
 from ..kernels.cast import cast_fixed
 from ..kernels.producers import rounded_to
 from ..process import process
@@ -88,8 +89,8 @@ class Gatherer:
                 self.backward_needs, self.needs_since = set(), process.optimizer_steps
             self.backward_needs.add(form)
 
-    def _cast(self, values: Tensor, dtype: torch.dtype, stats: Tensor) -> Tensor:
-        data = cast_fixed(rounded_to(values, dtype), stats).data.view(torch.uint8)
+    def _cast(self, values: Tensor, stats: Tensor) -> Tensor:
+        data = cast_fixed(rounded_to(values, self.scale.dtype), stats).data.view(torch.uint8)
         return data if data.shape == values.shape else data[:, : values.shape[-1]].reshape(values.shape)
 
     def _to_shard_shape(self, part: Tensor) -> Tensor:
@@ -118,11 +119,12 @@ class Gatherer:
             if not self.buffers:
                 self._make_buffers(dtype)
             if quantizer is not None and not regathering:
-                self.stats = self.scale.choose(self.managed, quantizer)
+                rounding = autocast_dtype(shard) or dtype if dtype == torch.float32 else dtype
+                self.stats = self.scale.choose(self.managed, quantizer, rounding)
             self.managed.gather_into(self.buffers[HIGH_PRECISION if HIGH_PRECISION in self.arriving else FP8])
             if HIGH_PRECISION in self.arriving or self.stats is None:
                 return self._to_shard_shape(shard.to(dtype))
-            return self._to_shard_shape(self._cast(shard, dtype, self.stats))
+            return self._to_shard_shape(self._cast(shard, self.stats))
 
     def _allocate(self, form: str) -> Tensor:
         """A form that FSDP2 did not gather, to be written without invalidating what autograd has saved."""
@@ -140,9 +142,7 @@ class Gatherer:
                 self.whole_stats.data.copy_(self.stats)
                 self.stats_in_place = self.stats
                 if not in_fp8:
-                    self._allocate(FP8).copy_(
-                        self._cast(self.whole[HIGH_PRECISION], self.whole[HIGH_PRECISION].dtype, self.stats)
-                    )
+                    self._allocate(FP8).copy_(self._cast(self.whole[HIGH_PRECISION], self.stats))
         if parameter is not None:
             local_tensor(parameter).in_fp8 = in_fp8
             return None

@@ -35,6 +35,7 @@ class WeightScale:
                 self.table, None, torch.arange(len(shards), dtype=torch.int32).to(self.table.device)
             )
         self.quantizer: PerTensorQuantizer | None = None  # of the last block
+        self.dtype = shards[0].compute_dtype  # to which that block rounded the weights
         self.measured_target = E4M3.max
         self._stats: Tensor | None = None  # for that quantiser and the last measurement
         self.measured_for: object = None
@@ -49,11 +50,13 @@ class WeightScale:
             for generation, writes, shard in shards
         ]
 
-    def choose(self, shard: Managed, quantizer: PerTensorQuantizer) -> Tensor:
+    def choose(self, shard: Managed, quantizer: PerTensorQuantizer, dtype: torch.dtype) -> Tensor:
         """The stats to cast with. The amax is known before the cast, so the guard is free, and always on."""
         if shard not in self._unsent:
             if quantizer != self.quantizer:
                 self.quantizer, self._stats = quantizer, None
+            if dtype != self.dtype:
+                self.dtype, self.precomputed_for = dtype, None
             if self.precomputed_for != self.contents():
                 measure([self])
             self._unsent = set(self.shards)
@@ -106,7 +109,7 @@ def measure(scales: Sequence[WeightScale]) -> None:
     summaries, sizes = slots.new_zeros(len(slots), SUMMARY_WIDTH), [len(scale.shards) for scale in scales]
     summaries[:, SMALL_AT] = torch.where((underflows > 0) | (highest != -negated_lowest), amax * SMALL, 0.0)
     # The cast rounds a weight to the type that the model computes in, which can raise its amax.
-    dtypes = [scale.shards[0].compute_dtype for scale in scales]
+    dtypes = [scale.dtype for scale in scales]
     if len(set(dtypes)) == 1:
         summaries[:, AMAX_AT] = amax.to(dtypes[0])
     else:

@@ -139,6 +139,28 @@ def test_fsdp_matches_one_process(ranks, convert_after):
     ranks.run(matches_one_process, convert_after)
 
 
+def rounds_as_autocast_does(device, precompute):
+    """Also when autocast comes and goes, and in backward, which runs outside it."""
+    models = pair(device, mp_policy=MixedPrecisionPolicy())
+    optimizer = torch.optim.AdamW([weight for model in models for weight in model.parameters()], 1e-3)
+    for step, dtype in enumerate((torch.bfloat16, torch.bfloat16, None, torch.float16)):
+        with torch.autocast(device, dtype, enabled=dtype is not None):
+            losses = [loss_of(model, batch(device, step)) for model in models]
+        for loss in losses:
+            loss.backward()
+        assert torch.equal(*losses)
+        assert_same(*models, gradients=True)
+        optimizer.step()
+        if precompute:
+            precompute_fp8_scales_for_fsdp(models[1])
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+@pytest.mark.parametrize("ranks", [ON_CPU, ON_NCCL])
+def test_float32_shards_travel_rounded_as_autocast_rounds_them(ranks, precompute):
+    ranks.run(rounds_as_autocast_does, precompute)
+
+
 def same_as_bf16_gather(device, recipe, precompute, recompute, sizes, options):
     if options.get("shard_placement_fn"):
         options = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)}
