@@ -14,14 +14,13 @@ from ..calibration.kv_cache import attention_layers
 from ..conversion.selection import FilterFn, is_linear
 from ..errors import FP8Warning
 from ..files import PathLike
-from ..formats import HIGH_PRECISION
 from ..inference.choice import choose
 from ..inference.frozen import FrozenModule
 from ..inference.plan import CalibrationError, check_scheme, make_plan, require_current_statistics, should_fuse
 from ..inference.quantize import LayerCount
 from ..inference.staleness import why_stale
 from ..kernels.enums import Role
-from ..nn.layers import fp8_layers
+from ..nn.layers import fp8_layers, model_scales_of
 from ..nn.tensors import is_plain
 from ..tensor.decoded import Decoded
 from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC, Encoded, stored_scale
@@ -72,18 +71,18 @@ def _require_storable(name: str, tensor: Tensor) -> None:
 
 
 class ModelWeights:
-    """From a model in memory. Without `search`, row scales are those of the training recipes."""
+    """From a model in memory. With `as_in_training`, weights are rounded and scaled as its FP8 layers do it."""
 
-    def __init__(
-        self, contents: Contents, merged: Merged, search: bool = True, dtype: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, contents: Contents, merged: Merged, as_in_training: bool = False) -> None:
         def values(module: nn.Module, name: str) -> Tensor:
             weight = merged.values(module, name)
-            return weight.to(dtype) if dtype and weight.dtype == torch.float32 else weight
+            if as_in_training and weight.dtype == torch.float32 and (scales := model_scales_of(module)):
+                return weight.to(scales[0].weights_rounded_to)
+            return weight
 
         fuse = None if contents.scheme == STATIC else False  # only static scales depend on it, and tracing takes time
         self._contents, self._merged = contents, merged
-        self._plan = make_plan(contents.model, contents.scheme, contents.choice, fuse, values, search)
+        self._plan = make_plan(contents.model, contents.scheme, contents.choice, fuse, values, not as_in_training)
         self._converted, self._gathered = LastLink(self._convert), LastLink(self._gather)
         for name in [name for link in contents.links for name in link.sources]:
             if name not in contents.owners or isinstance(contents.places[name].tensor, Decoded):
@@ -187,18 +186,14 @@ def export(
     )
 
 
-def export_tensors(
-    model: nn.Module, scheme: str = ROWWISE, *, dtype: torch.dtype | None = None
-) -> Iterator[tuple[str, Tensor]]:
+def export_tensors(model: nn.Module, scheme: str = ROWWISE) -> Iterator[tuple[str, Tensor]]:
     """Each name and tensor that `export` would write, one layer at a time, as for updating a serving engine.
 
     Active adapters are merged, and the model is unchanged. Weights are rounded as `RowwiseScaling` and
-    `BlockwiseScaling` round them with `power_of_two=False`. The tensors stay on their device, and those in high
-    precision may be the model's own. For float32 weights that train under autocast, pass its `dtype`.
+    `BlockwiseScaling` round them with `power_of_two=False`, and under the `torch.autocast` of the last FP8 call. The
+    tensors stay on their device, and those in high precision may be the model's own.
     """
-    if dtype is not None and dtype not in HIGH_PRECISION:
-        raise CheckpointError(f"dtype={dtype!r} is not valid; pass torch.bfloat16, torch.float16 or None.")
     merged = Merged(body_of(model))
     contents = contents_of(merged, scheme, (), None, False)
-    entries = entries_of(contents, ModelWeights(contents, merged, search=False, dtype=dtype))
+    entries = entries_of(contents, ModelWeights(contents, merged, as_in_training=True))
     return (pair for entry in entries for pair in entry.tensors().items())

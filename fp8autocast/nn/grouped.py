@@ -119,6 +119,8 @@ class ExpertWeight(ScaledWeight, Projection):
             state.quantizers(), x, (weight, None), after,
             recast_in_backward=recast, checkpointed=checkpointed,
         )  # fmt: skip
+        if plan.weight_dtype == torch.float32:
+            state.note_rounding(plan.out_dtype)
         return GroupedCall(plan, source, scales, grad_scales, transposed)
 
 

@@ -93,6 +93,14 @@ class LayerState:
     def quantizers(self) -> LinearQuantizers:
         return local.frame.quantizers if self.scales.quantizers is None else self.scales.quantizers
 
+    def note_rounding(self, dtype: torch.dtype) -> None:
+        """Of a float32 weight before its cast, so that `export_tensors` can round alike."""
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo guards, and so fetches, only a value that is used.
+            bool(fetched(self.compiled, f"rounded_to_{str(dtype).removeprefix('torch.')}"))
+        else:
+            self.scales.model.weights_rounded_to = dtype
+
     def recasts(self, module: nn.Module, weight: Tensor) -> bool:
         """Whether backward casts the operands again, instead of saving FP8 copies."""
         if not torch.compiler.is_dynamo_compiling() and local.keeps_copies and not self.scales.low_memory:

@@ -80,6 +80,8 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
             one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed,
             casts_operands=state.own_forward is not None,
         )  # fmt: skip
+        if plan.weight_dtype == torch.float32:
+            state.note_rounding(plan.out_dtype)
         return LinearCall(plan, source, scales, grad_scales)
 
     def _calibrate(self, x: Tensor) -> Tensor:

@@ -119,6 +119,7 @@ class DeviceScales:
 class ModelScales:
     live: ClassVar[weakref.WeakSet[ModelScales]] = weakref.WeakSet()
     measured_at = 0  # when amaxes were last recorded or loaded; see inference/staleness.py
+    weights_rounded_to = torch.float32  # what the last call made of float32 weights; see functional/weights.py
     calibrated_on: dict[str, Tensor] | None = None  # a sample of each parameter, while the amaxes are `calibrate`'s
 
     def __init__(self, layout: list[tuple[str, int, int]]) -> None:

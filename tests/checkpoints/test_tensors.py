@@ -40,18 +40,28 @@ def test_a_model_loaded_from_them_computes_the_trainers_bits(scheme, device):
 
 
 @pytest.mark.parametrize("scheme", RECIPES)
-def test_also_from_float32_weights_under_autocast(scheme, device):
-    policy, engine = (llama(**WIDE).to(device) for _ in range(2))
-    tensors = fp8.export_tensors(fp8.convert(policy), scheme, dtype=torch.bfloat16)
-    frozen(engine, scheme, None).load_state_dict(dict(tensors))
-    ids = tokens(device=device, shape=(4, 24))
-    with torch.autocast(device.type, torch.bfloat16):
-        with fp8.fp8_autocast(RECIPES[scheme]):
+def test_float32_weights_are_rounded_as_in_the_last_call(scheme, device):
+    policy, ids = fp8.convert(llama(**WIDE).to(device)), tokens(device=device, shape=(4, 24))
+    engine = frozen(llama(**WIDE).to(device), scheme, None)
+    for dtype in (torch.bfloat16, None, torch.float16, torch.bfloat16):
+        autocast = torch.autocast(device.type, dtype, enabled=dtype is not None)
+        with autocast, fp8.fp8_autocast(RECIPES[scheme]):
             expected = policy(ids).logits
-        with torch.no_grad():
+        engine.load_state_dict(dict(fp8.export_tensors(policy, scheme)))
+        with autocast, torch.no_grad():
             assert torch.equal(engine(ids).logits, expected)
-    with pytest.raises(fp8.CheckpointError, match="dtype='bf16' is not valid"):
-        fp8.export_tensors(policy, dtype="bf16")
+
+
+def test_also_if_that_call_was_compiled_for_another_model():
+    models = [fp8.convert(torch.nn.Sequential(torch.nn.Linear(128, 128, False))) for _ in range(2)]
+    call = torch.compile(lambda model, x: model(x), backend="eager", fullgraph=True)
+    for dtype in (torch.bfloat16, torch.float32):
+        for model in models:
+            with torch.autocast("cpu", enabled=dtype != torch.float32), fp8.fp8_autocast(RECIPES["rowwise"]):
+                call(model, torch.ones(16, 128))
+            rounded = torch.nn.Sequential(torch.nn.Linear(128, 128, False))
+            rounded[0].weight.data = model[0].weight.data.to(dtype).float()
+            torch.testing.assert_close(*(dict(fp8.export_tensors(each)) for each in (model, rounded)), rtol=0, atol=0)
 
 
 ADAPTERS = {
