@@ -9,9 +9,12 @@ namespace fp8 {
 constexpr int kStageWords = kTile * kTile / 4;
 constexpr int kSumWords = kTileThreads / 32 * kTile;
 
-__device__ inline void store_row(const Source& s, const Target& t, int output, int64_t row, int64_t col, uint2 bytes) {
-  if (row < s.rows && col < round_up(s.cols, 16))
-    *reinterpret_cast<uint2*>(t.row + row * t.row_stride + offset_of(s, output) + col) = bytes;
+// One of a thread's eight rows of a tile. All but the last line is alike for them, and so is computed once.
+__device__ inline void store_row(const Source& s, const Target& t, int output, const Tile& tile, int row, uint2 bytes) {
+  const int64_t top = tile.row0 + Tile::local_row(0);
+  uint8_t* const first = t.row + top * t.row_stride + tile.col();
+  const int count = t.row && tile.col() < round_up(s.cols, 16) ? static_cast<int>(s.rows - top) : 0;
+  if (row < count) *reinterpret_cast<uint2*>(first + (row * t.row_stride + offset_of(s, output))) = bytes;
 }
 
 // The stage holds 128 columns of 32 words. The swizzle spreads a warp's writes over the banks.
@@ -34,17 +37,17 @@ __device__ inline void stage_patch(uint32_t* stage, int patch, const uint2 (&row
 
 __device__ inline void flush_stage(const uint32_t* stage, const Target& t, const Tile& tile, int64_t cols,
                                    int64_t offset, int64_t length) {
-  const int word = threadIdx.x % 8 * 4;
+  const int word = threadIdx.x % 8 * 4, col = threadIdx.x / 8;
   const int64_t row = tile.row0 + word * 4;
+  const int count = row < length ? static_cast<int>(cols - tile.col0 - col) : 0;
+  uint8_t* at = t.col + (offset + tile.col0 + col) * t.col_stride + row;
 #pragma unroll
-  for (int col = threadIdx.x / 8, i = 0; i < 4; ++i, col += 32)
-    if (tile.col0 + col < cols && row < length)
-      *reinterpret_cast<uint4*>(t.col + (offset + tile.col0 + col) * t.col_stride + row) =
-          *reinterpret_cast<const uint4*>(stage + stage_index(col, word));
+  for (int i = 0; i < kTile; i += 32, at += 32 * t.col_stride)
+    if (i < count) *reinterpret_cast<uint4*>(at) = *reinterpret_cast<const uint4*>(stage + stage_index(col + i, word));
 }
 
 // Collects a tile's transposed bytes and column sums in dynamic shared memory, and writes them out.
-template <int kOutputs>
+template <int kOutputs, bool kMayGate = true>
 struct Collector {
   static constexpr int kMain = kOutputs == 3 ? 2 : 1;
   static constexpr int kBytes = (kOutputs * kStageWords + kMain * kSumWords) * 4;
@@ -57,14 +60,19 @@ struct Collector {
   __device__ Collector(const Source& s, const Outputs& out, bool summing, uint4* memory)
       : s(s), out(out), summing(summing && out.tile_sums), stage(reinterpret_cast<uint32_t*>(memory)) {}
 
-  __device__ bool transposes(int output) const { return produces(s, out, output) && target_of(out, output).col; }
+  __device__ bool transposes(int output) const {
+    return produces<kMayGate>(s, out, output) && target_of(out, output).col;
+  }
   __device__ float* warp_sums(int output) const {
     return reinterpret_cast<float*>(stage + kOutputs * kStageWords) + output * kSumWords;
   }
 
   // Sums live in shared memory: most layers have no bias, and registers decide how many blocks fit.
-  __device__ void add(int output, bool first, const float (&v)[8]) const {
+  template <class T>
+  __device__ void add(int output, bool first, const Vec<T>& values) const {
     if (!summing || output >= kMain) return;
+    float v[8];
+    values.unpack(v);
     float* sums = warp_sums(output) + threadIdx.x / 32 * kTile + threadIdx.x % 16;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
@@ -88,7 +96,7 @@ struct Collector {
         flush_stage(stage + o * kStageWords, target_of(out, o), tile, s.cols, offset_of(s, o),
                     target_of(out, o).col_stride);
       const int col = threadIdx.x;
-      if (summing && o < kMain && produces(s, out, o) && col < kTile && tile.col0 + col < s.cols) {
+      if (summing && o < kMain && produces<kMayGate>(s, out, o) && col < kTile && tile.col0 + col < s.cols) {
         float total = 0;
         for (int warp = 0; warp < kTileThreads / 32; ++warp)
           total += warp_sums(o)[warp * kTile + col % 8 * 16 + col / 8];

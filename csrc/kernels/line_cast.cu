@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   const Tile tile(phase == Phase::Cast ? blockIdx.x : gridDim.x - 1 - blockIdx.x, s.cols);
 #pragma unroll
   for (int first = 0; first < P::kOutputs; first += kPlanes<P>) {
-    if (!produces(s, out, first)) continue;
+    if (!produces<kMayHaveGate<P>>(s, out, first)) continue;
     if (first) __syncthreads();
     const auto on_row = [&](int patch, int i, const Vec<T>(&values)[P::kOutputs]) {
 #pragma unroll
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
     __syncthreads();
 #pragma unroll 1
     for (int plane = 0; plane < kPlanes<P>; ++plane) {
-      if (!produces(s, out, first + plane)) continue;
+      if (!produces<kMayHaveGate<P>>(s, out, first + plane)) continue;
       const uint32_t amax = cast.granularity == Granularity::Block128x128 ? tile_amax(planes[plane]) : 0;
       cast_lines<false>(s, out, cast, phase, tile, first + plane, planes[plane], amax);
       cast_lines<true>(s, out, cast, phase, tile, first + plane, planes[plane], amax);

@@ -220,10 +220,11 @@ __device__ inline void activate(Activation kind, const float (&x)[8], float (&y)
 }
 
 // activation(gate) * up, where the pre-activation holds gate and up side by side; or activation(gate) alone.
-template <class T>
+// That has a kernel of its own, whose registers go to reading further ahead.
+template <class T, bool kMayGate = true>
 struct Activated {
   using Value = T;
-  static constexpr int kOutputs = 1, kDepth = 4, kBlocks = sizeof(T) == 2 ? 3 : 2;
+  static constexpr int kOutputs = 1, kDepth = kMayGate ? 4 : 8, kBlocks = sizeof(T) == 2 ? 3 : 2;
   struct Raw {
     Vec<T> gate, up;
   };
@@ -235,7 +236,7 @@ struct Activated {
     Raw raw;
     const int64_t start = is_plain ? row * s.plain_cols : row * s.strides[0] + s.gate_at;
     raw.gate.load(is_plain ? s.parts[2] : s.parts[0], start + col, inside);
-    raw.up.load(s.parts[0], row * s.strides[0] + s.up_at + col, inside && s.gated);
+    raw.up.load(s.parts[0], row * s.strides[0] + s.up_at + col, kMayGate && inside && s.gated);
     return raw;
   }
 
@@ -244,16 +245,16 @@ struct Activated {
     raw.gate.unpack(gate);
     activate(s.activation, gate, y, slope);
     v[0] = Vec<T>::pack(y);
-    if (s.gated) v[0] = v[0] * raw.up;
+    if (kMayGate && s.gated) v[0] = v[0] * raw.up;
     if (is_plain) v[0] = raw.gate;
   }
 };
 
 // The gradients of gate and up, and the activation's output again, from a pre-activation kept in T or E4M3.
-template <class T>
+template <class T, bool kMayGate = true>
 struct ActivatedGrad {
   using Value = T;
-  static constexpr int kOutputs = 3, kDepth = 4, kBlocks = sizeof(T) == 2 ? 2 : 1;
+  static constexpr int kOutputs = 3, kDepth = 4, kBlocks = sizeof(T) == 4 ? 1 : kMayGate ? 2 : 3;
   struct Raw {
     Vec<T> gate, up, grad;
   };
@@ -276,7 +277,7 @@ struct ActivatedGrad {
   __device__ Raw load(const Source& s, int64_t row, int64_t col, bool inside) const {
     Raw raw;
     load_pre(s, raw.gate, row * s.strides[0] + s.gate_at + col, inside);
-    load_pre(s, raw.up, row * s.strides[0] + s.up_at + col, inside && s.gated);
+    load_pre(s, raw.up, row * s.strides[0] + s.up_at + col, kMayGate && inside && s.gated);
     raw.grad.load(s.parts[1], row * s.strides[1] + col, inside);
     return raw;
   }
@@ -287,7 +288,7 @@ struct ActivatedGrad {
     raw.gate.unpack(gate);
     activate(s.activation, gate, y, slope);
     v[2] = Vec<T>::pack(y), v[1] = raw.grad * v[2];
-    if (s.gated) v[2] = v[2] * raw.up, raw.grad = raw.grad * raw.up;
+    if (kMayGate && s.gated) v[2] = v[2] * raw.up, raw.grad = raw.grad * raw.up;
     raw.grad.unpack(d_gate);
 #pragma unroll
     for (int j = 0; j < 8; ++j) d_gate[j] *= slope[j];
@@ -341,6 +342,11 @@ template <class T>
 constexpr bool kGathers<Gathered<T>> = true;
 
 template <class P>
+constexpr bool kMayHaveGate = true;
+template <class T>
+constexpr bool kMayHaveGate<ActivatedGrad<T, false>> = false;
+
+template <class P>
 struct Tag {
   using type = P;
 };
@@ -351,13 +357,14 @@ void with_producer(const Source& source, Body body) {
   if (source.producer == Producer::Stored) return body(Tag<Stored>{});
   with_element(source.element, [&](auto zero) {
     using T = decltype(zero);
+    constexpr bool kWide = sizeof(T) == 4;  // float32 is rare, so one kernel serves with or without a gate
     switch (source.producer) {
       case Producer::Norm:
         return body(Tag<Normalized<T>>{});
       case Producer::Activation:
-        return body(Tag<Activated<T>>{});
+        return source.gated ? body(Tag<Activated<T>>{}) : body(Tag<Activated<T, kWide>>{});
       case Producer::ActivationGrad:
-        return body(Tag<ActivatedGrad<T>>{});
+        return source.gated ? body(Tag<ActivatedGrad<T>>{}) : body(Tag<ActivatedGrad<T, kWide>>{});
       case Producer::RoutedGrad:
         if constexpr (kOneScale) return body(Tag<RoutedGrad<T>>{});
         throw std::invalid_argument("fp8autocast: a routed gradient is cast with one scale");

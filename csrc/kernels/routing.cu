@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads)
   }
   if (target.row) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) store_row(s, target, 0, top + i, col, bytes[i / 4][i % 4]);
+    for (int i = 0; i < 8; ++i) store_row(s, target, 0, tile, i, bytes[i / 4][i % 4]);
     return;
   }
   const auto stage = reinterpret_cast<uint32_t*>(memory);

@@ -94,10 +94,10 @@ __global__ void __launch_bounds__(kTileThreads, 3)
       const float probability = exp2_fast((logit.x - normalizer) * kLog2E);
       v[j] = j < left ? ((j == label) - probability) * logit.y * weight : 0.f;
     }
-    collector.add(0, i == 0, v);
+    collector.add(0, i == 0, Vec<float>::pack(v));
     const uint2 bytes = encode(Vec<float>::pack(v), fp8_max(Encoding::E5M2), Encoding::E5M2);
     if (label >= 0 && label < 8) residuals[top + i] = lost_in_rounding(v, bytes, label);
-    if (out.main.row) store_row(s, out.main, 0, top + i, col, bytes);
+    store_row(s, out.main, 0, tile, i, bytes);
     collector.transposed[0][i % 4] = bytes;
     if (i % 4 == 3) collector.end_patch(i / 4);
   }

@@ -11,6 +11,9 @@ namespace {
 // More blocks balance better; fewer leave the guard less to read.
 constexpr int kWaves = 8;
 
+template <class P>
+using CollectorOf = Collector<P::kOutputs, kMayHaveGate<P>>;
+
 // Returns the scale to cast again with, or zero if the first cast stands. Every block reaches the same verdict.
 __device__ float run_guard(const TensorCast& cast, Encoding encoding, int partials) {
   const StoredScale stored = stored_scale(cast.slots, cast.target);
@@ -70,7 +73,8 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
 
   Amax<typename P::Value> amax, finite;
   Measure seen{};
-  Collector<P::kOutputs> collector(s, out, !is_guard, memory);
+  float normal = 0;  // how many of the sampled values are
+  CollectorOf<P> collector(s, out, !is_guard, memory);
   // Backwards, because what the previous kernel touched last is still in the cache.
   const int64_t tiles = tile_count(s.rows, s.cols);
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
@@ -79,21 +83,21 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
     const auto on_row = [&](int patch, int i, const Vec<typename P::Value>(&values)[P::kOutputs]) {
 #pragma unroll
       for (int o = 0; o < P::kOutputs; ++o) {
-        if (!produces(s, out, o)) continue;
+        if (!produces<kMayHaveGate<P>>(s, out, o)) continue;
         const Target& target = target_of(out, o);
         if (o < 2) {
           amax.add(values[o]), finite.add_if_finite(values[o]);
           float v[8];
-          values[o].unpack(v);
+          values[o].without_infinities().unpack(v);  // as `encode` does, so the compiler shares the work
 #pragma unroll
           for (int j = i; j < 8; j += 4) {
-            const bool nonzero = v[j] != 0;
-            seen.nonzero += nonzero, seen.subnormal += nonzero && fabsf(__fmul_rn(v[j], scale)) < min_normal;
+            seen.nonzero += v[j] != 0 ? 1.f : 0.f;
+            normal += fabsf(__fmul_rn(v[j], scale)) < min_normal ? 0.f : 1.f;
           }
-          collector.add(o, patch == 0 && i == 0, v);
+          collector.add(o, patch == 0 && i == 0, values[o]);
         }
         const uint2 bytes = encode(values[o], o < 2 ? scale : hidden_scale, target.encoding);
-        if (o < 2 && target.row) store_row(s, target, o, tile.row0 + Tile::local_row(patch) + i, tile.col(), bytes);
+        if (o < 2) store_row(s, target, o, tile, patch * 4 + i, bytes);
         collector.transposed[o][i] = bytes;
       }
     };
@@ -102,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads, P::kBlocks)
   }
 
   if (is_guard || cast.policy == Policy::Fixed) return;
-  seen.amax_bits = amax.bits(), seen.finite_bits = finite.bits();
+  seen.amax_bits = amax.bits(), seen.finite_bits = finite.bits(), seen.subnormal = seen.nonzero - normal;
   seen = block_reduce(seen, merge);
   if (threadIdx.x == 0)
     cast.partials[blockIdx.x] = {seen.amax_bits, __float_as_uint(seen.subnormal), __float_as_uint(seen.nonzero),
@@ -127,7 +131,7 @@ __global__ void fp8_record_rows(const float* inverses, int64_t rows, const __gri
 void tensor_cast(const Source& source, const Outputs& out, const TensorCast& cast, cudaStream_t stream) {
   with_producer<true>(source, [&](auto tag) {
     using P = typename decltype(tag)::type;
-    constexpr int kBytes = Collector<P::kOutputs>::kBytes;
+    constexpr int kBytes = CollectorOf<P>::kBytes;
     allow_shared_memory(fp8_tensor_cast<P>, kBytes);
     const int64_t tiles = std::max<int64_t>(tile_count(source.rows, source.cols), 1);
     const int64_t processors = multiprocessors(), resident = processors * P::kBlocks;

@@ -37,8 +37,9 @@ __device__ inline const Target& target_of(const Outputs& out, int output) {
   return output == 2 ? out.hidden : out.main;
 }
 __device__ inline int64_t offset_of(const Source& s, int output) { return s.output_at[output]; }
+template <bool kMayGate>
 __device__ inline bool produces(const Source& s, const Outputs& out, int output) {
-  return output == 0 || (output == 1 ? s.gated : out.hidden.col != nullptr);
+  return output == 0 || (output == 1 ? kMayGate && s.gated : out.hidden.col != nullptr);
 }
 
 // Calls on_row(patch, i, values) for the thread's eight rows, and on_patch(patch) after every four.
