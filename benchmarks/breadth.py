@@ -37,7 +37,9 @@ def with_torchao(model: nn.Module, trains: bool) -> None:
     if trains:
         float8.convert_to_float8_training(model, module_filter_fn=_is_worth_torchao)
     else:
-        config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+        # By default it turns on Inductor's search for kernel settings, which takes minutes and which no other gets.
+        settings = {"granularity": quantization.PerRow(), "set_inductor_config": False}
+        config = quantization.Float8DynamicActivationFloat8WeightConfig(**settings)
         quantization.quantize_(model, config, _is_worth_torchao)
 
 
