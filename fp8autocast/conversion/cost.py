@@ -18,7 +18,7 @@ BF16_OVERHEAD, FP8_OVERHEAD = 1.9e-5, 3.25e-5
 
 # The CPU's time for each GEMM of a block in eager mode, with all around it, on the hosts of our H100s and H200s. The
 # whole block takes this many times as long as its GEMMs in bf16.
-HOST_SECONDS, BLOCK_OVER_GEMMS = 2e-4, 1.5
+HOST_SECONDS, BLOCK_OVER_GEMMS = 4e-4, 1.5
 
 # Below this many weights, holding their FP8 copies for backward costs less than casting them again.
 RECOMPUTE_FROM_WEIGHTS = 2**29

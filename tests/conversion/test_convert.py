@@ -393,5 +393,5 @@ def test_conversion_does_not_advance_a_modules_state():
 def test_summary_says_from_how_many_tokens_fp8_is_faster():
     with torch.device("meta"):
         narrow, wide = (fp8.summary(fp8.convert(nn.Sequential(nn.Linear(n, n)))) for n in (1024, 4096))
-    assert (narrow.fewest_tokens, wide.fewest_tokens) == (49_000, 3_100) and "under about 3,100 tokens" in str(wide)
+    assert (narrow.fewest_tokens, wide.fewest_tokens) == (99_000, 6_200) and "under about 6,200 tokens" in str(wide)
     assert "slower than bf16" not in str(fp8.summary(nn.Linear(64, 64)))
