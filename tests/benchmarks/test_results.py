@@ -6,8 +6,9 @@ import pytest
 from tests.support.paths import ROOT
 
 SCRIPTS = {name: name for name in ("jobs", "experts", "kernel_times", "inference", "finetuning", "guard")}
-SCRIPTS |= {"breadth": "breadth", "quantize": "quantize", "task": "task"}
-SCRIPTS |= {"whole_step": "whole_step_render", "moe_lora": "whole_step_render", "speed": "speed_render"}
+SCRIPTS |= {"breadth": "breadth", "quantize": "quantize", "task": "task", "real_text": "real_text"}
+SCRIPTS |= {"breadth_quarter": "breadth", "breadth_fourfold": "breadth"}
+SCRIPTS |= {"whole_step": "whole_step_render", "speed": "speed_render"}
 SCRIPTS |= {"breadth_peers": "breadth", "jobs_peers": "jobs", "jobs_unsloth": "jobs", "quantize_cpu": "quantize"}
 SCRIPTS |= {"convergence": "convergence_report", "convergence_experts": "convergence_report"}
 
