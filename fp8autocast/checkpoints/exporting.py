@@ -20,7 +20,7 @@ from ..inference.plan import CalibrationError, check_scheme, make_plan, require_
 from ..inference.quantize import LayerCount
 from ..inference.staleness import why_stale
 from ..kernels.enums import Role
-from ..nn.layers import fp8_layers, model_scales_of
+from ..nn.layers import fp8_layers, scaled_weights
 from ..nn.tensors import is_plain
 from ..tensor.decoded import Decoded
 from ..tensor.encoding import BLOCKWISE, ROWWISE, STATIC, Encoded, stored_scale
@@ -74,11 +74,12 @@ class ModelWeights:
     """From a model in memory. With `as_in_training`, weights are rounded and scaled as its FP8 layers do it."""
 
     def __init__(self, contents: Contents, merged: Merged, as_in_training: bool = False) -> None:
+        trained = scaled_weights(contents.model).values() if as_in_training else ()
+        roundings = {layer._home(): layer._fp8.scales.model.roundings.get(layer._fp8.scales.row) for layer in trained}
+
         def values(module: nn.Module, name: str) -> Tensor:
-            weight = merged.values(module, name)
-            if as_in_training and weight.dtype == torch.float32 and (scales := model_scales_of(module)):
-                return weight.to(scales[0].weights_rounded_to)
-            return weight
+            weight, dtype = merged.values(module, name), roundings.get((module, name))
+            return weight.to(dtype) if dtype and weight.dtype == torch.float32 else weight
 
         fuse = None if contents.scheme == STATIC else False  # only static scales depend on it, and tracing takes time
         self._contents, self._merged = contents, merged
@@ -190,8 +191,8 @@ def export_tensors(model: nn.Module, scheme: str = ROWWISE) -> Iterator[tuple[st
     """Each name and tensor that `export` would write, one layer at a time, as for updating a serving engine.
 
     Active adapters are merged, and the model is unchanged. Weights are rounded as `RowwiseScaling` and
-    `BlockwiseScaling` round them with `power_of_two=False`, and under the `torch.autocast` of the last FP8 call. The
-    tensors stay on their device, and those in high precision may be the model's own.
+    `BlockwiseScaling` round them with `power_of_two=False`, and under the `torch.autocast` of each layer's last FP8
+    call. The tensors stay on their device, and those in high precision may be the model's own.
     """
     merged = Merged(body_of(model))
     contents = contents_of(merged, scheme, (), None, False)

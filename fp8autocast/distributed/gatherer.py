@@ -119,8 +119,8 @@ class Gatherer:
             if not self.buffers:
                 self._make_buffers(dtype)
             if quantizer is not None and not regathering:
-                rounding = autocast_dtype(shard) or dtype if dtype == torch.float32 else dtype
-                self.stats = self.scale.choose(self.managed, quantizer, rounding)
+                autocast = autocast_dtype(shard) if dtype == torch.float32 else None
+                self.stats = self.scale.choose(self.managed, quantizer, autocast or dtype)
             self.managed.gather_into(self.buffers[HIGH_PRECISION if HIGH_PRECISION in self.arriving else FP8])
             if HIGH_PRECISION in self.arriving or self.stats is None:
                 return self._to_shard_shape(shard.to(dtype))
@@ -144,15 +144,16 @@ class Gatherer:
                 if not in_fp8:
                     self._allocate(FP8).copy_(self._cast(self.whole[HIGH_PRECISION], self.stats))
         if parameter is not None:
-            local_tensor(parameter).in_fp8 = in_fp8
+            weight = local_tensor(parameter)
+            weight.in_fp8, weight.rounded_to = in_fp8, self.scale.dtype
             return None
         precise = self.whole[HIGH_PRECISION]
         forms = {"fp8_data": self.fp8_data, "stats": self.whole_stats, "precise": precise, "in_fp8": in_fp8}
         settings = {"recast": self.recompute, "stack_agrees": len(self.scale.shards) > 1, "fetch": self.fetch}
-        return GatheredWeight(precise.dtype, **forms, **settings), []
+        return GatheredWeight(precise.dtype, rounded_to=self.scale.dtype, **forms, **settings), []
 
     def fetch(self) -> None:
-        """Gathers the weight in high precision if FSDP2 has kept an earlier FP8 one, as it does for the root."""
+        """Gathers the weight in high precision, for a call that the FP8 one does not suit."""
         if _is_allocated(self.buffers[HIGH_PRECISION]):
             return
         if not _is_allocated(self.buffers[FP8]):

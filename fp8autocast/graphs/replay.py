@@ -14,7 +14,7 @@ from ..frames import local
 from ..functional.autograd import refuse_double_backward
 from ..nn.layer_state import cached_weight_access
 from ..runtime.checkpointing import CheckpointCall
-from ..runtime.usage import note_recording, note_run
+from ..runtime.usage import note_recording, note_rounding, note_run
 from ..torch_private import backward_retains_graph, inputs_awaited, node_has_hooks, only_accumulates
 from .call import Call, autocast_state, split
 from .capture import Capturer, Graph, restoring
@@ -33,6 +33,8 @@ def _tell_block(graph: Graph, capturer: Capturer) -> None:
     for tables, recorded in notes.recorded.items():
         for recipe, rows in recorded.recipes:
             note_recording(update, recorded.model, tables, rows, recipe)
+    for scales, dtype in notes.rounded.items():
+        note_rounding(scales, dtype)
     for cast, *_ in notes.cached:
         cached_weight_access(cast)
     if notes.cached:

@@ -17,7 +17,6 @@ from ..frames import local
 from ..functional.experts import project_rows
 from ..functional.grouped import GroupedCall
 from ..functional.plan import LinearPlan, plan_for
-from ..functional.weights import CAST_EACH_CALL
 from ..kernels.routing import Routing, route_op
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import refuse_foreign_recomputation, under_checkpoint
@@ -112,15 +111,13 @@ class ExpertWeight(ScaledWeight, Projection):
     ) -> GroupedCall:
         state = self._fp8
         cast, scales, grad_scales = self._enter((self,), x.device, state.quantizers(), module.training)
-        source = CAST_EACH_CALL if padded else state.weight_source((self,), (weight,), cast)
         checkpointed = under_checkpoint()
         recast = not checkpointed and state.recasts(module, weight)
         plan = plan_for(
             state.quantizers(), x, (weight, None), after,
             recast_in_backward=recast, checkpointed=checkpointed,
         )  # fmt: skip
-        if plan.weight_dtype == torch.float32:
-            state.note_rounding(plan.out_dtype)
+        source = state.weight_source((self,), (weight,), cast, plan, padded)
         return GroupedCall(plan, source, scales, grad_scales, transposed)
 
 

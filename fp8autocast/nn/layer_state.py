@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..frames import local
-from ..functional.plan import WeightSource
+from ..functional.plan import LinearPlan, WeightSource
 from ..functional.weights import CAST_EACH_CALL, CachedWeight, CastOnce, GatheredInFP8
 from ..kernels.quantized import as_matrix
 from ..quantizers.base import LinearQuantizers
 from ..runtime.checkpointing import watch_checkpoints
 from ..runtime.compiling import FetchedInputs, compiled_scales, fetched
 from ..runtime.flop_counting import register_flop_formulas
-from ..runtime.usage import CacheAccess, cache_access, note_run
+from ..runtime.usage import CacheAccess, cache_access, note_rounding, note_run
 from ..scaling.tables import LayerScales, SharedCast
 from ..tensor.weights import GatheredWeight, WeightGatherer
 from ..torch_private import has_hooks, is_sharded
@@ -43,8 +44,8 @@ def cached_weight_access(cast: SharedCast, layers: Sequence[Any] = ()) -> CacheA
     return cache_access(note_run(scales.model, False), scales.tables, cast, parameters, shape)
 
 
-class _CompiledCache(FetchedInputs):
-    """For compiled code: a cast's cached weight, with the parameters that it belongs to."""
+class _CompiledLayer(FetchedInputs):
+    """One layer's part of what compiled code fetches."""
 
     __slots__ = ("_scales",)
 
@@ -52,6 +53,7 @@ class _CompiledCache(FetchedInputs):
         self._scales = scales
 
     def _fetch(self, cast: SharedCast | None) -> tuple[CacheAccess | None, list[Tensor]]:
+        """The cast's cached weight, with the parameters that it belongs to."""
         if cast is None or not local.frame.caches_weights:
             return None, []
         access = cached_weight_access(cast)
@@ -63,6 +65,14 @@ class _CompiledCache(FetchedInputs):
 
     def fetch_stack(self) -> tuple[CacheAccess | None, list[Tensor]]:
         return self._fetch(self._scales.stack)
+
+    def _note_rounding(self, dtype: torch.dtype) -> bool:
+        note_rounding(self._scales, dtype)
+        return True
+
+    fetch_rounded_to_bfloat16 = functools.partialmethod(_note_rounding, torch.bfloat16)
+    fetch_rounded_to_float16 = functools.partialmethod(_note_rounding, torch.float16)
+    fetch_rounded_to_float32 = functools.partialmethod(_note_rounding, torch.float32)
 
 
 class OwnForward(Protocol):
@@ -85,7 +95,7 @@ class LayerState:
         """Call once the layer is made or copied, and whenever its scales get another place."""
         prepare_process()
         scales = self.scales
-        self.compiled, self._compiled_cache = compiled_scales(scales.model, scales.tables), _CompiledCache(scales)
+        self.compiled, self._compiled_layer = compiled_scales(scales.model, scales.tables), _CompiledLayer(scales)
         scales.alone.layers[0] = weakref.ref(layer)
         if scales.stack is not None:
             scales.stack.layers[scales.position] = weakref.ref(layer)
@@ -94,12 +104,11 @@ class LayerState:
         return local.frame.quantizers if self.scales.quantizers is None else self.scales.quantizers
 
     def note_rounding(self, dtype: torch.dtype) -> None:
-        """Of a float32 weight before its cast, so that `export_tensors` can round alike."""
         if torch.compiler.is_dynamo_compiling():
             # Dynamo guards, and so fetches, only a value that is used.
-            bool(fetched(self.compiled, f"rounded_to_{str(dtype).removeprefix('torch.')}"))
+            bool(fetched(self._compiled_layer, f"rounded_to_{str(dtype).removeprefix('torch.')}"))
         else:
-            self.scales.model.weights_rounded_to = dtype
+            note_rounding(self.scales, dtype)
 
     def recasts(self, module: nn.Module, weight: Tensor) -> bool:
         """Whether backward casts the operands again, instead of saving FP8 copies."""
@@ -115,15 +124,23 @@ class LayerState:
                 return False
         return self.quantizers().symmetric and not torch.is_grad_enabled()
 
-    def weight_source(self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast) -> WeightSource:
+    def weight_source(
+        self, layers: Sequence[Any], parameters: Sequence[Any], cast: SharedCast, plan: LinearPlan, padded: bool = False
+    ) -> WeightSource:
         first = parameters[0]
+        for layer in layers if plan.weight_dtype == torch.float32 else ():
+            layer._fp8.note_rounding(plan.out_dtype)
+        if padded:  # a copy of the weight, made for this call
+            return CAST_EACH_CALL
         if not torch.compiler.is_dynamo_compiling() and local.generation is not None and self._stays_put(layers):
             return CastOnce(local.generation, cast)
         if type(first) is nn.Parameter and not local.frame.caches_weights:
             return CAST_EACH_CALL
         quantizers: Any = self.quantizers()
         one_scale = quantizers.weight.per_tensor and quantizers.symmetric
-        if isinstance(first, GatheredWeight) and first.in_fp8 and one_scale:
+        is_gathered = isinstance(first, GatheredWeight) and first.in_fp8 and one_scale
+        # The gather saw the autocast state outside the sharded module, which can differ from this call's.
+        if is_gathered and (plan.weight_dtype != torch.float32 or first.rounded_to == plan.out_dtype):
             return GatheredInFP8(
                 [as_matrix(weight.fp8_data) for weight in parameters[: len(layers)]], first.stats, first.recast
             )
@@ -133,7 +150,7 @@ class LayerState:
         ):
             return CAST_EACH_CALL
         if torch.compiler.is_dynamo_compiling():
-            access, owners = fetched(self._compiled_cache, "alone" if len(layers) == 1 else "stack")
+            access, owners = fetched(self._compiled_layer, "alone" if len(layers) == 1 else "stack")
             if access is None or not all([a is b.weight for a, b in zip(owners, layers, strict=True)]):
                 return CAST_EACH_CALL  # torch.func.functional_call has put other weights in
         else:

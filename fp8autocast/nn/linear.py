@@ -68,10 +68,6 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
     ) -> LinearCall:
         state, compiling, quantizers = self._fp8, is_dynamo_compiling(), self._fp8.quantizers()
         cast, scales, grad_scales = self._enter(layers, x.device, quantizers, self.training)
-        source = state.weight_source(layers, parameters, cast)
-        for operand in (x, parameters[0]) if isinstance(source, CastEachCall) else (x,):
-            if type(operand) is not Tensor and type(operand) is not nn.Parameter:
-                _require_castable(operand)
         # A checkpoint holds one block's operands at a time. See functional/feed_forward.py for the exception.
         checkpointed = under_checkpoint()
         recast = after is not None and not compiling if checkpointed else state.recasts(self, parameters[0])
@@ -80,8 +76,10 @@ class FP8Layer(ScaledWeight, ScaledModule, LinearLayer):
             one_output=one_output, recast_in_backward=recast, checkpointed=checkpointed,
             casts_operands=state.own_forward is not None,
         )  # fmt: skip
-        if plan.weight_dtype == torch.float32:
-            state.note_rounding(plan.out_dtype)
+        source = state.weight_source(layers, parameters, cast, plan)
+        for operand in (x, parameters[0]) if isinstance(source, CastEachCall) else (x,):
+            if type(operand) is not Tensor and type(operand) is not nn.Parameter:
+                _require_castable(operand)
         return LinearCall(plan, source, scales, grad_scales)
 
     def _calibrate(self, x: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ Compiled forward casts read a snapshot of the table, so the compiler may rerun t
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -78,14 +77,6 @@ class CompiledScales(FetchedInputs):
 
     def fetch_ran_without_gradients(self) -> bool:
         return bool(note_run(self._owners()[0], False))
-
-    def _note_rounding(self, dtype: torch.dtype) -> bool:
-        self._owners()[0].weights_rounded_to = dtype
-        return True
-
-    fetch_rounded_to_bfloat16 = functools.partialmethod(_note_rounding, torch.bfloat16)
-    fetch_rounded_to_float16 = functools.partialmethod(_note_rounding, torch.float16)
-    fetch_rounded_to_float32 = functools.partialmethod(_note_rounding, torch.float32)
 
     def fetch_snapshot(self) -> Tensor:
         model, tables = self._owners()

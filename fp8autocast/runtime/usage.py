@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..errors import StateError
 from ..frames import DEFAULT_RECIPE, local
 from ..recipe import DelayedScaling
-from ..scaling.tables import DeviceScales, ModelScales, SharedCast
+from ..scaling.tables import DeviceScales, LayerScales, ModelScales, SharedCast
 from ..scaling.update import PendingUpdate
 from ..scaling.weight_cache import CacheBuffers, WeightCache, places_of
 from ..torch_private import under_ddp_join
@@ -44,6 +45,11 @@ def note_recording(
     if frame.group is not None and recipe.reduce_amax:
         recorded.group = frame.group
         update.under_join |= under_ddp_join()
+
+
+def note_rounding(scales: LayerScales, dtype: torch.dtype) -> None:
+    """Of a float32 weight before its cast, so that `export_tensors` can round alike."""
+    note_run(scales.model, False).rounded[scales] = scales.model.roundings[scales.row] = dtype
 
 
 def cache_access(

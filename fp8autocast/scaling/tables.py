@@ -119,7 +119,6 @@ class DeviceScales:
 class ModelScales:
     live: ClassVar[weakref.WeakSet[ModelScales]] = weakref.WeakSet()
     measured_at = 0  # when amaxes were last recorded or loaded; see inference/staleness.py
-    weights_rounded_to = torch.float32  # what the last call made of float32 weights; see functional/weights.py
     calibrated_on: dict[str, Tensor] | None = None  # a sample of each parameter, while the amaxes are `calibrate`'s
 
     def __init__(self, layout: list[tuple[str, int, int]]) -> None:
@@ -128,6 +127,7 @@ class ModelScales:
         self.recipe: DelayedScaling | None = None  # of the last update
         self.ran_in_foreign_function = False  # see runtime/checkpointing.py
         self.from_convert = False
+        self.roundings: dict[int, torch.dtype] = {}  # by row, what the last call made of a float32 weight
         ModelScales.live.add(self)
 
     def note_new_amaxes(self) -> None:
@@ -145,7 +145,7 @@ class ModelScales:
         return self.__dict__ | {"recipe": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"roundings": {}} | state)
         ModelScales.live.add(self)
 
 

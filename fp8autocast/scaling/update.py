@@ -18,7 +18,7 @@ from ..recipe import DelayedScaling
 from ..torch_private import bookkeeping
 from . import reduction
 from .callables import update_with_callables
-from .tables import DeviceScales, ModelScales, ScaleTable
+from .tables import DeviceScales, LayerScales, ModelScales, ScaleTable
 from .weight_cache import CacheBuffers
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ class PendingUpdate:
         self.expected_fp8 = False
         self.ran: dict[ModelScales, bool] = {}  # each model that ran, and whether it did so to train or calibrate
         self.recorded: dict[DeviceScales, Recorded] = {}
+        self.rounded: dict[LayerScales, torch.dtype] = {}  # the float32 weights that were cast, for replays to tell
         self.groups: dict[ProcessGroup, DelayedScaling] = {}  # in order of entry, each with its block's recipe
         self.under_join = False  # of DistributedDataParallel
         # What recomputation needs once the scales have moved on.

@@ -92,6 +92,7 @@ class GatheredWeight(Tensor):
     stats: Tensor
     precise: Tensor
     in_fp8: bool
+    rounded_to: torch.dtype  # on the way to FP8
     recast: bool  # backward transposes what is gathered again
     stack_agrees: bool  # its siblings have the same scale
     fetch: Callable[[], None] | None
@@ -109,17 +110,13 @@ class GatheredWeight(Tensor):
         pass
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["fp8_data", "stats"] if self.in_fp8 else ["precise"], (
-            self.dtype,
-            self.in_fp8,
-            self.recast,
-            self.stack_agrees,
-        )
+        fields = self.dtype, self.in_fp8, self.rounded_to, self.recast, self.stack_agrees
+        return ["fp8_data", "stats"] if self.in_fp8 else ["precise"], fields
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], fields: Any, size: Any, stride: Any) -> GatheredWeight:
-        dtype, in_fp8, recast, stack_agrees = fields
-        return GatheredWeight(dtype, in_fp8=in_fp8, recast=recast, stack_agrees=stack_agrees, **inner)
+        names = "dtype", "in_fp8", "rounded_to", "recast", "stack_agrees"
+        return GatheredWeight(**dict(zip(names, fields, strict=True)), **inner)
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self.shape, self.device, self.requires_grad, self.__tensor_flatten__()))
@@ -132,8 +129,9 @@ class GatheredWeight(Tensor):
             self.fetch()
         if self.precise is None:
             raise StateError(
-                "Compiled code needs a weight in high precision that FSDP2 still holds in FP8 from an earlier "
-                "forward. Call reshard() on the FSDP modules when leaving FP8, or use reshard_after_forward=True."
+                "Compiled code needs a weight in high precision that FSDP2 holds in FP8. Call reshard() on the FSDP "
+                "modules when leaving FP8, or use reshard_after_forward=True. If torch.autocast opens or closes inside "
+                "a sharded module, set param_dtype=torch.bfloat16 in its MixedPrecisionPolicy."
             )
         return self.precise
 

@@ -52,6 +52,18 @@ def test_float32_weights_are_rounded_as_in_the_last_call(scheme, device):
             assert torch.equal(engine(ids).logits, expected)
 
 
+def test_each_by_its_own_layers_call(device):
+    policy, ids = fp8.convert(llama(**WIDE).to(device)), tokens(device=device, shape=(4, 24))
+    engine = frozen(llama(**WIDE).to(device), "rowwise", None)
+    for mlp in (model.model.layers[0].mlp for model in (policy, engine)):
+        mlp.forward = torch.autocast(device.type, enabled=False)(mlp.forward)
+    with torch.autocast(device.type, torch.bfloat16), torch.no_grad():
+        with fp8.fp8_autocast(RECIPES["rowwise"]):
+            expected = policy(ids).logits
+        engine.load_state_dict(dict(fp8.export_tensors(policy)))
+        assert torch.equal(engine(ids).logits, expected)
+
+
 def test_also_if_that_call_was_compiled_for_another_model():
     models = [fp8.convert(torch.nn.Sequential(torch.nn.Linear(128, 128, False))) for _ in range(2)]
     call = torch.compile(lambda model, x: model(x), backend="eager", fullgraph=True)

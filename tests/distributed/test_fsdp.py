@@ -161,6 +161,41 @@ def test_float32_shards_travel_rounded_as_autocast_rounds_them(ranks, precompute
     ranks.run(rounds_as_autocast_does, precompute)
 
 
+def pair_with_own_autocast(device, inside, **options):
+    models = pair(device, mp_policy=MixedPrecisionPolicy(), **options)
+    for block in (block for model in models for block in model):
+        block.ffn.forward = torch.autocast(device, torch.bfloat16, enabled=inside)(block.ffn.forward)
+    return models
+
+
+def rounds_as_the_layer_computes(device, inside, fuse):
+    models = pair_with_own_autocast(device, inside, fuse=fuse)
+    for step in range(2):
+        with torch.autocast(device, torch.bfloat16, enabled=not inside):
+            losses = [loss_of(model, batch(device, step)) for model in models]
+        for loss in losses:
+            loss.backward()
+        assert torch.equal(*losses)
+        assert_same(*models, gradients=True)
+
+
+@pytest.mark.parametrize(("inside", "fuse"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("ranks", [ON_CPU, ON_NCCL])
+def test_also_if_autocast_opens_or_closes_after_the_gather(ranks, inside, fuse):
+    ranks.run(rounds_as_the_layer_computes, inside, fuse)
+
+
+def refuses_to_compile_it(device):
+    _, model = pair_with_own_autocast(device, True)
+    model[0].ffn.compile(backend="aot_eager")
+    with pytest.raises(Exception, match=r"set param_dtype=torch\.bfloat16"):
+        loss_of(model, batch(device, 0))
+
+
+def test_compiled_code_cannot_gather_again_and_says_so():
+    TWO.run(refuses_to_compile_it)
+
+
 def same_as_bf16_gather(device, recipe, precompute, recompute, sizes, options):
     if options.get("shard_placement_fn"):
         options = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)}

@@ -81,6 +81,19 @@ def test_float32_weights_under_autocast_follow_the_optimizer(graphs):
     assert replays(models[1]) == 3
 
 
+def test_export_tensors_rounds_as_the_last_replay_did(graphs):
+    def run(model):
+        for x in batches(graphs, 3):
+            with torch.no_grad():
+                forward(model, x)
+            with torch.autocast(graphs.type, torch.bfloat16):
+                step(model, x)
+        return dict(fp8.export_tensors(model))
+
+    both(models := pair(graphs, layers=1), run)
+    assert replays(models[1]) == 2
+
+
 @pytest.mark.parametrize("call", CHECKPOINTS)
 def test_dropout_draws_what_the_eager_call_would(graphs, call):
     if call and graphs.type == "cpu":
