@@ -76,8 +76,7 @@ def frozen_contenders(plain: Any, inputs: tuple[Tensor, ...]) -> dict[str, Calla
     steps = {"bf16, compiled": forward_of(torch.compile(plain, dynamic=False), inputs)}
     for scheme in ("rowwise", "blockwise"):
         fp8.quantize_model_fp8(frozen := copy.deepcopy(plain), scheme)
-        share = sum(one.nbytes for one in frozen.buffers()) / sum(one.nbytes for one in plain.parameters())
-        steps[f"`{scheme}`, eager, {share:.3f}x the weights' memory"] = forward_of(frozen, inputs)
+        steps[f"`{scheme}`, eager"] = forward_of(frozen, inputs)
     return steps
 
 
