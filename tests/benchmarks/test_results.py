@@ -9,7 +9,7 @@ SCRIPTS = {name: name for name in ("jobs", "experts", "kernel_times", "inference
 SCRIPTS |= {"breadth": "breadth", "quantize": "quantize", "task": "task", "real_text": "real_text"}
 SCRIPTS |= {"breadth_quarter": "breadth", "breadth_fourfold": "breadth"}
 SCRIPTS |= {"whole_step": "whole_step_render", "speed": "speed_render"}
-SCRIPTS |= {"breadth_peers": "breadth", "jobs_peers": "jobs", "jobs_unsloth": "jobs", "quantize_cpu": "quantize"}
+SCRIPTS |= {"breadth_peers": "breadth", "jobs_unsloth": "jobs", "quantize_cpu": "quantize"}
 SCRIPTS |= {"convergence": "convergence_report", "convergence_experts": "convergence_report"}
 
 
