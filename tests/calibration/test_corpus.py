@@ -193,7 +193,7 @@ def test_a_template_gets_the_form_of_content_that_it_prints(tokenizer, tmp_path)
         ("a.csv", "id,text\n1,a\n2,b, c", "Line 3 .* 3 cells under 2 titles"),
         ("a.csv", 'id,text\n1,"a', "Line 2 .* not valid CSV"),
         ("a.txt", "The ferry leaves at dawn.\0\n" + "and so on\n" * 50, "not plain text"),
-        ("a.txt.gz", gzip.compress(b"words " * 50)[:-9], "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"words " * 50, mtime=0)[:-9], "Cannot read"),
         ("a.parquet", b"PAR1", "as Parquet|needs pyarrow"),
     ],
     ids=lambda value: re.sub(r"\W", "", str(value))[:16],
